@@ -1,0 +1,22 @@
+// What the Dice metric's driver and its vector loop share. fastcore/_backends/reference/dice_metric.py defines it.
+#pragma once
+
+#include "isa.h"
+#include "slab.h"
+
+namespace fastcore {
+
+enum class Reading { masks, indices, threshold, argmax };
+
+struct Counts {
+  double both, predicted, labelled;
+};
+
+// `counts` has one entry for each of the slab's classes.
+using CountLoop = void (*)(const Slab&, Reading, Counts* counts);
+
+CountLoop count_loop(isa::baseline);
+CountLoop count_loop(isa::avx2);
+CountLoop count_loop(isa::avx512);
+
+}  // namespace fastcore

@@ -1,0 +1,85 @@
+// Counts predicted and labelled voxels over one slab, a tile at a time.
+#include "../dice_metric.h"
+
+#include "labels.h"
+
+namespace fastcore {
+namespace {
+
+// Fills `indices` with the class that each value equals. A lone class is the one whose value is 1.
+Range exact_classes(const float* values, int n, int64_t classes, int32_t* indices) {
+  for (int i = 0; i < n; i += kLanes) {
+    const Vec value = load<Vec>(values + i);
+    const Ints index = class_of(value, classes);
+    store(indices + i, classes == 1 ? value != 1.f : index | (__builtin_convertvector(index, Vec) != value));
+  }
+  return range_of(indices, n);
+}
+
+// As torch.argmax: the first of equals, and the first NaN before any number.
+void argmax(const Block& logits, int n, float* classes) {
+  alignas(64) float top[kTile];
+  for (int i = 0; i < n; i += kLanes) store(top + i, load<Vec>(logits.row(0) + i)), store(classes + i, Vec{});
+  for (int64_t c = 1; c < logits.count(); ++c) {
+    const float* row = logits.row(c);
+    const Ahead ahead = logits.ahead(c);
+    for (int i = 0; i < n; i += kLanes) {
+      ahead.fetch(i);
+      const Vec x = load<Vec>(row + i), best = load<Vec>(top + i);
+      const Ints wins = ~(x <= best) & (best == best);
+      store(top + i, wins ? x : best);
+      store(classes + i, wins ? splat(c) : load<Vec>(classes + i));
+    }
+  }
+}
+
+template <class Predicts>
+FASTCORE_INLINE void count_row(const float* labels, const float* keep, int n, Vec* totals, Predicts predicts) {
+  Vec both{}, labelled{};
+  Ints predicted{};
+#pragma GCC unroll 2
+  for (int i = 0; i < n; i += kLanes) {
+    Vec t = load<Vec>(labels + i);
+    Ints hit = predicts(i);
+    if (keep) t *= load<Vec>(keep + i), hit &= load<Vec>(keep + i) != 0.f;
+    both += only(hit, t), predicted -= hit, labelled += t;
+  }
+  const Ints real = first_lanes(n);
+  totals[0] += only(real, both), totals[1] += __builtin_convertvector(predicted & real, Vec);
+  totals[2] += only(real, labelled);
+}
+
+void count(const Slab& slab, Reading reading, Counts* counts) {
+  Arena arena(slab);
+  Block values(slab.values, arena);
+  Labels labels(slab, arena);
+  auto* totals = arena.zeros<3>(slab.classes);
+  const float* keep = slab.rule.ignoring ? labels.keep : nullptr;
+  alignas(64) float winners[kTile];
+  alignas(64) int32_t predicted[kTile];
+  for_each_tile(slab.length, arena.width, [&](int64_t start, int n) {
+    values.read(start, n);
+    labels.read(start, n);
+    Range a{0, static_cast<int32_t>(slab.classes - 1)}, b = a;
+    if (slab.rule.indices) a = exact_classes(labels.block.row(0), n, slab.classes, labels.indices);
+    if (reading == Reading::argmax) argmax(values, n, winners);
+    if (reading == Reading::argmax || reading == Reading::indices)
+      b = exact_classes(reading == Reading::argmax ? winners : values.row(0), n, slab.classes, predicted);
+    for (int64_t c = a.first < b.first ? a.first : b.first; c <= a.last || c <= b.last; ++c) {
+      const float* t = labels.row(c);
+      if (reading == Reading::masks)
+        count_row(t, keep, n, totals[c], [x = values.row(c)](int i) { return load<Vec>(x + i) != 0.f; });
+      else if (reading == Reading::threshold)
+        count_row(t, keep, n, totals[c], [x = values.row(c)](int i) { return load<Vec>(x + i) >= 0.f; });
+      else
+        count_row(t, keep, n, totals[c], [&](int i) { return load<Ints>(predicted + i) == static_cast<int32_t>(c); });
+    }
+  });
+  for (int64_t c = 0; c < slab.classes; ++c) counts[c] = {sum(totals[c][0]), sum(totals[c][1]), sum(totals[c][2])};
+}
+
+}  // namespace
+
+CountLoop count_loop(isa::FASTCORE_ISA) { return count; }
+
+}  // namespace fastcore

@@ -1,0 +1,27 @@
+// A piece of a segmentation and its labels: what one task of the Dice loss or metric works on.
+#pragma once
+
+#include "dtype.h"
+
+namespace fastcore {
+
+// How to read labels. fastcore/_backends/reference/labels.py defines it.
+struct LabelRule {
+  bool indices;
+  bool ignoring;
+  int64_t ignore_index;
+};
+
+// One channel of one sample or all of them, over `length` voxels.
+struct Slab {
+  Rows values, labels;
+  LabelRule rule;
+  int64_t classes, length;
+  int width;       // voxels per tile, at most
+  float* scratch;  // 64-byte aligned, with kScratchBlocks blocks of (classes + 1) * (width + kRowGap) floats
+};
+
+constexpr int kScratchBlocks = 8;
+constexpr int kRowGap = 16;  // a cache line, so that the rows of a block fall into different cache sets
+
+}  // namespace fastcore

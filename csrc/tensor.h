@@ -1,0 +1,49 @@
+// A checked view of a torch tensor, read through DLPack so that nothing links to libtorch.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <optional>
+
+#include "dtype.h"
+
+namespace fastcore {
+
+namespace py = pybind11;
+
+// Borrows everything from the Python object. `shape` and `strides` may be read only under the GIL.
+struct Tensor {
+  char* data;
+  Dtype dtype;
+  bool on_cpu;
+  int device;  // a GPU's index; -1 for the CPU, and -2 for anything else
+  int ndim;
+  const int64_t* shape;
+  const int64_t* strides;
+  int64_t numel;
+
+  explicit Tensor(py::handle tensor);
+
+  // Nothing for a null handle, a subclass other than Parameter, or a tensor without strided memory.
+  static std::optional<Tensor> plain(py::handle tensor);
+
+  bool same_shape(const Tensor& other) const;
+  bool same_layout(const Tensor& other) const;  // the same shape, and elements in the same order
+  bool contiguous() const;
+  bool dense() const;  // fills its memory without gap or overlap, in any axis order
+};
+
+// The data of a dense fp32 CPU tensor with `numel` elements in C order. Raises, naming it, for anything else.
+float* floats(py::handle tensor, int64_t numel, const char* name);
+
+// Asks for huge pages under a large output that is about to be written for the first time.
+void prepare_output(const Tensor& tensor);
+
+// Looks up torch's DLPack table. Called once, on import.
+void connect_to_torch();
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw py::value_error(message);
+}
+
+}  // namespace fastcore

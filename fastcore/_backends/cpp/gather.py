@@ -1,0 +1,13 @@
+"""The gather in csrc/gather.cpp: one call for one key of a batch."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fastcore._backends.cpp import _C
+from fastcore._backends.gather import Plan, tables
+from fastcore._backends.select import threads
+
+
+def gather(plans: Sequence[Plan], out: Tensor) -> None:
+    _C.gather([plan.source for plan in plans], *tables(plans, out.shape[1]), out, False, threads())

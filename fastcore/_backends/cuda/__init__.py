@@ -1,0 +1,15 @@
+"""Launches of the Triton kernels. Each op's module has a `self_check(device)` that raises if its kernels are wrong."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+# Options of every launch. Triton 3.9 warns unless this one is given, and 3.10 turns it off by default.
+LAUNCH = {"enable_fp_fusion": True}
+
+
+def on(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current device, whichever one the tensors are on."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

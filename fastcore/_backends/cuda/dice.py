@@ -1,0 +1,101 @@
+"""The Dice op in kernels/_dice.py: two launches forward, one backward, and no sync."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastcore._backends.cuda import LAUNCH, on
+from fastcore._backends.cuda.volume import Tiling
+from fastcore._backends.dice import BINARY, CATEGORICAL, SOFTMAX, SQUARED, DiceSpec, Weights
+from fastcore._backends.reference import dice as reference
+from fastcore.kernels import _dice as kernels
+
+
+def forward(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec, loss: Tensor, slopes: Tensor) -> float:
+    batch, channels, voxels = logits.shape
+    tiling = Tiling(channels, spec.coupled, logits, labels)
+    parts = slopes.new_empty((4, channels, batch, tiling.splits))
+    rows = len(slopes)
+    with on(logits.device):
+        kernels.gather_sums[(tiling.rows * tiling.splits,)](
+            *_inputs(tiling, logits, labels, weights.positive, spec),
+            *(parts, batch, channels, voxels, tiling.splits, tiling.each),
+            MASS=spec.by_mass,
+            maxnreg=128,  # left to itself, ptxas spills to raise the occupancy
+            **_options(tiling, spec),
+        )
+        kernels.finish[(1,)](
+            *(parts, *_stepped(weights.dice), spec.first_channel, *_stepped(weights.term), spec.first_term_channel),
+            *(loss, slopes, rows, channels, batch // rows * tiling.splits),
+            *(spec.smooth_nr, spec.smooth_dr, spec.smooth_dr - spec.smooth_nr, *spec.factors),
+            MASS=spec.by_mass,
+            REDUCE=spec.reduce,
+            CELLS=16,  # one for each warp
+            num_warps=16,
+            maxnreg=128,
+            **LAUNCH,
+        )
+    return 0.0
+
+
+def backward(
+    logits: Tensor,
+    labels: Tensor,
+    pos_weight: Tensor | None,
+    spec: DiceSpec,
+    slopes: Tensor,
+    upstream: Tensor,
+    gradient: Tensor,
+) -> None:
+    _, channels, voxels = logits.shape
+    tiling = Tiling(channels, spec.coupled, logits, labels, gradient)
+    with on(logits.device):
+        kernels.write_gradient[(tiling.rows * tiling.blocks,)](
+            *_inputs(tiling, logits, labels, pos_weight, spec),
+            *(*tiling.of(gradient), slopes, 0 if spec.batch else channels, upstream, int(not spec.reduce)),
+            *(channels, voxels, tiling.blocks),
+            **_options(tiling, spec),
+        )
+
+
+def _stepped(weights: Tensor | None) -> tuple[Tensor | None, int]:
+    return weights, int(weights is not None and weights.numel() > 1)
+
+
+def _inputs(
+    tiling: Tiling, logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec
+) -> tuple[Any, ...]:
+    numbers = (
+        *(spec.over_weight, spec.under_weight, 1 - spec.smoothing, spec.smoothing / logits.shape[1]),
+        *(spec.gamma, spec.alpha_negative, spec.alpha_positive),
+    )
+    tensors = (*tiling.of(logits), *tiling.of(labels), *_stepped(pos_weight))
+    return *tensors, spec.first_term_channel, spec.ignore_index, numbers
+
+
+def _options(tiling: Tiling, spec: DiceSpec) -> dict[str, Any]:
+    return {
+        "ACTIVATION": spec.activation,
+        "FORM": spec.form,
+        "TERM": spec.term,
+        "INDICES": spec.indices,
+    } | tiling.options
+
+
+def self_check(device: torch.device) -> None:
+    ramp = torch.arange(3 * 1027, dtype=torch.float32, device=device).view(1, 3, -1)
+    logits, shared = 4 * ramp.sin(), DiceSpec(smooth_nr=0.01, smooth_dr=0.01, term_scale=1e-3)
+    for labels, spec in (
+        ((ramp % 3 == 0).float(), shared._replace(form=SQUARED, term=BINARY)),
+        (ramp[:, :1] % 3, shared._replace(activation=SOFTMAX, indices=True, term=CATEGORICAL)),
+    ):
+        results = []
+        for run_forward, run_backward in ((forward, backward), (reference.forward, reference.backward)):
+            loss, slopes, gradient = ramp.new_empty(()), ramp.new_empty((1, 3, 3)), torch.empty_like(ramp)
+            run_forward(logits, labels, Weights(), spec, loss, slopes)
+            run_backward(logits, labels, None, spec, slopes, torch.ones_like(loss), gradient)
+            results.append((loss, gradient))
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-9)

@@ -1,0 +1,1 @@
+"""Plain PyTorch: the definition of each op, and the fallback."""

@@ -1,0 +1,77 @@
+"""Builds the C++ extension. The package's metadata is in pyproject.toml."""
+
+import os
+import platform
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import BaseError, CCompilerError, CompileError
+
+# Errno-free sqrt is one instruction. No -ffast-math: NaN and infinity must reach the user.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-fno-math-errno", "-ffp-contract=fast", "-Wall"]
+FLAGS += ["-fno-trapping-math"]  # lets loops with comparisons be vectorised, and changes no value
+FLAGS += ["-fno-wrapv", "-fstrict-overflow"]  # Python's own flags would cost each loop an instruction
+
+# On Linux this resolves to the libgomp that torch has loaded. On macOS a second OpenMP runtime would abort.
+OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
+
+# csrc/simd/ is compiled once per entry. csrc/isa.h lists the same names.
+INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
+if platform.machine().lower() in ("x86_64", "amd64") and "universal" not in sysconfig.get_platform():
+    AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+    INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]}
+
+FAILED = """fastcore's C++ extension failed to compile: {error}
+
+It needs a C++17 compiler (GCC or Clang; on Linux, with OpenMP) and the Python headers.
+To install without it, on the slower plain PyTorch backend, set FASTCORE_NO_EXTENSION=1."""
+
+
+def files(pattern: str) -> list[str]:
+    return sorted(path.as_posix() for path in Path("csrc").glob(pattern))
+
+
+class BuildExtension(build_ext):
+    """Adds one set of objects per instruction set, and explains a failed compile."""
+
+    def compile_loops(self, name: str) -> list[str]:
+        return self.compiler.compile(
+            files("simd/*.cpp"),
+            output_dir=os.path.join(self.build_temp, name),
+            macros=[("FASTCORE_ISA", name)],
+            extra_postargs=FLAGS + INSTRUCTION_SETS[name],
+        )
+
+    def build_extension(self, ext: Extension) -> None:
+        try:
+            with ThreadPoolExecutor() as pool:
+                ext.extra_objects = [path for built in pool.map(self.compile_loops, INSTRUCTION_SETS) for path in built]
+            super().build_extension(ext)
+        except (BaseError, CCompilerError, OSError) as error:
+            raise CompileError(FAILED.format(error=error)) from error
+
+
+def extensions() -> list[Extension]:
+    if os.environ.get("FASTCORE_NO_EXTENSION", "") not in ("", "0"):
+        return []
+    import pybind11
+
+    return [
+        Extension(
+            "fastcore._C",
+            sources=files("*.cpp"),
+            depends=files("**/*.h") + files("simd/*.cpp") + ["kernels/_gather.h"],
+            include_dirs=[pybind11.get_include()],
+            define_macros=[("FASTCORE_HAS_AVX", str(int("avx2" in INSTRUCTION_SETS)))],
+            extra_compile_args=FLAGS + OPENMP,
+            extra_link_args=OPENMP,
+            language="c++",
+        )
+    ]
+
+
+setup(ext_modules=extensions(), cmdclass={"build_ext": BuildExtension})

@@ -1,0 +1,94 @@
+import os
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Triton reads this when a kernel is defined, so it must be set before the first one is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.pop("FASTCORE_BACKEND", None)
+
+from fastcore import backend as backends
+from fastcore._backends import select
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+ENTRY_POINTS = {"dice": ("forward", "backward"), "dice_metric": ("count",), "gather": ("gather",), "adam": ("step",)}
+
+
+@dataclass
+class Backend:
+    name: str
+    device: str
+    calls: list = field(default_factory=list)
+
+    def ran(self):
+        """The entry points called since the last look. They must all be this backend's."""
+        calls, self.calls[:] = list(self.calls), []
+        assert {name for name, _ in calls} <= {self.name}
+        return [function for _, function in calls]
+
+
+def variants():
+    extension = select.extension()
+    return [f"cpp-{isa}" for isa in (extension.supported_isas() if extension else ["missing"])] + ["cuda", "reference"]
+
+
+def record(monkeypatch, name, calls):
+    for op, functions in ENTRY_POINTS.items():
+        module = select.module(op, name)
+        for function in functions:
+            real = getattr(module, function)
+
+            def spy(*args, real=real, entry=(name, function)):
+                result = real(*args)
+                if result is not False:  # an optimizer's backend may turn down its input, having done nothing
+                    calls.append(entry)
+                return result
+
+            monkeypatch.setattr(module, function, spy)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Records (backend, function) for each call into the CPU backends, without forcing one."""
+    seen = []
+    for name in ("cpp", "reference"):
+        record(monkeypatch, name, seen)
+    return seen
+
+
+@pytest.fixture(params=variants())
+def backend(request, monkeypatch):
+    """Forces each backend in turn, and the extension on each instruction set that this CPU has."""
+    name, _, isa = request.param.partition("-")
+    if name == "cuda":
+        pytest.importorskip("triton")
+    if isa == "missing" and os.environ.get("FASTCORE_NO_EXTENSION"):
+        pytest.skip("installed without the extension")
+    active = Backend(name, "cuda" if name == "cuda" and os.environ.get("TRITON_INTERPRET") != "1" else "cpu")
+    with backends.use(name):
+        backends.explain(active.device)  # runs the first-use checks, which are not the test's calls
+        for recorded in {name, "reference"}:
+            record(monkeypatch, recorded, active.calls)
+        before = backends.instruction_set()
+        if isa:
+            select.extension().set_isa(isa)
+        yield active
+        if isa:
+            select.extension().set_isa(before)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
