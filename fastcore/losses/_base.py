@@ -1,0 +1,46 @@
+"""What the loss modules share: calling the op, and getting weights to it without a sync."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+
+import torch
+from torch import Tensor
+from torch.nn.modules.loss import _Loss
+
+from fastcore._backends.dice import PLAIN, SOFT, SQUARED, DiceSpec, Weights, dice_loss
+
+
+class FusedLoss(_Loss):
+    _warned = False
+
+    def _run(self, logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec) -> Tensor:
+        loss, largest = dice_loss(logits, labels, weights, spec)
+        # Not above 1: cubic resampling leaves soft labels a little over it.
+        if largest >= 2 and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"the mask holds values up to {largest:g}, but {type(self).__name__} expects 0 to 1. Divide a 0/255 "
+                "mask by 255; class indices need to_onehot_y=True or one mask per class.",
+                stacklevel=2,
+            )
+        return loss
+
+
+def form_of(squared: bool, soft: bool) -> int:
+    return SQUARED if squared else SOFT if soft else PLAIN
+
+
+def placed(weights: Tensor, device: torch.device) -> Tensor:
+    """As a contiguous 1-D fp32 tensor on the device."""
+    if weights.is_cpu and device.type == "cuda" and not torch.compiler.is_compiling():
+        return _uploaded(tuple(weights.flatten().tolist()), device)
+    return weights.detach().to(device, torch.float32).flatten().contiguous()
+
+
+@functools.lru_cache(maxsize=1024)
+def _uploaded(values: tuple[float, ...], device: torch.device) -> Tensor:
+    # Users seldom move a loss to the GPU, and a copy on each call would sync and could not be captured.
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=torch.float32, device="cpu").pin_memory().to(device, non_blocking=True)

@@ -1,0 +1,136 @@
+"""Sigmoid Dice plus binary cross-entropy: its arguments, and the checks on its input."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from enum import Enum
+
+import torch
+from torch import Tensor
+
+from fastcore._backends import dice as op
+from fastcore._backends.volume import check_device, plain
+from fastcore.losses._base import FusedLoss, form_of, placed
+
+Weights = Tensor | Sequence[float] | float
+
+
+class DiceBceMultilabelLoss(FusedLoss):
+    """``w_dice`` times sigmoid Dice plus ``w_bce`` times mean binary cross-entropy, from logits.
+
+    Each channel has one loss: its Dice term and its mean cross-entropy, weighted. The loss is float32, or float64
+    for float64 logits.
+
+    Args:
+        w_dice: the factor on the Dice term.
+        w_bce: the factor on the cross-entropy.
+        reduction: ``"mean"`` or ``"sum"`` over the channels, or ``"none"`` for a tensor of shape ``(channels,)``.
+            MONAI's ``LossReduction`` works too.
+        include_background: if false, the Dice term is the average of the channels after the first. The
+            cross-entropy still covers them all.
+        squared_pred, jaccard, smooth_nr, smooth_dr, batch, weight, soft_label: as in ``monai.losses.DiceLoss``.
+            They affect only the Dice term.
+        pos_weight: the cross-entropy's weight on positive voxels: one number, or one per channel.
+    """
+
+    class_weight: Tensor | None
+    pos_weight: Tensor | None
+
+    def __init__(
+        self,
+        w_dice: float = 0.5,
+        w_bce: float = 0.5,
+        reduction: str | Enum = "mean",
+        *,
+        include_background: bool = True,
+        squared_pred: bool = True,
+        jaccard: bool = False,
+        smooth_nr: float = 0.01,
+        smooth_dr: float = 0.01,
+        batch: bool = True,
+        weight: Weights | None = None,
+        soft_label: bool = False,
+        pos_weight: Weights | None = None,
+    ) -> None:
+        super().__init__(reduction=_reduction(reduction))
+        self.w_dice, self.w_bce = float(w_dice), float(w_bce)
+        self.include_background = include_background
+        self.squared_pred, self.jaccard, self.batch, self.soft_label = squared_pred, jaccard, batch, soft_label
+        self.smooth_nr, self.smooth_dr = float(smooth_nr), float(smooth_dr)
+        self.register_buffer("class_weight", _weights(weight, "weight"))
+        self.register_buffer("pos_weight", _weights(pos_weight, "pos_weight"))
+
+    def forward(self, pred: Tensor, label: Tensor) -> Tensor:
+        """The loss of logits ``pred`` against a mask ``label``, both of shape ``(batch, channels, ...)``."""
+        pred, label = plain(pred, "pred"), plain(label, "label")
+        _check(pred, label)
+        channels = pred.shape[1]
+        if channels == 1 and not self.include_background:
+            warnings.warn("single channel prediction, `include_background=False` ignored.", stacklevel=2)
+        first = 0 if self.include_background or channels == 1 else 1
+        reduction = _reduction(self.reduction)
+        mean = 1 / channels if reduction == "mean" else 1.0
+        miss_weight = 2.0 if self.jaccard else 1.0
+        spec = op.DiceSpec(
+            form=form_of(self.squared_pred, self.soft_label),
+            batch=bool(self.batch),
+            reduce=reduction != "none",
+            first_channel=first,
+            smooth_nr=self.smooth_nr,
+            smooth_dr=self.smooth_dr,
+            dice_scale=self.w_dice * mean * channels / (channels - first),
+            dice_count=1 if self.batch else pred.shape[0],
+            over_weight=miss_weight,
+            under_weight=miss_weight,
+            term=op.BINARY,
+            term_scale=self.w_bce * mean,
+            term_count=pred.numel() // channels,
+        )
+        # MONAI ignores the weight of a lone class.
+        weight = _per_channel(self.class_weight, "weight", pred, first) if channels - first > 1 else None
+        weights = op.Weights(weight, None, _per_channel(self.pos_weight, "pos_weight", pred, 0))
+        loss = self._run(pred, label, weights, spec)
+        loss = loss if spec.reduce else loss.sum(0)
+        return loss if pred.shape[0] else loss * torch.nan  # a mean over no samples
+
+
+def _reduction(given: str | Enum) -> str:
+    name = given.value if isinstance(given, Enum) else given
+    if name not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none'; got {given!r}")
+    return name
+
+
+def _weights(given: Weights | None, name: str) -> Tensor | None:
+    if given is None:
+        return None
+    weights = torch.as_tensor(given, dtype=torch.float32).detach()
+    if weights.squeeze().dim() > 1:
+        raise ValueError(f"{name} must be one number or one per channel; got shape {tuple(weights.shape)}")
+    if not (weights >= 0).all():
+        raise ValueError(f"{name} must not be negative or NaN; got {weights.flatten().tolist()}")
+    return weights
+
+
+def _per_channel(weights: Tensor | None, name: str, pred: Tensor, first: int) -> Tensor | None:
+    if weights is None:
+        return None
+    count = pred.shape[1] - first
+    if weights.numel() not in (1, count):
+        besides = " besides the background" if first else ""
+        raise ValueError(f"{name} has {weights.numel()} values but pred has {count} channels{besides}")
+    return placed(weights, pred.device)
+
+
+def _check(pred: Tensor, label: Tensor) -> None:
+    if pred.shape != label.shape:
+        raise ValueError(
+            f"label has shape {tuple(label.shape)} but pred has shape {tuple(pred.shape)}; "
+            "the label needs one mask per channel, so one-hot encode class indices first"
+        )
+    if pred.dim() < 2 or pred.shape[1] == 0:
+        raise ValueError(f"pred must have shape (batch, channels, ...) with a channel or more; got {tuple(pred.shape)}")
+    check_device(pred, "pred", label, "label")
+    if not pred.is_floating_point() or label.is_complex():
+        raise TypeError(f"pred must hold floating-point logits and label a real mask; got {pred.dtype}, {label.dtype}")
