@@ -1,0 +1,16 @@
+"""MONAI's caches and loaders: the same batches, in less memory, resumable, with no error lost."""
+
+from fastcore.data._cache import CacheDataset, CacheInfo
+from fastcore.data._loader import DataLoader, DataLoaderX, ThreadDataLoader
+from fastcore.data._persistent import PersistentDataset
+from fastcore.data._prefetch import BackgroundGenerator
+
+__all__ = [
+    "BackgroundGenerator",
+    "CacheDataset",
+    "CacheInfo",
+    "DataLoader",
+    "DataLoaderX",
+    "PersistentDataset",
+    "ThreadDataLoader",
+]

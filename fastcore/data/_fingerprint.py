@@ -1,0 +1,188 @@
+"""A digest of a transform or data item that is the same in every process, and changes when its behaviour could."""
+
+from __future__ import annotations
+
+import copyreg
+import dis
+import functools
+import logging
+import sys
+import sysconfig
+import threading
+import types
+from enum import Enum
+from importlib.machinery import PathFinder
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from monai.data import ImageReader
+
+from fastcore.data._tree import bare
+
+_ATOMS = {type(None), bool, int, float, complex, str, bytes, range, type(...), torch.dtype, torch.device, torch.Size}
+_SETTINGS = _ATOMS | {list, tuple, dict}  # what counts of a module of the user's, beside its source
+_INERT = (type(threading.Lock()), type(threading.RLock()), threading.local, logging.Logger)
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+_CLASS_NOISE = {"__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
+_CLASS_NOISE |= {"__annotations__", "__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__"}
+
+
+def fingerprint(value: Any) -> tuple[str, list[str]]:
+    """The digest, and the types of any parts that it could not look into."""
+    walk = _Walk()
+    try:
+        walk.add(value)
+    except RecursionError:
+        return "", ["objects nested too deeply"]
+    return xxhash.xxh3_128_hexdigest("\0".join(walk.parts).encode(errors="surrogatepass")), walk.opaque
+
+
+@functools.cache
+def library_version(module: str | None) -> str | None:
+    """The version of the installed package that a module is in. None for the user's own code."""
+    top = sys.modules.get((module or "builtins").partition(".")[0])
+    if top is None or top.__name__ in ("__main__", "__mp_main__"):
+        return None
+    file = getattr(top, "__file__", None)
+    if top.__name__ in sys.stdlib_module_names or top.__name__ in ("monai", "torch", "numpy"):
+        return str(vars(top).get("__version__", ""))
+    # A package that states no version can change unannounced, so its code is read like the user's.
+    version = vars(top).get("__version__")
+    return str(version) if version and file and (file.startswith(_INSTALLED) or "site-packages" in file) else None
+
+
+def surroundings(function: types.FunctionType) -> dict[str, Any]:
+    """The variables that a function takes from its closure and its module, or from the user's other modules."""
+    names, codes = set[str](), [function.__code__]
+    for code in codes:
+        names.update(code.co_names)
+        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    found = {name: function.__globals__[name] for name in sorted(names) if name in function.__globals__}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            found[name] = cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+    modules = [value for value in found.values() if isinstance(value, types.ModuleType)]
+    for module in modules:
+        if library_version(module.__name__) is None:
+            used = {f"{module.__name__}.{name}": vars(module)[name] for name in sorted(names & vars(module).keys())}
+            modules += [v for v in used.values() if isinstance(v, types.ModuleType) and v not in modules]
+            found |= used
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _imports(code: types.CodeType) -> list[str]:
+    """The modules that a function imports as it runs."""
+    return [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME" and step.argval]
+
+
+def _own_source(module: str) -> bytes | None:
+    """A module's text, if it is the user's own. It is found without importing it."""
+    path, file = sys.path, None
+    for part in module.split("."):
+        spec = PathFinder.find_spec(part, path)
+        path, file = list(spec.submodule_search_locations or ()) if spec else [], spec.origin if spec else None
+    return Path(file).read_bytes() if file and file.endswith(".py") and not file.startswith(_INSTALLED) else None
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.parts: list[str] = []
+        self.opaque: list[str] = []
+        self._open: dict[int, int] = {}  # the objects that enclose this one, by depth
+        self._code: dict[int, int] = {}  # classes and functions, which are read once
+
+    def add(self, value: Any) -> None:
+        kind = type(value)
+        if kind in _ATOMS:
+            self.parts.append(repr(value))
+        elif isinstance(value, (type, types.FunctionType)):
+            self._add_code(value)
+        elif id(value) in self._open:
+            self.parts.append(f"cycle {self._open[id(value)]}")
+        else:
+            self._open[id(value)] = len(self._open)
+            self.parts.append(kind.__name__)
+            for part in self._contents(value):
+                self.add(part)
+            self.parts.append("end")
+            del self._open[id(value)]
+
+    def _add_code(self, value: Any) -> None:
+        version = library_version(value.__module__)
+        # A decorator or factory in a library can wrap anything.
+        if version is not None and "<" not in value.__qualname__ and not getattr(value, "__closure__", None):
+            self.parts.append(f"{value.__module__}.{value.__qualname__} {version}")
+            return
+        if id(value) in self._code:
+            self.parts.append(f"again {self._code[id(value)]}")
+            return
+        self._code[id(value)] = len(self._code)
+        self.parts.append(value.__qualname__)
+        if isinstance(value, type):
+            self.add((value.__bases__, {name: part for name, part in vars(value).items() if name not in _CLASS_NOISE}))
+        elif version is None:
+            self.add((value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), surroundings(value)))
+        else:
+            cells = {name: part for name, part in surroundings(value).items() if name in value.__code__.co_freevars}
+            self.add((version, value.__module__, value.__defaults__, cells))
+
+    def _contents(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return value
+        if type(value) is dict:
+            return [part for pair in value.items() for part in pair]
+        if isinstance(value, (set, frozenset)):
+            digests = [fingerprint(item) for item in value]
+            self.opaque += [name for _, opaque in digests for name in opaque]
+            return sorted(digest for digest, _ in digests)
+        if isinstance(value, Enum):
+            return [type(value).__qualname__, value.name, value.value]
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
+            raw = bare(value).detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+            return [value.dtype, value.shape, xxhash.xxh3_128_hexdigest(raw.data), vars(value)]
+        if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject and not np.ma.isMaskedArray(value):
+            raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8) if value.nbytes else np.empty(0, np.uint8)
+            return [str(value.dtype), value.shape, xxhash.xxh3_128_hexdigest(raw.data)]
+        if isinstance(value, (PurePath, np.dtype)):
+            return [str(value)]
+        if isinstance(value, types.CodeType):
+            return [
+                value.co_code,
+                value.co_consts,
+                value.co_names,
+                value.co_varnames,
+                *map(_own_source, _imports(value)),
+            ]
+        if isinstance(value, types.ModuleType):
+            if (version := library_version(value.__name__)) is not None:
+                return [value.__name__, version]
+            settings = {name: part for name, part in vars(value).items() if type(part) in _SETTINGS and name[:1] != "_"}
+            return [value.__name__, settings, _own_source(value.__name__)]
+        if isinstance(value, (types.MethodType, staticmethod, classmethod)):
+            return [value.__func__, getattr(value, "__self__", None)]
+        if isinstance(value, property):
+            return [value.fget]
+        if isinstance(value, ImageReader):  # it remembers the last files that it read
+            return [type(value), {name: part for name, part in vars(value).items() if name != "filenames"}]
+        if isinstance(value, types.MappingProxyType):
+            return [dict(value)]
+        return [] if isinstance(value, _INERT) else self._as_pickled(value)
+
+    def _as_pickled(self, value: Any) -> Any:
+        """What pickle would record of any other object."""
+        try:
+            reducer = copyreg.dispatch_table.get(type(value))
+            recipe = reducer(value) if reducer else value.__reduce_ex__(4)
+            if isinstance(recipe, str):
+                module = getattr(value, "__module__", None)
+                return [recipe, module, library_version(module), getattr(value, "__wrapped__", None)]
+            return [type(value), *recipe[:3], *(items and list(items) for items in recipe[3:5])]
+        except Exception:  # an object may refuse in any way
+            self.opaque.append(type(value).__qualname__)
+            return []

@@ -1,0 +1,72 @@
+"""Maps a function over a sample or batch: nested dicts, lists, tuples and dataclasses."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_IMMUTABLE = (str, int, float, type(None), Enum, np.number, torch.dtype)
+_ATOMS = (*_IMMUTABLE, np.ndarray, Tensor)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any, records: Callable[[Any], Any] | None = None) -> Any:
+    """A copy of the containers, with each leaf replaced. `records`, if given, takes MONAI's bookkeeping entries."""
+    if isinstance(tree, _ATOMS):
+        return function(tree)
+    if isinstance(tree, (dict, UserDict)):
+        mapped = copy.copy(tree)
+        for key, value in tree.items():
+            aside = records and isinstance(key, str) and key.endswith(("_meta_dict", "_transforms"))
+            mapped[key] = records(value) if records and aside else map_leaves(function, value, records)
+        return mapped
+    if type(tree) in (list, tuple):
+        return type(tree)([map_leaves(function, item, records) for item in tree])
+    if isinstance(tree, tuple) and hasattr(tree, "_make"):
+        return tree._make([map_leaves(function, item, records) for item in tree])
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        twin = copy.copy(tree)
+        for field in dataclasses.fields(tree):
+            object.__setattr__(twin, field.name, map_leaves(function, getattr(tree, field.name), records))
+        return twin
+    return function(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found
+
+
+def unchanged(value: Any) -> Any:
+    return value
+
+
+def copied(value: Any) -> Any:
+    """A deep copy of a leaf. For what an image's metadata holds, it is several times faster than `copy.deepcopy`."""
+    if isinstance(value, _IMMUTABLE):
+        return value
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return value.copy("K")
+    return value.clone() if type(value) is Tensor and not value.requires_grad else copy.deepcopy(value)
+
+
+def bare(tensor: Tensor) -> Tensor:
+    """Without its subclass, on which each op would copy the metadata."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
+
+
+def dressed(tensor: Tensor, kind: type[Tensor], attributes: dict[str, Any]) -> Tensor:
+    """A bare tensor as a `kind`, such as MetaTensor, with these attributes."""
+    if kind is not Tensor:
+        tensor = tensor.as_subclass(kind)
+    vars(tensor).update(attributes)
+    return tensor

@@ -1,0 +1,305 @@
+import collections
+import errno
+import functools
+import inspect
+import os
+import sys
+import threading
+import time
+import types
+import warnings
+from pathlib import Path
+
+import monai.data
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from monai import transforms
+from monai.data import MetaTensor
+from monai.utils import SpaceKeys
+
+from fastcore.data import DataLoader, PersistentDataset
+from tests.data.samples import KEYS, assert_same
+from tests.support import run, save
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+@pytest.fixture
+def misses(monkeypatch):
+    seen, real = [], monai.transforms.Compose.__call__
+
+    def call(self, item, *args, **options):
+        seen.extend([item] * options.get("threading", False))
+        return real(self, item, *args, **options)
+
+    monkeypatch.setattr(monai.transforms.Compose, "__call__", call)
+    return seen
+
+
+@pytest.fixture
+def scans(tmp_path):
+    rng = np.random.default_rng(0)
+    items = [{key: str(tmp_path / f"{key} é {i}.nii") for key in KEYS} for i in range(2)]
+    for item in items:
+        save(item["image"], rng.normal(size=(12, 13, 14)).astype(np.float32))
+        save(item["label"], rng.integers(3, size=(12, 13, 14), dtype=np.uint8))
+    return items
+
+
+def preparation(top=2.0):
+    return [
+        transforms.LoadImaged(KEYS, ensure_channel_first=True),
+        transforms.Orientationd(KEYS, "LPS", labels=None),
+        transforms.Spacingd(KEYS, (0.9, 1.0, 1.1), mode=("bilinear", "nearest")),
+        transforms.ScaleIntensityRanged("image", 0.0, top, 0.0, 1.0),
+        transforms.NormalizeIntensityd("image", nonzero=True),
+        transforms.CropForegroundd(KEYS, "label"),
+        transforms.ResizeWithPadOrCropd(KEYS, 12),
+        transforms.FgBgToIndicesd("label"),
+        transforms.EnsureTyped(KEYS),
+    ]
+
+
+def test_a_hit_equals_a_miss_and_monais_miss(tmp_path, scans, misses):
+    expected = monai.data.PersistentDataset(scans, preparation(), None)[0]
+    steps = preparation()
+    for again in (steps, steps, preparation()):
+        dataset = PersistentDataset(scans, again, tmp_path / "cache")
+        for _ in range(2):
+            assert_same(sample := dataset[0], expected)
+            sample["image"].zero_()
+    assert len(misses) == 2
+    assert type(sample["image"]) is MetaTensor
+
+
+def test_the_random_tail_runs_as_in_monai(tmp_path, scans):
+    ours, theirs = (
+        kind(
+            scans,
+            transforms.Compose([*preparation(), transforms.RandSpatialCropd(KEYS, 4)]).set_random_state(1),
+            folder,
+        )
+        for kind, folder in ((PersistentDataset, tmp_path / "cache"), (monai.data.PersistentDataset, None))
+    )
+    assert_same([ours[0], ours[0]], [theirs[0], theirs[0]])
+    assert inspect.signature(PersistentDataset) == inspect.signature(monai.data.PersistentDataset)
+
+
+ATOMS = st.one_of(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary(),
+    st.sampled_from(
+        [
+            *(
+                SpaceKeys.RAS,
+                Path("a b"),
+                slice(1, None),
+                range(3),
+                1j,
+                torch.Size([2]),
+                torch.int8,
+                torch.device("cpu"),
+            ),
+            *(np.float32(0.1), np.str_("é"), np.dtype(">i2"), np.float32, np.array(b"n+1", "S4"), np.empty((0, 3))),
+            *(np.arange(2000.0), np.arange(2000, dtype=">u4"), np.eye(40).T[::-1], np.arange(3000, dtype=np.uint16)),
+            *(
+                torch.ones(()),
+                torch.empty(0, 2),
+                torch.ones(2000).bfloat16(),
+                torch.eye(50)[:, ::2] / 3,
+                torch.ones(3) > 0,
+            ),
+        ]
+    ),
+)
+
+
+@given(
+    st.recursive(
+        ATOMS,
+        lambda inner: st.one_of(
+            st.lists(inner),
+            st.tuples(inner, inner),
+            st.dictionaries(st.text() | st.integers(), inner).map(collections.OrderedDict),
+        ),
+        max_leaves=12,
+    )
+)
+def test_any_sample_comes_back_as_it_was(tmp_path, value):
+    dataset = PersistentDataset([{"x": value, "again": value}], [], tmp_path, reset_ops_id=False)
+    assert_same([dataset[0], dataset[0]], [dataset.data[0]] * 2)
+
+
+def scaled(factor):
+    return lambda x: x * factor
+
+
+def defined(source, **names):
+    exec(source, names := names | {"__name__": "users_script", "transforms": transforms})
+    return names["made"]
+
+
+def module_with(**names):
+    module = types.ModuleType("users_config")
+    vars(module).update(names)
+    return module
+
+
+CLASS = "class Own(transforms.Transform):\n factor = {}\n def __call__(self, x): return x * self.factor\nmade = Own()"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: transforms.ScaleIntensity(None, None, factor=n - 1.0),
+        lambda n: transforms.Lambda(scaled(n)),
+        lambda n: transforms.Lambda(functools.partial(torch.mul, other=torch.full((2,), n))),
+        lambda n: transforms.Lambda(defined(f"made = lambda x: x * {n}")),
+        lambda n: transforms.Lambda(
+            defined("def helper(x): return x * CFG['n']\nmade = lambda x: helper(x)", CFG={"n": n})
+        ),
+        lambda n: transforms.Lambda(torch.no_grad()(scaled(n))),
+        lambda n: transforms.Lambda(defined(f"def made(x): return x * made.k\nmade.k = {n}")),
+        lambda n: transforms.Lambda(defined("made = lambda x: x * getattr(cfg, 'N')", cfg=module_with(N=n))),
+        lambda n: defined(CLASS.format(n)),
+    ],
+)
+def test_a_changed_transform_is_never_served_stale(tmp_path, misses, make):
+    for factor in (2, 3, 2):
+        assert PersistentDataset([torch.ones(2)], make(factor), tmp_path)[0].tolist() == [factor] * 2
+    assert len(misses) == 2
+
+
+def test_a_helper_that_is_imported_late(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for factor in (2, 30):
+        (tmp_path / "late_helper.py").write_text(f"N = {factor}")
+        monkeypatch.delitem(sys.modules, "late_helper", raising=False)
+        scale = transforms.Lambda(defined("def made(x):\n import late_helper\n return x * late_helper.N"))
+        assert PersistentDataset([1], scale, tmp_path / "cache")[0] == factor
+
+
+def test_a_transform_changed_after_construction(tmp_path):
+    dataset = PersistentDataset([torch.ones(1)], shift := transforms.ShiftIntensity(1.0), tmp_path)
+    first, shift.offset = dataset[0], 5.0
+    assert (first.item(), dataset[0].item()) == (2, 6)
+
+
+def test_a_transform_that_keeps_notes_still_hits(tmp_path):
+    class Counts(transforms.Transform):
+        calls = 0
+
+        def __call__(self, item):
+            self.calls += 1
+            return item
+
+    dataset = PersistentDataset([1, 2], counts := Counts(), tmp_path)
+    assert ([*dataset, *dataset], counts.calls) == ([1, 2, 1, 2], 2)
+
+
+def test_a_transform_that_cannot_be_fingerprinted(tmp_path, misses):
+    def build(factor, **options):
+        factors = (factor for _ in range(9))
+        return PersistentDataset([1], transforms.Lambda(lambda x: x * next(factors)), tmp_path, **options)
+
+    for factor in (2, 3):
+        with pytest.warns(UserWarning, match="holds a generator, which cannot be fingerprinted"):
+            dataset = build(factor)
+        assert [dataset[0], dataset[0]] == [factor] * 2
+    assert (len(misses), len(list(tmp_path.iterdir()))) == (2, 1)
+    assert [build(4, hash_transform=lambda steps: b"mine")[0] for _ in range(2)] == [4, 4]
+    assert len(misses) == 3
+
+
+@pytest.mark.parametrize("named", ["scan.raw", "scan.mhd", "."])
+def test_a_changed_source_is_never_served_stale(tmp_path, misses, named):
+    (folder := tmp_path / "series").mkdir()
+    source = folder / "scan.raw"
+    read = transforms.Lambda(lambda item: source.read_text())
+    for text in ("one", "two"):
+        source.write_text(text)
+        os.utime(source, (1, 1))  # the same size and time, as after `cp -p`
+        dataset = PersistentDataset([{"image": [folder / named]}], read, tmp_path / "cache")
+        assert [dataset[0], dataset[0]] == [text] * 2
+    assert (len(misses), len(list(dataset.cache_dir.iterdir()))) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda raw: b"",
+        lambda raw: raw[:-1],
+        lambda raw: raw[:100],
+        lambda raw: raw[:-9] + bytes([raw[-9] ^ 1]) + raw[-8:],
+        lambda raw: raw.replace(b"torch.float32", b"torch.float16"),
+        lambda raw: raw.replace(b"checksum", b"checksun"),
+    ],
+)
+def test_a_damaged_entry_is_rebuilt(tmp_path, scans, damage):
+    dataset = PersistentDataset(scans, preparation(), tmp_path / "cache")
+    expected = dataset[0]
+    (entry,) = dataset.cache_dir.iterdir()
+    time.sleep(0.03)  # so that the next read trusts the file from then on
+    held = dataset[0]
+    entry.write_bytes(damage(entry.read_bytes()))
+    with pytest.warns(UserWarning, match="is damaged"):
+        assert_same(dataset[0], expected)
+    assert_same([dataset[0], held], [expected] * 2)
+
+
+def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
+    dataset = PersistentDataset([1, 2, 3], [], tmp_path)
+    before = dataset[0], list(tmp_path.iterdir())
+
+    def full(path, contents):
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    with pytest.warns(UserWarning, match="No space left") as caught:
+        assert list(dataset) == [1, 2, 3]
+    assert (len(caught), list(tmp_path.iterdir())) == (1, before[1])
+
+
+def test_what_needs_pickle_is_not_stored(tmp_path):
+    dataset = PersistentDataset([1], transforms.Lambda(lambda x: threading.Event()), tmp_path, weights_only=False)
+    with pytest.warns(UserWarning, match="threading.Event, which cannot be stored without pickle"):
+        assert isinstance(dataset[0], threading.Event)
+    assert not list(tmp_path.iterdir())
+
+
+def test_set_data_deletes_only_its_own_entries(tmp_path):
+    foreign = [tmp_path / name for name in ("model.safetensors", "0123abcd.pt")]
+    for path in foreign:
+        path.touch()
+    dataset = PersistentDataset([1], [], tmp_path)
+    assert dataset[0] == 1
+    dataset.set_data([2])
+    assert (set(tmp_path.iterdir()), dataset[0]) == (set(foreign), 2)
+
+
+def test_several_processes_share_a_folder(tmp_path, scans, misses):
+    dataset = PersistentDataset(scans[:1] * 12, preparation(), tmp_path / "cache")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        batches = list(DataLoader(dataset, num_workers=3))
+    assert all(torch.equal(batch["image"][0], dataset[0]["image"]) for batch in batches)
+    assert (len(misses), len(list(dataset.cache_dir.iterdir()))) == (0, 1)
+
+
+@pytest.mark.slow
+def test_another_process_hits(tmp_path, scans):
+    code = """
+import sys, pathlib, torch
+from fastcore.data import PersistentDataset
+from monai.transforms import Lambdad
+from tests.data.test_persistent import preparation
+SKIP = {"a", "b", "c"}
+steps = [*preparation(), Lambdad("image", lambda x: x if "d" in {"e", "f"} | SKIP else torch.relu(x))]
+PersistentDataset([dict(image=sys.argv[1], label=sys.argv[2])], steps, sys.argv[3])[0]
+print([path.stat().st_ino for path in pathlib.Path(sys.argv[3]).iterdir()])
+"""
+    first, second = (run(sys.executable, "-c", code, *scans[0].values(), tmp_path / "cache").stdout for _ in range(2))
+    assert first == second != "[]\n"
