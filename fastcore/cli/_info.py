@@ -1,0 +1,45 @@
+"""The `info` command."""
+
+from __future__ import annotations
+
+import platform
+from importlib import metadata
+
+import torch
+
+from fastcore import backend
+
+
+def version(*distributions: str) -> str:
+    """The version of the first of these that is installed."""
+    for name in distributions:
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            pass
+    return "not installed"
+
+
+def info() -> None:
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    rows = {
+        "fastcore-train": version("fastcore-train"),
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "torch": torch.__version__,
+        "MONAI": version("monai", "monai-weekly"),
+        "NumPy": version("numpy"),
+        "Triton": version("triton", "pytorch-triton"),
+        "CuPy": version("cupy-cuda13x", "cupy-cuda12x", "cupy"),
+        "instruction set": backend.instruction_set() or "none (no C++ extension)",
+        "threads": f"{backend.threads()} (torch: {torch.get_num_threads()})",
+        "GPU": ", ".join(gpus) or "none",
+    }
+    for name, value in rows.items():
+        print(f"{name:<21}{value}")
+    print()
+    for device in ["cpu"] + ["cuda"] * bool(gpus):
+        try:
+            for op, choice in backend.explain(device).items():
+                print(f"{op + ' on ' + device:<21}{choice.backend} ({choice.reason})")
+        except backend.BackendError as error:
+            print(f"{'on ' + device:<21}none ({error})")

@@ -1,0 +1,94 @@
+"""The command line: its arguments, and how it ends."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import math
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from fastcore.cli._errors import UserError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    try:
+        return _run(_parser().parse_args(argv))
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+
+
+def _run(args: argparse.Namespace) -> int:
+    # Imported late, so that --help does not wait for torch.
+    from fastcore import backend
+
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            if args.command == "info":
+                from fastcore.cli._info import info
+
+                info()
+            else:
+                _require("train", "nibabel", "tqdm", "matplotlib")
+                if args.data is None:
+                    _require("demo", "nilearn")
+                from fastcore.cli._train import train
+
+                train(args)
+    except (UserError, backend.BackendError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _show_warning(message: object, *_: object, **__: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def _require(extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise UserError(f'this needs {", ".join(missing)}; in fastcore\'s folder, run: pip install ".[{extra}]"')
+
+
+def _number(kind: Callable[[str], float], expected: str, valid: Callable[[float], bool]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            if valid(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
+
+    return parse
+
+
+def _parser() -> argparse.ArgumentParser:
+    count = _number(int, "a positive whole number", lambda n: n > 0)
+    rate = _number(float, "a positive number", lambda x: 0 < x < math.inf)
+    seed = _number(int, "a whole number from 0 to 2^32 - 1", lambda n: 0 <= n < 2**32)
+
+    parser = argparse.ArgumentParser(prog="python -m fastcore", allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show versions, the instruction set, threads and each op's backend")
+    train = commands.add_parser(
+        "train",
+        help="train a small UNet",
+        description="Train a small UNet, and write metrics.json, checkpoint.pt and training.png.",
+        allow_abbrev=False,
+    )
+    add = train.add_argument
+    add("data", nargs="?", type=Path, metavar="DATA", help="a Decathlon-layout folder (default: the MNI152 demo)")
+    add("--out", type=Path, required=True, metavar="DIR", help="where to write the results")
+    add("--overwrite", action="store_true", help="replace the results of an earlier run in DIR")
+    add("--epochs", type=count, help="passes over the data (default: 20, or 30 for the demo)")
+    add("--batch-size", type=count, default=4, help="patches per step (default: %(default)s)")
+    add("--lr", type=rate, default=0.01, help="the initial learning rate (default: %(default)s)")
+    add("--patch-size", type=count, nargs="+", metavar="N", help="one size, or one per axis (default: from the data)")
+    add("--seed", type=seed, default=0, help="for the weights, the order and the augmentation (default: %(default)s)")
+    add("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
+    return parser
