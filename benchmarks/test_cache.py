@@ -1,0 +1,47 @@
+"""Filling the memory cache from NIfTI files."""
+
+import functools
+
+import monai.data
+import pytest
+import torch
+
+import fastcore.data
+from benchmarks.scans import KEYS, files, pipeline
+
+PACKAGES = {"fastcore": fastcore.data, "MONAI": monai.data}
+# volumes, their shape, and the files' suffix
+CASES = {
+    "Fill 8 of 48^3": (8, (48,) * 3, ".nii.gz"),
+    "Fill 80 of 48^3": (80, (48,) * 3, ".nii.gz"),
+    "Fill 4 of 128^3, uncompressed": (4, (128,) * 3, ".nii"),
+}
+CONTENDERS = list(PACKAGES)
+DEVICES = ["cpu"]
+
+
+def filled(package, count, shape, suffix):
+    return package.CacheDataset([files(shape, suffix)] * count, pipeline(), progress=False, num_workers=2)
+
+
+@functools.lru_cache(maxsize=1)
+def contenders(case):
+    runs = {name: functools.partial(filled, package, *CASES[case]) for name, package in PACKAGES.items()}
+    samples = [run()[0] for run in runs.values()]
+    assert all(torch.equal(samples[0][key], samples[1][key]) for key in KEYS)
+    return runs
+
+
+def test_cache(race, entry):
+    case, _, contender = entry
+    race(contenders(case)[contender], memory=False)
+
+
+@pytest.mark.parametrize("count", [8, 80])
+@pytest.mark.parametrize("contender", CONTENDERS)
+def test_cache_bytes(report, count, contender):
+    dataset = filled(PACKAGES[contender], count, (48,) * 3, ".nii.gz")
+    arrays = (item[key] for item in dataset._cache for key in KEYS)
+    size = dataset.cache_info().nbytes if contender == "fastcore" else sum(array.nbytes for array in arrays)
+    report(f"MB in a cache of {count} of 48^3", contender, size / 1e6)
+    assert size >= count * 48**3 * 6

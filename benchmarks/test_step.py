@@ -1,0 +1,78 @@
+"""One step of an optimizer and of its cosine schedule."""
+
+import functools
+
+import torch
+from monai.networks.nets import DenseNet121, UNet
+
+from fastcore import optim
+
+MODELS = {
+    "3D UNet": lambda: UNet(3, 1, 3, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2),
+    "DenseNet121": lambda: DenseNet121(2, 3, 2),
+    "small UNet": lambda: UNet(2, 1, 2, (16, 32, 64), (2, 2), num_res_units=1, norm="batch"),
+}
+# class, arguments, and whether GradScaler and clipping take part
+STEPS = {
+    "Adam": ("Adam", {}, False),
+    "AdamW": ("AdamW", {}, False),
+    "SGD": ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 1e-4}, False),
+    "Adam+scaler+clip": ("Adam", {}, True),
+}
+CASES = {f"{step} {model}": (MODELS[model], *STEPS[step]) for step in STEPS for model in MODELS}
+TORCH = {"torch default": {}, "torch foreach": {"foreach": True}, "torch fused": {"fused": True}}
+CONTENDERS = ["fastcore", *TORCH, "memory floor"]
+PERIOD = 1_000_000
+
+
+def build(contender, params, kind, options, guarded):
+    ours = contender == "fastcore"
+    extra = {"max_grad_norm": 1.0 if guarded else None} if ours else TORCH[contender]
+    optimizer = getattr(optim if ours else torch.optim, kind)(params, **options, **extra)
+    scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, PERIOD, fused=ours)
+    if not guarded:
+        return optimizer.step if ours else lambda: (optimizer.step(), scheduler.step())
+
+    scaler = torch.amp.GradScaler(params[0].device.type, growth_interval=PERIOD)
+    fresh = [scaler.scale(param.grad) for param in params]
+
+    def step():
+        # The step shrinks the gradients in place, so each contender pays for this stand-in for a backward pass.
+        torch._foreach_copy_([param.grad for param in params], fresh)
+        if not ours:
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=None if contender == "torch default" else True)
+        scaler.step(optimizer)
+        scaler.update()
+        scheduler.step()
+
+    return step
+
+
+def floor(params, kind):
+    """The bare step's traffic: read the gradient, and read and write the parameter and each moment."""
+    size = sum(param.numel() for param in params)
+    grad, param, *moments = (params[0].new_ones(size).detach() for _ in range(3 if kind == "SGD" else 4))
+    return lambda: (param.add_(grad, alpha=1e-9), [moment.neg_() for moment in moments])
+
+
+@functools.lru_cache(maxsize=1)
+def contenders(case, device):
+    model, kind, options, guarded = CASES[case]
+    runs, stepped = {}, []
+    for name in CONTENDERS[:-1]:
+        torch.manual_seed(0)
+        params = list(model().to(device).parameters())
+        for param in params:
+            param.grad = torch.randn_like(param)
+        runs[name] = build(name, params, kind, options, guarded)
+        for _ in range(3):
+            runs[name]()
+        stepped.append(params)
+        torch.testing.assert_close(params, stepped[0])
+    return runs | {"memory floor": floor(params, kind)}
+
+
+def test_step(race, entry):
+    case, device, contender = entry
+    race(contenders(case, device)[contender])
