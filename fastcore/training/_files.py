@@ -1,0 +1,118 @@
+"""Writes and reads checkpoint files."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from fastcore.training._atomic import replacing
+from fastcore.training._numpy_pickles import STAND_INS
+from fastcore.training._plain import Plain
+from fastcore.training._ranks import own_rank
+
+VERSION_KEY, VERSION = "fastcore_version", 1
+
+PathLike = str | os.PathLike[str]
+
+
+def write_checkpoint(checkpoint: Mapping[str, Any], path: PathLike) -> None:
+    """Replace the file whole and sync it, or leave it as it was. Its folder is created.
+
+    Plain ``torch.load`` reads it anywhere: NumPy values, enums, paths and tensor subclasses are converted, and any
+    other object raises ``TypeError``. In a process group only rank 0 writes, and nobody waits.
+    """
+    if not isinstance(checkpoint, Mapping):
+        raise TypeError(f"checkpoint must be a dict; got a {type(checkpoint).__name__}")
+    if own_rank() != 0:
+        return
+    contents = Plain(copy=False)(checkpoint, "checkpoint")
+    checksums = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        with replacing(Path(path)) as file:
+            torch.save(contents, file)
+    except (OSError, RuntimeError) as error:
+        # torch's writer fails again as it closes, which hides a full disk or Ctrl-C.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if isinstance(cause, (KeyboardInterrupt, SystemExit)):
+            raise cause from None
+        if not isinstance(cause, OSError):
+            raise
+        reason = f"{cause.strerror or cause}; the checkpoint was not written, and any earlier one is unchanged"
+        raise OSError(cause.errno, reason, os.fspath(path)) from None
+    finally:
+        torch.serialization.set_crc32_options(checksums)
+
+
+def read_checkpoint(path: PathLike) -> dict[str, Any]:
+    """A file's contents on the CPU, read with ``weights_only=True`` once its checksums have been verified.
+
+    A file that is damaged, holds other objects, or is from a later release raises ``ValueError``, which names it.
+    """
+    name = os.fspath(path)
+    with open(name, "rb") as file:
+        try:
+            _verify(file)
+            contents = _load(file)
+        except MemoryError:
+            raise
+        except Exception as error:  # damage can surface as nearly any exception
+            raise ValueError(_explained(name, error)) from error
+    if not isinstance(contents, dict):
+        raise ValueError(f"{name} holds a {type(contents).__name__}, but a checkpoint is a dict")
+    check_version(contents, name)
+    return contents
+
+
+def check_version(checkpoint: Mapping[str, Any], name: str) -> None:
+    version = checkpoint.get(VERSION_KEY, VERSION)
+    if not isinstance(version, int) or version != VERSION:
+        raise ValueError(
+            f"{name} has format version {version!r}, but this release of fastcore reads version {VERSION}; "
+            "upgrade fastcore-train"
+        )
+
+
+def _verify(file: BinaryIO) -> None:
+    """torch writes a checksum for each record, but does not look at it when it reads."""
+    if file.read(4) != b"PK\x03\x04":  # torch's old format has none
+        return
+    with zipfile.ZipFile(file) as archive:
+        records = archive.infolist()
+        if any(record.external_attr & 0x10 for record in records if not record.is_dir()):
+            raise zipfile.BadZipFile("a record is marked as a folder")  # torch would return uninitialised memory
+        for record in records if any(record.CRC for record in records) else ():  # a writer may turn them off
+            with archive.open(record) as stream:
+                while stream.read(1 << 20):
+                    pass
+
+
+def _load(file: BinaryIO) -> Any:
+    try:
+        file.seek(0)
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        if "numpy" not in str(error):
+            raise
+    file.seek(0)
+    with torch.serialization.safe_globals(STAND_INS):
+        return Plain(copy=False)(torch.load(file, map_location="cpu", weights_only=True), "it")
+
+
+def _explained(name: str, error: Exception) -> str:
+    if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
+        return (
+            f"{name} holds a {found[1]}, and loading that could run code. If you trust the file, read it with "
+            "torch.load(path, weights_only=False) and pass the dict to load_checkpoint"
+        )
+    # torch's own text for a bad pickle is a page of advice to turn the protection off.
+    lines = [] if isinstance(error, pickle.UnpicklingError) else str(error).splitlines()
+    reason = lines[0] if lines else type(error).__name__
+    return f"{name} is damaged, or is not a checkpoint ({reason}); use another copy or an earlier checkpoint"
