@@ -4,8 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import inspect
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+_REQUIRED: Any = object()
+_NOT_SECTIONS = (type(None), str, bytes, int, float, list, tuple)
 
 
 class ConfigError(KeyError, ValueError):
@@ -21,21 +26,64 @@ def entries(section: Any, path: str) -> dict[str, Any]:
         return dict(section)
     if dataclasses.is_dataclass(section):
         return {field.name: getattr(section, field.name) for field in dataclasses.fields(section)}
-    if section is None or isinstance(section, (str, bytes, int, float, list, tuple)):
+    if isinstance(section, _NOT_SECTIONS):
         raise ConfigError(f"{path} must be a section with keys; got {section!r}")
     found = {name: getattr(section, name) for name in dir(section) if not name.startswith("_")}
-    return {name: value for name, value in found.items() if isinstance(value, type) or not callable(value)}
+    own = {} if isinstance(section, type) else getattr(section, "__dict__", {})
+    # Methods are not settings, but a transform or a function that was assigned is one.
+    return {name: value for name, value in found.items() if name in own or not inspect.isroutine(value)}
 
 
-def lookup(cfg: Any, path: str) -> Any:
+def lookup(cfg: Any, path: str, default: Any = _REQUIRED) -> Any:
     """The value at a dotted path."""
     value, walked = cfg, "cfg"
     for key in path.split("."):
-        found = entries(value, walked)
-        if key not in found:
+        if not isinstance(value, (Mapping, *_NOT_SECTIONS)) and hasattr(value, key):
+            value = getattr(value, key)  # also a dataclass's properties, and what was assigned to it later
+        elif key in (found := entries(value, walked)):
+            value = found[key]
+        elif default is not _REQUIRED:
+            return default
+        else:
             raise ConfigError(f"cfg.{path} is missing: {walked} has no key {key!r}. {choices(key, found, 'It has')}")
-        value, walked = found[key], f"{walked}.{key}"
+        walked = f"{walked}.{key}"
     return value
+
+
+def number(cfg: Any, path: str, least: float = 0, most: float = math.inf) -> float:
+    """A finite number in a range. It may be text, as which YAML reads 1e-3."""
+    given = lookup(cfg, path)
+    value = _as_float(given)
+    if not (math.isfinite(value) and least <= value <= most):
+        bounds = f"of at least {least}" if math.isinf(most) else f"from {least} to {most}"
+        raise ConfigError(f"cfg.{path} must be a number {bounds}; got {given!r}")
+    return value
+
+
+def whole(cfg: Any, path: str, least: int = 1) -> int:
+    given = lookup(cfg, path)
+    value = _as_float(given)
+    if not (value.is_integer() and value >= least):
+        raise ConfigError(f"cfg.{path} must be a whole number of at least {least}; got {given!r}")
+    return int(value)
+
+
+def flag(cfg: Any, path: str, default: Any = _REQUIRED) -> bool:
+    given = lookup(cfg, path, default)
+    if str(given).lower() not in ("true", "false", "1", "0"):
+        raise ConfigError(f"cfg.{path} must be true or false; got {given!r}")
+    return str(given).lower() in ("true", "1")
+
+
+def one_of(cfg: Any, path: str, valid: tuple[str, ...]) -> str:
+    """One of some lower-case names, written in any case."""
+    try:
+        given = lookup(cfg, path)
+    except ConfigError as error:
+        raise ConfigError(f"{error}. Set it to one of: {', '.join(valid)}") from None
+    if not isinstance(given, str) or given.lower() not in valid:
+        raise ConfigError(f"cfg.{path} is {given!r}, which is not known. {choices(given, valid)}")
+    return given.lower()
 
 
 def choices(given: Any, valid: Iterable[Any], lead: str = "The choices are") -> str:
@@ -44,3 +92,10 @@ def choices(given: Any, valid: Iterable[Any], lead: str = "The choices are") -> 
     lowered = {name.lower(): name for name in names}
     near = [repr(lowered[name]) for name in difflib.get_close_matches(str(given).lower(), lowered)]
     return (f"Did you mean {' or '.join(near)}? " if near else "") + f"{lead}: {', '.join(names) or 'nothing'}"
+
+
+def _as_float(value: Any) -> float:
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError):
+        return math.nan

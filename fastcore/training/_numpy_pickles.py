@@ -24,7 +24,7 @@ class _Array(np.ndarray):
     def __new__(cls, *_: Any) -> _Array:
         return super().__new__(cls, (0,))
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:  # type: ignore[override]
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         version, shape, dtype, fortran, data = state
         super().__setstate__((version, shape, _checked(dtype), fortran, data))
 

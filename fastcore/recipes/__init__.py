@@ -1,0 +1,1 @@
+"""Builders that read a configuration: ``fastcore.recipes.segmentation`` and ``fastcore.recipes.detection``."""

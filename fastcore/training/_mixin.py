@@ -1,0 +1,104 @@
+"""A trainer's loaders and batch budgets."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from fastcore.training._budgets import (
+    MisconfigurationException,
+    batch_count,
+    checked_fraction,
+    share,
+    validation_period,
+)
+from fastcore.training._ranks import together
+
+
+class TrainerDataLoadingMixin:
+    """For a trainer with ``use_ddp``, ``use_ddp2``, ``proc_rank``, ``shown_warnings`` and ``val_check_interval``.
+
+    Each ``init_`` method calls the model's loader method once, to count its batches. Iterable data counts as
+    ``math.inf``.
+    """
+
+    use_ddp: bool
+    use_ddp2: bool
+    proc_rank: int
+    shown_warnings: set[str]
+    val_check_interval: float
+
+    train_percent_check: float = 1.0
+    val_percent_check: float = 1.0
+    test_percent_check: float = 1.0
+
+    def determine_data_use_amount(
+        self, train_percent_check: float, val_percent_check: float, test_percent_check: float, overfit_pct: float
+    ) -> None:
+        """Store the fraction of each kind of batches to run. A positive ``overfit_pct`` replaces all three."""
+        train = checked_fraction("train_percent_check", train_percent_check)
+        val = checked_fraction("val_percent_check", val_percent_check)
+        test = checked_fraction("test_percent_check", test_percent_check)
+        if checked_fraction("overfit_pct", overfit_pct) > 0:
+            train = val = test = overfit_pct
+        self.train_percent_check, self.val_percent_check, self.test_percent_check = train, val, test
+
+    def init_train_dataloader(self, model: Any) -> None:
+        """Set ``get_train_dataloader``, ``nb_training_batches`` and ``val_check_batch``."""
+        self.get_train_dataloader: Callable[[], Any] = model.train_dataloader
+        loader = self.get_train_dataloader()
+        if loader is None:
+            raise MisconfigurationException(f"{type(model).__name__}.train_dataloader() must return a loader; got None")
+        count = batch_count(loader)
+        self.is_iterable_train_dataloader = math.isinf(count)
+        self.nb_training_batches = share(count, self.train_percent_check)
+        self.val_check_batch = validation_period(self.val_check_interval, self.nb_training_batches, math.isinf(count))
+        self._check_samplers("train", [loader])
+
+    def init_val_dataloader(self, model: Any) -> None:
+        """Set ``get_val_dataloaders`` and ``nb_val_batches``, from no loader, one, or a list."""
+        self.get_val_dataloaders: Callable[[], Any] = getattr(model, "val_dataloader", _no_loader)
+        self.nb_val_batches = self._budget("val", self.get_val_dataloaders(), self.val_percent_check)
+
+    def init_test_dataloader(self, model: Any) -> None:
+        """Set ``get_test_dataloaders`` and ``nb_test_batches``, from no loader, one, or a list."""
+        self.get_test_dataloaders: Callable[[], Any] = getattr(model, "test_dataloader", _no_loader)
+        self.nb_test_batches = self._budget("test", self.get_test_dataloaders(), self.test_percent_check)
+
+    def get_dataloaders(self, model: Any) -> None:
+        """Run the three ``init_`` methods. Under DDP all ranks then wait for each other, and raise if one failed."""
+        with together("building its loaders") if self.use_ddp or self.use_ddp2 else nullcontext():
+            self.init_train_dataloader(model)
+            self.init_val_dataloader(model)
+            self.init_test_dataloader(model)
+
+    def _budget(self, kind: str, given: Any, fraction: float) -> float:
+        loaders = [one for one in (given if isinstance(given, (list, tuple)) else [given]) if one is not None]
+        self._check_samplers(kind, loaders)
+        return share(sum(map(batch_count, loaders)), fraction)
+
+    def _check_samplers(self, kind: str, loaders: list[Any]) -> None:
+        if not (self.use_ddp or self.use_ddp2) or self.proc_rank != 0 or all(map(_is_distributed, loaders)):
+            return
+        message = (
+            f"{kind}_dataloader() returned a loader without a distributed sampler, so every rank reads all of the "
+            "data unless the data set splits itself; pass sampler=DistributedSampler(dataset)"
+        )
+        if message not in self.shown_warnings:
+            self.shown_warnings.add(message)
+            warnings.warn(message, stacklevel=3)
+
+
+def _no_loader() -> None:
+    return None
+
+
+def _is_distributed(part: Any) -> bool:
+    """Whether a loader or sampler, or a sampler inside it, deals the data among the ranks."""
+    if hasattr(part, "num_replicas") and hasattr(part, "rank"):
+        return True
+    inner = (getattr(part, name, None) for name in ("sampler", "batch_sampler"))
+    return any(_is_distributed(one) for one in inner if one is not None and one is not part)

@@ -1,0 +1,51 @@
+"""Runs a module's `check_` functions in two gloo processes on loopback. One launch serves them all."""
+
+import datetime
+import importlib
+import json
+import os
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+import torch.distributed as dist
+
+from tests.support import ROOT
+
+
+def launch(module, folder):
+    """For each check, each rank's traceback, or None if it passed."""
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+    commands = [[sys.executable, "-m", __name__, module, str(folder), str(rank)] for rank in range(2)]
+    processes = [subprocess.Popen(command, cwd=ROOT, env=env) for command in commands]
+    try:
+        assert [process.wait(timeout=600) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+    return {name: [rank[name] for rank in ranks] for name in ranks[0]}
+
+
+def checks(namespace):
+    return [name for name in namespace if name.startswith("check_")]
+
+
+def main(module, folder, rank):
+    namespace, results = vars(importlib.import_module(module)), {}
+    for name in checks(namespace):
+        # A group for each check, so that one that fails leaves the others in step.
+        store = dist.FileStore(str(folder / f"{name}.store"), 2)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=datetime.timedelta(seconds=120))
+        try:
+            results[name] = namespace[name](rank, folder / name)
+            dist.barrier()
+        except BaseException:
+            results[name] = traceback.format_exc()
+        dist.destroy_process_group()
+    (folder / f"{rank}.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))
