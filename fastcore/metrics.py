@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import monai.metrics
 import torch
+import torch.distributed as dist
 from monai.utils import MetricReduction
 from torch import Tensor
 
@@ -24,7 +25,8 @@ class DiceMetric(monai.metrics.DiceMetric):
             and ``"sigmoid"`` each channel whose logit is 0 or more. ``True`` is ``"softmax"`` for several channels
             and ``"sigmoid"`` for one. The labels may be masks or one channel of class indices.
 
-    The other arguments are MONAI's.
+    The other arguments are MONAI's. In a process group, ``aggregate()`` covers the cases of all ranks, and every
+    rank must call it, even one that scored none.
     """
 
     def __init__(
@@ -56,6 +58,17 @@ class DiceMetric(monai.metrics.DiceMetric):
         )
         self.ignore_index = self.dice_helper.ignore_index = ignore_index
         self.from_logits = from_logits
+
+    def __len__(self) -> int:
+        # As in MONAI, asking whether an unused metric is empty waits for no other rank.
+        return super().__len__() if self._buffers or self._synced else 0
+
+    def _sync(self) -> None:
+        # In MONAI's, a rank without cases skips the gathering, and the others wait for it for ever.
+        if self._synced or not (dist.is_available() and dist.is_initialized()):
+            super()._sync()
+        elif (scores := _gathered(self._buffers[0] if self._buffers else [])) is not None:
+            self._synced_tensors, self._synced = [scores], True
 
     def _compute_tensor(self, y_pred: Tensor, y: Tensor) -> Tensor:  # type: ignore[override]
         y_pred, y = _volume.plain(y_pred, "y_pred"), _volume.plain(y, "y")
@@ -97,6 +110,30 @@ class DiceMetric(monai.metrics.DiceMetric):
         scores = torch.where(labelled > 0, 2 * both / (labelled + predicted), empty)
         first = int(needed > classes or (classes > 1 and not self.include_background))
         return scores[:, first:needed].to(torch.float64 if y.dtype == torch.float64 else torch.float32).contiguous()
+
+
+def _gathered(rows: list[Tensor]) -> Tensor | None:
+    """Every rank's scores, in the order of the ranks, or None if there are none."""
+    on_host = "gloo" in dist.get_backend() or not torch.cuda.is_available()
+    device = torch.device("cpu") if on_host else torch.device("cuda", torch.cuda.current_device())
+
+    def from_all(own: Tensor) -> list[Tensor]:
+        each = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+        dist.all_gather(each, own)
+        return each
+
+    scores = torch.stack(rows) if rows else torch.empty(0, 0, device=device)
+    layout = torch.tensor([*scores.shape, scores.dtype == torch.float64], device=device)
+    counts, widths, doubles = torch.stack(from_all(layout)).T.tolist()
+    if not any(counts):
+        return None
+    if len({width for count, width in zip(counts, widths, strict=True) if count}) > 1:
+        raise ValueError(f"the ranks scored different numbers of classes, {widths}; give each the same num_classes")
+    padded = torch.zeros(
+        max(counts), max(widths), dtype=torch.float64 if any(doubles) else torch.float32, device=device
+    )
+    padded[: scores.shape[0], : scores.shape[1]] = scores
+    return torch.cat([part[:count] for part, count in zip(from_all(padded), counts, strict=True)]).to(scores.device)
 
 
 def _discrete(y_pred: Tensor, reading: int) -> Tensor:

@@ -10,13 +10,24 @@ import nibabel
 import numpy as np
 
 ROOT = Path(__file__).parent.parent
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+def environment(extra=None):
+    """This process's, with none of the suite's own switches."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("FASTCORE_", "TRITON_INTERPRET"))}
+    return inherited | (extra or {})
+
+
+def torchrun(ranks=2):
+    """The start of a command that runs on that many processes, which meet on loopback."""
+    meeting = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+    return (sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting)
 
 
 def run(*command, cwd=ROOT, env=None, check=True):
-    """Run a command, with none of the suite's own switches in its environment."""
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("FASTCORE_", "TRITON_INTERPRET"))}
     done = subprocess.run(
-        list(map(str, command)), cwd=cwd, env=inherited | (env or {}), capture_output=True, text=True, timeout=900
+        list(map(str, command)), cwd=cwd, env=environment(env), capture_output=True, text=True, timeout=900
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done

@@ -4,6 +4,7 @@ from fastcore.data._cache import CacheDataset, CacheInfo
 from fastcore.data._loader import DataLoader, DataLoaderX, ThreadDataLoader
 from fastcore.data._persistent import PersistentDataset
 from fastcore.data._prefetch import BackgroundGenerator
+from fastcore.data._shard import ValidationSampler, shard
 
 __all__ = [
     "BackgroundGenerator",
@@ -13,4 +14,6 @@ __all__ = [
     "DataLoaderX",
     "PersistentDataset",
     "ThreadDataLoader",
+    "ValidationSampler",
+    "shard",
 ]

@@ -6,6 +6,7 @@ comes with the states that followed it, which `commit` keeps once the batch is d
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -17,8 +18,26 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from fastcore.data._order import Order
-from fastcore.data._random_state import get_globals, get_state, is_stateful, set_globals, set_state
-from fastcore.data._workers import Fetcher, Note, Processes, Task, Threads, data_sources
+from fastcore.data._random_state import (
+    diverge,
+    get_globals,
+    get_state,
+    global_generators,
+    is_stateful,
+    set_globals,
+    set_state,
+)
+from fastcore.data._workers import (
+    Fetcher,
+    Note,
+    Options,
+    Processes,
+    Task,
+    Threads,
+    data_sources,
+    diverge_data,
+    start_iterable_worker,
+)
 
 
 @dataclass
@@ -63,19 +82,22 @@ class GlobalUse:
 
 
 class Epoch:
-    def __init__(self, loader: DataLoader[Any], threads: bool, ahead: bool, saved: dict[str, Any] | None) -> None:
-        """`threads` makes the workers threads, and `ahead` says that another thread iterates. `saved` is a `place`."""
+    def __init__(self, loader: DataLoader[Any], options: Options, saved: dict[str, Any] | None) -> None:
+        """`saved` is a `place`."""
+        threads = options.threads
         self.iterable = isinstance(loader.dataset, IterableDataset)
         self.workers = 0 if self.iterable and threads else loader.num_workers
         self.delivered: int = saved["delivered"] if saved else 0
         self.repeat: int = saved["repeat"] if saved else 0
         self.finished = False
         self.end: Callable[[], None] = lambda: None
-        self._threads, self._ahead, self._saved = threads, ahead, saved
+        self._options, self._threads, self._ahead, self._saved = options, threads, options.ahead, saved
         self._sources = data_sources(loader.dataset, loader.collate_fn)
         if saved:
             self._sources.set(saved["data"])
             set_globals(saved["globals"])
+        elif not self.workers:  # in every epoch, since the user may have seeded all ranks alike again
+            diverge_data(loader.dataset, loader.collate_fn, options.rank)
         self._data, self._globals = self._sources.get(), get_globals()
         self._use = GlobalUse(list(saved["globals"]) if saved else [])
         self._order: Order | None = None
@@ -95,13 +117,15 @@ class Epoch:
         self._order = order
         pins = loader.pin_memory and torch.accelerator.is_available() and not torch.backends.mps.is_available()
         if not self.workers:
-            fetcher = Fetcher(loader)
-            return self._pinned((self._noted(fetcher.batch, indices) for indices in order), pins)
+            make = Fetcher(loader, self._options).batch
+            first = functools.partial(self._diverging, make) if self._options.rank and not self.delivered else make
+            noted = (self._noted(make if count else first, indices) for count, indices in enumerate(order))
+            return self._pinned(noted, pins)
         if order.seeder and not self._saved:
             crew.seeder, crew.states, crew.running = order.seeder, [None] * self.workers, None
         seeder = torch.Generator((loader.generator or torch.default_generator).device)
         set_state(seeder, crew.seeder)
-        running = crew.running or (Threads if self._threads else Processes)(loader, seeder)
+        running = crew.running or (Threads if self._threads else Processes)(loader, self._options, seeder)
         crew.running = running if loader.persistent_workers else None
         self._states = crew.states
         results, self.end = running.run(
@@ -145,7 +169,13 @@ class Epoch:
 
     def _open_iterable(self, loader: DataLoader[Any]) -> Iterator[tuple[Any, Any]]:
         if self.workers:
-            source: Any = DataLoader.__iter__(loader)
+            init, rank = loader.worker_init_fn, self._options.rank
+            if rank:
+                loader.worker_init_fn = functools.partial(start_iterable_worker, init, loader.collate_fn, rank)
+            try:
+                source: Any = DataLoader.__iter__(loader)
+            finally:
+                loader.worker_init_fn = init
             self.end = self.end if loader.persistent_workers else source._shutdown_workers
             return ((batch, None) for batch in source)
         # Threads could not each be told their shard, so one reads it all.
@@ -157,6 +187,19 @@ class Epoch:
         done = object()
         noted = (self._noted(next, source, done) for _ in itertools.count())
         return itertools.takewhile(lambda item: item[0] is not done, noted)
+
+    def _diverging(self, make: Callable[[Any], Any], indices: Any) -> Any:
+        """An epoch's first batch. If it draws from a global generator, that becomes the rank's own, and it is remade.
+
+        The others are left alone: a script may count on them to agree between ranks, as for a random split.
+        """
+        data, before = self._sources.get(), get_globals()
+        batch = make(indices)
+        if not (used := [name for name, state in get_globals().items() if state != before[name]]):
+            return batch
+        self._sources.set(data)
+        diverge((global_generators()[name] for name in used), self._options.rank)
+        return make(indices)
 
     def _noted(self, make: Callable[..., Any], *arguments: Any) -> tuple[Any, Note]:
         if not self._ahead:

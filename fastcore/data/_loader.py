@@ -18,8 +18,9 @@ from fastcore.data._graph import walk
 from fastcore.data._order import order_sources
 from fastcore.data._prefetch import BackgroundGenerator
 from fastcore.data._random_state import get_globals, set_globals
+from fastcore.data._ranks import data_rank, prepare_samplers
 from fastcore.data._transfer import SideStream, moved
-from fastcore.data._workers import data_sources
+from fastcore.data._workers import Options, data_sources
 
 STATE_VERSION = 1
 
@@ -49,6 +50,7 @@ class _Loader(torch.utils.data.DataLoader[Any]):
     """Goes before one of torch's or MONAI's loaders among the bases, and replaces its iteration."""
 
     device: torch.device | None = None
+    rank_seeds = True
     repeats = 1
     use_thread_workers = False
 
@@ -62,10 +64,11 @@ class _Loader(torch.utils.data.DataLoader[Any]):
         """How many batches may wait on a thread. None is no thread."""
         return None
 
-    def _set_up(self, device: Device, fuse: bool) -> None:
-        self.device, self.fuse = resolve_device(device), fuse
+    def _set_up(self, device: Device, fuse: bool, rank_seeds: bool) -> None:
+        self.device, self.fuse, self.rank_seeds = resolve_device(device), fuse, rank_seeds
         self._misfits: dict[int, str] = {}
         self._cache_device()
+        prepare_samplers(self, rank_seeds)
 
     def explain(self) -> list[Step]:
         """Each transform of the data set, whether it is fused, and why. It prints as one line each.
@@ -106,7 +109,9 @@ class _Loader(torch.utils.data.DataLoader[Any]):
         self._crew = self._crew or Crew()
         if self.num_workers and not self.use_thread_workers:
             Fuser(self.dataset, self.fuse, self._misfits).prepare()
-        epoch = Epoch(self, self.use_thread_workers, depth is not None, self._loaded and self._loaded["place"])
+        rank = data_rank(self) if self.rank_seeds else 0
+        options = Options(self.fuse, self._misfits, self.use_thread_workers, depth is not None, stream, rank)
+        epoch = Epoch(self, options, self._loaded and self._loaded["place"])
         source: Iterator[Any] = epoch.open(self, self._crew)
         self._epoch, self._loaded = epoch, None
         with ExitStack() as ending:
@@ -209,13 +214,22 @@ class DataLoader(_Loader, monai.data.DataLoader):
     Args:
         device: deliver the batches there. For a GPU they are prefetched on a thread and a stream of their own.
         fuse: run the random transforms of a :class:`CacheDataset` as one gather per batch. See :meth:`explain`.
+        rank_seeds: in a process group, give each rank its own augmentation, even if all use one seed. With ``False``,
+            every rank gets MONAI's batches for its seed.
     """
 
     def __init__(
-        self, dataset: Any, num_workers: int = 0, *, device: Device = None, fuse: bool = True, **kwargs: Any
+        self,
+        dataset: Any,
+        num_workers: int = 0,
+        *,
+        device: Device = None,
+        fuse: bool = True,
+        rank_seeds: bool = True,
+        **kwargs: Any,
     ) -> None:
         super().__init__(dataset, num_workers, **kwargs)
-        self._set_up(device, fuse)
+        self._set_up(device, fuse, rank_seeds)
 
 
 class ThreadDataLoader(_Loader, monai.data.ThreadDataLoader):
@@ -237,11 +251,12 @@ class ThreadDataLoader(_Loader, monai.data.ThreadDataLoader):
         *,
         device: Device = None,
         fuse: bool = True,
+        rank_seeds: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(dataset, buffer_size, buffer_timeout, repeats, use_thread_workers, **kwargs)
         self.use_thread_workers = use_thread_workers
-        self._set_up(device, fuse)
+        self._set_up(device, fuse, rank_seeds)
 
     def _depth(self) -> int | None:
         return self.buffer_size
@@ -255,11 +270,18 @@ class DataLoaderX(_Loader):
     """
 
     def __init__(
-        self, dataset: Any, *args: Any, max_prefetch: int = 1, device: Device = None, fuse: bool = True, **kwargs: Any
+        self,
+        dataset: Any,
+        *args: Any,
+        max_prefetch: int = 1,
+        device: Device = None,
+        fuse: bool = True,
+        rank_seeds: bool = True,
+        **kwargs: Any,
     ) -> None:
         super().__init__(dataset, *args, **kwargs)
         self.max_prefetch = max_prefetch
-        self._set_up(device, fuse)
+        self._set_up(device, fuse, rank_seeds)
 
     def _depth(self) -> int | None:
         return self.max_prefetch

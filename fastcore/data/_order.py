@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from fastcore.data._graph import walk
 from fastcore.data._random_state import Sources, get_globals, get_state, set_globals
+from fastcore.data._ranks import count_epoch, samplers_of
 
 
 def order_sources(loader: DataLoader[Any]) -> Sources:
-    samplers = [loader._index_sampler]
-    while (inner := getattr(samplers[-1], "sampler", None)) is not None and all(inner is not s for s in samplers):
-        samplers.append(inner)
-    return Sources([loader._index_sampler, loader.generator], samplers, fence=(Dataset,))
+    return Sources(walk(loader._index_sampler, loader.generator, fence=(Dataset,)), samplers_of(loader))
 
 
 class Order:
@@ -28,6 +27,7 @@ class Order:
     def __init__(self, loader: DataLoader[Any], seeds_workers: bool) -> None:
         self._start = {"sources": order_sources(loader).get(), "globals": get_globals(), "seeds_workers": seeds_workers}
         self._drawn = self._digest = 0
+        self._samplers = samplers_of(loader)
         self._ahead: deque[Any] = deque()
         self.lock = threading.Lock()  # held during a draw
         self.seeder: bytes | None = None  # the state of the generator that the workers' seed came from
@@ -77,8 +77,11 @@ class Order:
         """The next indices in a list, which is empty at the end."""
         with self.lock:
             self._drawn += 1
-            for indices in itertools.islice(self._indices, 1):
-                self._digest = zlib.crc32(repr(indices).encode(), self._digest)
-                return [indices]
-            self._indices = iter(())
-            return []
+            drawn = list(itertools.islice(self._indices, 1))
+            if self._drawn == 1:
+                count_epoch(self._samplers)
+            if drawn:
+                self._digest = zlib.crc32(repr(drawn[0]).encode(), self._digest)
+            else:
+                self._indices = iter(())
+            return drawn

@@ -12,13 +12,26 @@ from typing import Any
 import monai.data
 import torch
 from monai.transforms import Transform
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torch.utils.data._utils import worker as torch_worker
 
 from fastcore.data._augment.batch import Fuser
 from fastcore.data._graph import private_copy, walk
-from fastcore.data._random_state import Sources, get_globals, is_stateful, set_globals
+from fastcore.data._random_state import Sources, diverge, get_globals, global_generators, is_stateful, set_globals
+from fastcore.data._transfer import SideStream
 from fastcore.data._tree import unchanged
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a pass makes its batches, beyond what torch's loader says."""
+
+    fuse: bool
+    misfits: dict[int, str]
+    threads: bool  # the workers are threads
+    ahead: bool  # another thread iterates
+    stream: SideStream | None
+    rank: int  # above 0, it is mixed into the random generators
 
 
 @dataclass
@@ -37,19 +50,41 @@ class Note:
 
 
 def data_sources(dataset: Any, collate: Any) -> Sources:
-    parts = {
-        id(part): part for _, _, part in walk(dataset) if part is dataset or isinstance(part, (Dataset, Transform))
-    }
-    return Sources([dataset, collate], filter(is_stateful, parts.values()))
+    found, within = list(walk(dataset, collate)), {id(dataset): dataset}
+    for owner, _, part in found:
+        if id(owner) in within:
+            within[id(part)] = part
+    keepers = (part for part in within.values() if part is dataset or isinstance(part, (Dataset, Transform)))
+    return Sources(found, filter(is_stateful, keepers))
+
+
+def diverge_data(dataset: Any, collate: Any, rank: int, own_process: bool = False) -> None:
+    """Gives a rank augmentation of its own. Rank 0 keeps what it would have outside a process group."""
+    if not rank:
+        return
+    if isinstance(dataset, IterableDataset):  # its other generators may pick each rank's items, and so must agree
+        transforms = (part for _, _, part in walk(dataset) if isinstance(part, Transform))
+        generators = Sources(walk(*transforms, collate)).generators()
+    else:
+        generators = data_sources(dataset, collate).generators()
+        generators += global_generators().values() if own_process else ()
+    diverge(generators, rank)
+
+
+def start_iterable_worker(init: Callable[[int], None] | None, collate: Any, rank: int, worker: int) -> None:
+    if init:
+        init(worker)
+    info: Any = torch.utils.data.get_worker_info()
+    diverge_data(info.dataset, collate, rank)
 
 
 class Fetcher(Dataset[Any]):
-    def __init__(self, loader: DataLoader[Any], own_process: bool = False) -> None:
+    def __init__(self, loader: DataLoader[Any], options: Options, own_process: bool = False) -> None:
         self.dataset, self.collate, self.batched = loader.dataset, loader.collate_fn, loader.batch_sampler is not None
         self.init, self.own_process = loader.worker_init_fn, own_process
         self._sources: Sources | None = None
         self._first: Any = None
-        self._fuse, self._misfits = getattr(loader, "fuse", False), getattr(loader, "_misfits", {})
+        self._fuse, self._misfits, self._rank = options.fuse, options.misfits, options.rank
         self._fuser: Fuser | None = None
 
     def batch(self, indices: Any) -> Any:
@@ -71,6 +106,8 @@ class Fetcher(Dataset[Any]):
         object.__setattr__(torch.utils.data.get_worker_info(), "dataset", self.dataset)
         if self.init:
             self.init(worker)
+        if self.own_process:
+            diverge_data(self.dataset, self.collate, self._rank, own_process=True)
 
     def __getitem__(self, task: Task) -> Any:
         if self._sources is None:
@@ -91,10 +128,10 @@ class Fetcher(Dataset[Any]):
 class Processes:
     """torch's worker processes. They take tasks in turn, and outlive an epoch if they are persistent."""
 
-    def __init__(self, loader: DataLoader[Any], seeder: torch.Generator) -> None:
-        fetcher, self._feed = Fetcher(loader, own_process=True), _Feed()
+    def __init__(self, loader: DataLoader[Any], options: Options, seeder: torch.Generator) -> None:
+        fetcher, self._feed = Fetcher(loader, options, own_process=True), _Feed()
         names = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
-        options = {name: getattr(loader, name) for name in (*names, "persistent_workers", "in_order")}
+        settings = {name: getattr(loader, name) for name in (*names, "persistent_workers", "in_order")}
         self._loader = DataLoader(
             fetcher,
             None,
@@ -102,7 +139,7 @@ class Processes:
             collate_fn=unchanged,
             worker_init_fn=fetcher.start,
             generator=seeder,
-            **options,
+            **settings,
         )
 
     def run(self, tasks: Iterator[Task]) -> tuple[Iterator[Any], Callable[[], None]]:
@@ -123,20 +160,21 @@ class _Feed:
 class Threads:
     """Worker threads that are seeded like processes, each with its own copy of the transforms."""
 
-    def __init__(self, loader: DataLoader[Any], seeder: torch.Generator) -> None:
+    def __init__(self, loader: DataLoader[Any], options: Options, seeder: torch.Generator) -> None:
         base = int(torch.empty((), dtype=torch.int64, device=seeder.device).random_(generator=seeder))
         self._ahead, self._timeout = loader.num_workers * (loader.prefetch_factor or 1), loader.timeout or None
         self._fetchers, original = [], data_sources(loader.dataset, loader.collate_fn)
-        side = getattr(loader, "_stream", None)  # GPU work must go on the stream whose events the consumer waits for
+        side = options.stream  # GPU work must go on the stream whose events the consumer waits for
         self._set_up: Any = (torch.cuda.set_stream, (side.stream,)) if side else (None, ())
         for worker in range(loader.num_workers):
-            fetcher = Fetcher(loader)
+            fetcher = Fetcher(loader, options)
             fetcher.dataset, fetcher.collate = private_copy((fetcher.dataset, fetcher.collate))
             if fetcher.init is monai.data.worker_init_fn:
                 monai.data.set_rnd(fetcher.dataset, base + worker)
             else:
                 _start_as_worker(fetcher, worker, loader.num_workers, base + worker)
             data_sources(fetcher.dataset, fetcher.collate).reseed_copies_of(original, base + worker)
+            diverge_data(fetcher.dataset, fetcher.collate, options.rank)
             self._fetchers.append(fetcher)
 
     def run(self, tasks: Iterator[Task]) -> tuple[Iterator[Any], Callable[[], None]]:
