@@ -38,13 +38,14 @@ def lookup(cfg: Any, path: str, default: Any = _REQUIRED) -> Any:
     """The value at a dotted path."""
     value, walked = cfg, "cfg"
     for key in path.split("."):
-        if not isinstance(value, (Mapping, *_NOT_SECTIONS)) and hasattr(value, key):
+        if isinstance(value, Mapping) and key in value:
+            value = value[key]
+        elif not isinstance(value, (Mapping, *_NOT_SECTIONS)) and hasattr(value, key):
             value = getattr(value, key)  # also a dataclass's properties, and what was assigned to it later
-        elif key in (found := entries(value, walked)):
-            value = found[key]
         elif default is not _REQUIRED:
             return default
         else:
+            found = entries(value, walked)
             raise ConfigError(f"cfg.{path} is missing: {walked} has no key {key!r}. {choices(key, found, 'It has')}")
         walked = f"{walked}.{key}"
     return value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import secrets
 import shutil
@@ -20,6 +21,8 @@ if sys.platform != "win32":
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` when the block ends well, and is on the disk by then."""
     path = Path(os.path.realpath(path))  # a link stays a link
+    if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):  # a rename would replace it all the same
+        raise PermissionError(errno.EACCES, "This is write-protected, or is not an ordinary file")
     path.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{zlib.crc32(os.fsencode(path.name)):08x}"  # the name itself may be too long to add to
     _sweep(path.parent, prefix)

@@ -100,5 +100,8 @@ def _is_distributed(part: Any) -> bool:
     """Whether a loader or sampler, or a sampler inside it, deals the data among the ranks."""
     if hasattr(part, "num_replicas") and hasattr(part, "rank"):
         return True
+    dataset = getattr(part, "dataset", None)
+    if any(hasattr(cases, "world_size") for cases in (dataset, getattr(dataset, "data", None))):  # from shard()
+        return True
     inner = (getattr(part, name, None) for name in ("sampler", "batch_sampler"))
     return any(_is_distributed(one) for one in inner if one is not None and one is not part)

@@ -68,6 +68,8 @@ def save_checkpoint(
             write_checkpoint({**states, **named, **positions, **(extra or {})}, Path(output_dir, filename))
             if is_best:
                 write_checkpoint(states["model"], Path(output_dir, "model_best.pth"))
+        else:
+            weights_of(model)  # a sharded model gathers its weights, and rank 0 would wait for ever
 
 
 def check_resumable(loader: Any) -> None:

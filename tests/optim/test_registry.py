@@ -100,3 +100,9 @@ def test_build_lr_scheduler():
 def test_a_bad_configuration_names_the_path(cfg, message):
     with pytest.raises(KeyError, match=message):
         build_lr_scheduler(cfg, optim.SGD(params()))
+
+
+def test_a_namespace_may_hold_a_function():
+    section = SimpleNamespace(name="LambdaLR", lr_lambda=lambda _: 0.5)
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1.0)
+    assert build_lr_scheduler({"solver": {"lr_scheduler": section}}, optimizer).get_last_lr() == [0.5]

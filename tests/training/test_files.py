@@ -108,6 +108,17 @@ def test_permissions_and_links_are_those_of_an_ordinary_write(path):
     assert (link.is_symlink(), torch.load(path), stat.S_IMODE(path.stat().st_mode)) == (True, {"epoch": 2}, 0o640)
 
 
+def test_a_pipe_or_a_protected_file_is_not_replaced(path, monkeypatch):
+    os.mkfifo(pipe := path.with_name("pipe"))
+    with pytest.raises(PermissionError, match="not an ordinary file"):
+        write_checkpoint(OLD, pipe)
+    pipe.unlink()
+    monkeypatch.setattr(os, "access", lambda *_: False)  # the superuser may write to anything
+    with pytest.raises(PermissionError, match="write-protected"):
+        write_checkpoint({"epoch": 2}, path)
+    assert_untouched(path)
+
+
 def test_the_longest_name_in_a_new_folder(tmp_path):
     write_checkpoint(OLD, path := tmp_path / "a" / "[b]" / ("n" * 255))
     assert_untouched(path)

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from fastcore.data import CacheDataset, shard
 from fastcore.training import MisconfigurationException, TrainerDataLoadingMixin
 
 
@@ -134,3 +135,10 @@ def test_a_distributed_sampler_is_found_inside_a_batch_sampler():
     direct = DataLoader(range(8), sampler=sampler)
     inside = DataLoader(range(8), batch_sampler=BatchSampler(sampler, 2, False))
     assert warned(Trainer(use_ddp=True), model(inside, direct, [inside, batches(1)])) == ["test"]
+
+
+def test_a_sharded_data_set_needs_no_sampler():
+    cases = shard(range(8), rank=0, world_size=2)
+    assert (
+        warned(Trainer(use_ddp=True), model(DataLoader(CacheDataset(cases, progress=False)), DataLoader(cases))) == []
+    )

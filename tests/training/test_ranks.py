@@ -44,6 +44,15 @@ def check_rank_0_may_save_alone(rank, folder):
     assert [load_checkpoint(folder / name, network()) for name in ("a.pt", "b.pt")] == [5, 6]
 
 
+def check_a_model_that_gathers_its_weights(rank, folder):
+    model = torch.nn.Module()
+    model.register_buffer("total", torch.tensor(rank + 1.0))
+    model.register_state_dict_pre_hook(lambda *_: dist.all_reduce(model.total))
+    save_checkpoint(0, "net", model, None, folder, "a.pt")
+    dist.barrier()
+    assert torch.load(folder / "a.pt")["state_dict"] == {"total": 3}
+
+
 def check_each_rank_resumes_its_own_batches(rank, folder):
     torch.manual_seed(rank)
     loader, model = DataLoaderX(range(20 + 900 * rank), shuffle=True), network()
