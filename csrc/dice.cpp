@@ -3,6 +3,7 @@
 
 #include <pybind11/stl.h>
 
+#include <cstring>
 #include <optional>
 
 #include "volume.h"
@@ -119,11 +120,30 @@ void finish(const Spec& spec, const std::vector<DiceSums>& sums, const std::vect
   if (spec.reduce) *losses = total;
 }
 
-// Returns the largest value of a mask, and a class index that is out of range if there is one.
-std::pair<float, std::optional<float>> forward(py::handle logits, py::handle labels, py::handle weights,
-                                               py::handle term_weights, py::handle pos_weights,
-                                               const py::tuple& options, py::handle loss_out, py::handle slopes_out,
-                                               int threads) {
+// The largest value of a mask, and a class index that is out of range if there is one.
+using Seen = std::pair<float, std::optional<float>>;
+
+Seen seen(const LabelReport& report) {
+  return {report.largest, report.stray ? std::optional(report.stray_index) : std::nullopt};
+}
+
+// The first half of `forward`, for sums that are pooled with other processes.
+Seen sums(py::handle logits, py::handle labels, py::handle pos_weights, const py::tuple& options, py::handle sums_out,
+          int threads) {
+  const Spec spec(options);
+  const Slabs slabs = spec.split(Tensor(logits), Tensor(labels));
+  const auto pos_weight = per_channel(pos_weights, spec.first_term_channel, slabs.classes, "pos_weight");
+  const Tensor out(sums_out);
+  require(spec.batch && out.on_cpu && out.dtype == Dtype::f64 && out.numel == 4 * slabs.classes && out.contiguous(),
+          "sums must be a contiguous float64 CPU tensor with four for each channel");
+  const py::gil_scoped_release unlocked;
+  LabelReport report;
+  std::memcpy(out.data, gather_sums(slabs, spec, pos_weight.data(), threads, report).data(), 8 * out.numel);
+  return seen(report);
+}
+
+Seen forward(py::handle logits, py::handle labels, py::handle weights, py::handle term_weights, py::handle pos_weights,
+             const py::tuple& options, py::handle loss_out, py::handle slopes_out, int threads) {
   const Spec spec(options);
   const Slabs slabs = spec.split(Tensor(logits), Tensor(labels));
   const int64_t channels = slabs.classes, count = (spec.batch ? 1 : slabs.values.batch) * channels;
@@ -135,7 +155,7 @@ std::pair<float, std::optional<float>> forward(py::handle logits, py::handle lab
   const py::gil_scoped_release unlocked;
   LabelReport report;
   finish(spec, gather_sums(slabs, spec, pos_weight.data(), threads, report), weight, term_weight, losses, slopes);
-  return {report.largest, report.stray ? std::optional(report.stray_index) : std::nullopt};
+  return seen(report);
 }
 
 void backward(py::handle logits, py::handle labels, py::handle pos_weights, const py::tuple& options,
@@ -166,6 +186,7 @@ void backward(py::handle logits, py::handle labels, py::handle pos_weights, cons
 }  // namespace
 
 void bind_dice(py::module_& m) {
+  m.def("dice_sums", sums);
   m.def("dice_forward", forward);
   m.def("dice_backward", backward);
 }

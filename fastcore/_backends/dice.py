@@ -2,7 +2,8 @@
 
 A backend has two functions on (batch, channel, voxel) tensors. `forward` gathers a few sums per sample and channel,
 and turns them into the loss and its slopes with respect to those sums. `backward` writes the gradient from the
-inputs and the slopes. reference/dice.py defines both. A loss is a `DiceSpec`.
+inputs and the slopes. reference/dice.py defines both. A loss is a `DiceSpec`. For dice_pooled.py, a
+third function, `sums`, is the first half of `forward`.
 """
 
 from __future__ import annotations

@@ -15,6 +15,7 @@ import torch
 NAMES = ("auto", "cpp", "cuda", "reference")
 # Each op's file name.
 OPS = {"dice": "dice", "dice_metric": "dice_metric", "adam": "step", "sgd": "step", "gather": "gather"}
+OPS |= {name: name for name in ("box_convert", "box_overlap", "nms")}
 
 _NATIVE = {"cpu": "cpp", "cuda": "cuda"}
 _CURES = {
@@ -43,6 +44,9 @@ _forced: dict[object, str] = {}  # the latest entry rules; blocks on different t
 _faults: dict[tuple[str, str, torch.device], str | None] = {}
 _warned: set[str] = set()
 _first_process = os.getpid()
+_CPU = torch.device("cpu")
+# os.environ.get takes a microsecond to miss, which is as long as a small op.
+_environment, _VARIABLE = os.environ._data, os.environ.encodekey("FASTCORE_BACKEND")  # type: ignore[attr-defined]
 
 
 def force(name: str) -> Callable[[], object]:
@@ -56,6 +60,8 @@ def force(name: str) -> Callable[[], object]:
 
 def select(op: str, device: torch.device, gap: str | None = None) -> str:
     """The backend to run now. `gap` names something in the input that only `reference` covers."""
+    if not (gap or _forced or _VARIABLE in _environment) and device == _CPU and not _fault(op, "cpp", _CPU):
+        return "cpp"
     name, _, fault = _decide(op, device, gap)
     if fault and (missing := _NATIVE[device.type]) not in _warned:
         _warned.add(missing)
@@ -66,6 +72,25 @@ def select(op: str, device: torch.device, gap: str | None = None) -> str:
             stacklevel=2,
         )
     return name
+
+
+def native(op: str) -> ModuleType | None:
+    """The op's cpp module, if that is what CPU input gets now. It is for input that is not a tensor."""
+    other = (_forced or _VARIABLE in _environment) and _request()[0] not in ("auto", "cpp")
+    return None if other or _fault(op, "cpp", _CPU) else module(op, "cpp")
+
+
+def unrecorded(tensor: torch.Tensor) -> bool:
+    """Whether a kernel may read the tensor's memory unseen: no compiler, tracer or transform needs to follow."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._functorch.is_legacy_batchedtensor(tensor)
+    )
 
 
 def optional(op: str, device: torch.device) -> str | None:
@@ -88,7 +113,7 @@ def module(op: str, backend: str) -> ModuleType:
 
 
 def extension() -> ModuleType | None:
-    return None if _fault("dice", "cpp", torch.device("cpu")) else module("dice", "cpp")._C
+    return None if _fault("dice", "cpp", _CPU) else module("dice", "cpp")._C
 
 
 def threads() -> int:

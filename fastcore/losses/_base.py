@@ -6,6 +6,7 @@ import functools
 import warnings
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.modules.loss import _Loss
 
@@ -13,10 +14,24 @@ from fastcore._backends.dice import PLAIN, SOFT, SQUARED, DiceSpec, Weights, dic
 
 
 class FusedLoss(_Loss):
+    sync_batch = False
     _warned = False
 
-    def _run(self, logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec) -> Tensor:
-        loss, largest = dice_loss(logits, labels, weights, spec)
+    def _syncs(self) -> bool:
+        # Not in validation, where ranks may take different numbers of steps and would wait for each other.
+        wanted = self.sync_batch and self.training and torch.is_grad_enabled()
+        return bool(wanted and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
+
+    def _run(self, logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec, mean: bool = False) -> Tensor:
+        """`mean` says that the spec's `term_count` grows with the batch."""
+        if self._syncs():
+            from fastcore._backends.dice_pooled import pooled_loss
+
+            if not spec.batch:
+                raise ValueError("sync_batch=True needs batch=True, which was switched off after construction")
+            loss, largest = pooled_loss(logits, labels, weights, spec, mean)
+        else:
+            loss, largest = dice_loss(logits, labels, weights, spec)
         # Not above 1: cubic resampling leaves soft labels a little over it.
         if largest >= 2 and not self._warned:
             self._warned = True

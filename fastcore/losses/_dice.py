@@ -32,6 +32,7 @@ class DiceBceMultilabelLoss(FusedLoss):
         squared_pred, jaccard, smooth_nr, smooth_dr, batch, weight, soft_label: as in ``monai.losses.DiceLoss``.
             They affect only the Dice term.
         pos_weight: the cross-entropy's weight on positive voxels: one number, or one per channel.
+        sync_batch: in training, take the loss over the batches of all processes. It implies ``batch``.
     """
 
     class_weight: Tensor | None
@@ -52,11 +53,13 @@ class DiceBceMultilabelLoss(FusedLoss):
         weight: Weights | None = None,
         soft_label: bool = False,
         pos_weight: Weights | None = None,
+        sync_batch: bool = False,
     ) -> None:
         super().__init__(reduction=_reduction(reduction))
         self.w_dice, self.w_bce = float(w_dice), float(w_bce)
         self.include_background = include_background
-        self.squared_pred, self.jaccard, self.batch, self.soft_label = squared_pred, jaccard, batch, soft_label
+        self.squared_pred, self.jaccard, self.soft_label = squared_pred, jaccard, soft_label
+        self.batch, self.sync_batch = batch or sync_batch, sync_batch
         self.smooth_nr, self.smooth_dr = float(smooth_nr), float(smooth_dr)
         self.register_buffer("class_weight", _weights(weight, "weight"))
         self.register_buffer("pos_weight", _weights(pos_weight, "pos_weight"))
@@ -90,9 +93,9 @@ class DiceBceMultilabelLoss(FusedLoss):
         # MONAI ignores the weight of a lone class.
         weight = _per_channel(self.class_weight, "weight", pred, first) if channels - first > 1 else None
         weights = op.Weights(weight, None, _per_channel(self.pos_weight, "pos_weight", pred, 0))
-        loss = self._run(pred, label, weights, spec)
+        loss = self._run(pred, label, weights, spec, mean=True)
         loss = loss if spec.reduce else loss.sum(0)
-        return loss if pred.shape[0] else loss * torch.nan  # a mean over no samples
+        return loss if pred.shape[0] or self._syncs() else loss * torch.nan  # a mean over no samples
 
 
 def _reduction(given: str | Enum) -> str:

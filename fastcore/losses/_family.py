@@ -2,41 +2,87 @@
 
 from __future__ import annotations
 
+import inspect
 import math
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import monai.losses as stock
 import torch
 from torch import Tensor, nn
 
 from fastcore._backends.dice import BINARY, CATEGORICAL, FOCAL, NO_TERM, DiceSpec, Weights, focal_map
+from fastcore._backends.select import select
 from fastcore.losses import _options as options
 from fastcore.losses._base import FusedLoss, form_of, placed
 
 _CHANGED = "a loss whose parts were replaced or changed"
 
+_Class = TypeVar("_Class", bound=type)
 
-class DiceLoss(FusedLoss, stock.DiceLoss):
+
+class _Stock(FusedLoss):
+    """Comes before a MONAI loss among a class's bases."""
+
+    def __init__(self, *args: Any, sync_batch: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.sync_batch = sync_batch
+        if sync_batch:
+            overlap: Any = getattr(self, "dice", self)
+            overlap.batch = True
+
+    def _odd_shape(self, input: Tensor) -> str | None:
+        if input.dim() < 3:
+            return "input without a spatial axis"
+        return "empty input" if input.numel() == 0 and not self._syncs() else None
+
+    def _unfused(self, forward: Callable[[Tensor, Tensor], Tensor], input: Tensor, target: Tensor, gap: str) -> Tensor:
+        """MONAI's own code, in float32 or better."""
+        if self._syncs():
+            raise ValueError(f"sync_batch=True does not cover {gap}")
+        if not torch.compiler.is_compiling() and input.numel():
+            select("dice", input.device, gap)  # raises if a compiled backend is forced
+        input = input if input.dtype == torch.float64 else input.float()
+        return forward(input, target.to(input.dtype))
+
+
+def _with_sync_batch(loss: _Class) -> _Class:
+    """Shows MONAI's parameters and ours to whatever builds a loss from its signature."""
+
+    def init(self: _Stock, *args: Any, **kwargs: Any) -> None:
+        _Stock.__init__(self, *args, **kwargs)
+
+    given, extra = (inspect.signature(vars(base)["__init__"]) for base in (loss.__bases__[-1], _Stock))
+    signature = given.replace(parameters=[*given.parameters.values(), extra.parameters["sync_batch"]])
+    vars(init)["__signature__"], init.__doc__ = signature, vars(loss.__bases__[-1])["__init__"].__doc__
+    type.__setattr__(loss, "__init__", init)
+    return loss
+
+
+@_with_sync_batch
+class DiceLoss(_Stock, stock.DiceLoss):
     """``monai.losses.DiceLoss``, fused. The loss is float32, or float64 for float64 input."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         """The loss of ``input`` (batch, classes, ...) against masks of that shape, or one channel of indices."""
         input, target = options.tensors(input, target)
-        if gap := options.odd_shape(input) or options.trained(self.class_weight):
-            return options.unfused(super().forward, input, target, gap)
+        if gap := self._odd_shape(input) or options.trained(self.class_weight):
+            return self._unfused(super().forward, input, target, gap)
         input = options.other_act(self, input)
         spec = options.dice_spec(self, input, target, self.to_onehot_y)
         loss = self._run(input, target, Weights(options.dice_weight(self, input, spec)), spec)
         return loss if spec.reduce else options.broadcastable(loss, input, spec)
 
 
-class TverskyLoss(FusedLoss, stock.TverskyLoss):
+@_with_sync_batch
+class TverskyLoss(_Stock, stock.TverskyLoss):
     """``monai.losses.TverskyLoss``, fused. The loss is float32, or float64 for float64 input."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         """The loss of ``input`` (batch, classes, ...) against masks of that shape, or one channel of indices."""
         input, target = options.tensors(input, target)
-        if gap := options.odd_shape(input) or options.learned(self.alpha, self.beta):
-            return options.unfused(super().forward, input, target, gap)
+        if gap := self._odd_shape(input) or options.learned(self.alpha, self.beta):
+            return self._unfused(super().forward, input, target, gap)
         input = options.other_act(self, input)
         # Dice is the Tversky index with everything doubled.
         spec = options.overlap_spec(self, input, target, self.to_onehot_y, "differing")._replace(
@@ -50,16 +96,16 @@ class TverskyLoss(FusedLoss, stock.TverskyLoss):
         return loss if spec.reduce else options.counted(loss, spec)
 
 
-class _Compound(FusedLoss):
+class _Compound(_Stock):
     """Dice plus a second term."""
 
     dice: stock.DiceLoss
 
-    def _run_both(self, input: Tensor, target: Tensor, weights: Weights, spec: DiceSpec) -> Tensor:
+    def _run_both(self, input: Tensor, target: Tensor, weights: Weights, spec: DiceSpec, mean: bool) -> Tensor:
         if self.dice.other_act is None:
-            return self._run(input, target, weights, spec)
+            return self._run(input, target, weights, spec, mean)
         # The second term reads the logits, and Dice what the user's function makes of them.
-        term = self._run(input, target, weights._replace(dice=None), spec._replace(first_channel=input.shape[1]))
+        term = self._run(input, target, weights._replace(dice=None), spec._replace(first_channel=input.shape[1]), mean)
         return self._run_dice(input, target, weights, spec) + term
 
     def _run_dice(self, input: Tensor, target: Tensor, weights: Weights, spec: DiceSpec) -> Tensor:
@@ -67,6 +113,7 @@ class _Compound(FusedLoss):
         return self._run(activated, target, Weights(weights.dice), spec._replace(term=NO_TERM, by_mass=False))
 
 
+@_with_sync_batch
 class DiceCELoss(_Compound, stock.DiceCELoss):
     """``monai.losses.DiceCELoss``, fused. The loss is float32, or float64 for float64 input."""
 
@@ -74,11 +121,11 @@ class DiceCELoss(_Compound, stock.DiceCELoss):
         """The loss of ``input`` (batch, classes, ...) against masks of that shape, or one channel of indices."""
         input, target = options.tensors(input, target)
         if (
-            gap := options.odd_shape(input)
+            gap := self._odd_shape(input)
             or options.learned(self.lambda_dice, self.lambda_ce)
             or self._customised(input.shape[1])
         ):
-            return options.unfused(super().forward, input, target, gap)
+            return self._unfused(super().forward, input, target, gap)
         options.check_compound(input, target)
         spec = options.dice_spec(self.dice, input, target, self.dice.to_onehot_y)
         weights, classes = Weights(options.dice_weight(self.dice, input, spec)), input.shape[1]
@@ -90,17 +137,17 @@ class DiceCELoss(_Compound, stock.DiceCELoss):
             weight = placed(weight, input.device)
         # Over class indices, torch's weighted mean divides by the voxels' total weight.
         by_mass = second.reduction == "mean" and spec.indices and weight is not None
-        voxels = 1 if by_mass or second.reduction == "sum" else input.numel() // classes
+        mean = second.reduction == "mean" and not by_mass
         spec = spec._replace(
             dice_scale=float(self.lambda_dice),
             term=CATEGORICAL if classes > 1 else BINARY,
             term_scale=float(self.lambda_ce),
-            term_count=voxels,
+            term_count=input.numel() // classes if mean else 1,
             by_mass=by_mass,
             smoothing=float(self.cross_entropy.label_smoothing),
         )
         weights = weights._replace(term=weight) if classes > 1 else weights._replace(positive=weight)
-        return self._run_both(input, target, weights, spec)
+        return self._run_both(input, target, weights, spec, mean)
 
     def _customised(self, classes: int) -> str | None:
         entropy, binary = self.cross_entropy, self.binary_cross_entropy
@@ -121,18 +168,15 @@ class DiceCELoss(_Compound, stock.DiceCELoss):
         return options.trained(self.dice.class_weight, entropy.weight, binary.pos_weight) if usual else _CHANGED
 
 
+@_with_sync_batch
 class DiceFocalLoss(_Compound, stock.DiceFocalLoss):
     """``monai.losses.DiceFocalLoss``, fused. The loss is float32, or float64 for float64 input."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         """The loss of ``input`` (batch, classes, ...) against masks of that shape, or one channel of indices."""
         input, target = options.tensors(input, target)
-        if (
-            gap := options.odd_shape(input)
-            or options.learned(self.lambda_dice, self.lambda_focal)
-            or self._customised()
-        ):
-            return options.unfused(super().forward, input, target, gap)
+        if gap := self._odd_shape(input) or options.learned(self.lambda_dice, self.lambda_focal) or self._customised():
+            return self._unfused(super().forward, input, target, gap)
         options.check_compound(input, target)
         focal, spec = self.focal, options.dice_spec(self.dice, input, target, self.to_onehot_y)
         classes, voxels = input.shape[1] - spec.first_channel, math.prod(input.shape[2:])
@@ -159,7 +203,7 @@ class DiceFocalLoss(_Compound, stock.DiceFocalLoss):
             alpha_positive=1.0 if alpha is None or per_class else float(alpha),
         )
         if spec.reduce:
-            return self._run_both(input, target, weights, spec)
+            return self._run_both(input, target, weights, spec, focal.reduction == "mean")
         dice = self._run_dice(input, target, weights, spec)
         return options.broadcastable(dice, input, spec) + focal_map(input, target, weights, spec)
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 
 import monai.losses as stock
 import torch
 from torch import Tensor
 
 from fastcore._backends.dice import IDENTITY, SIGMOID, SOFTMAX, DiceSpec
-from fastcore._backends.select import select
 from fastcore._backends.volume import check_device, plain
 from fastcore.losses._base import form_of, placed
 
@@ -25,24 +23,12 @@ def tensors(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return input if input.is_floating_point() else input.float(), target
 
 
-def odd_shape(input: Tensor) -> str | None:
-    return "input without a spatial axis" if input.dim() < 3 else "empty input" if input.numel() == 0 else None
-
-
 def learned(*numbers: float | Tensor) -> str | None:
     return "options given as tensors" if any(isinstance(number, Tensor) for number in numbers) else None
 
 
 def trained(*weights: Tensor | None) -> str | None:
     return "weights that need a gradient" if any(w is not None and w.requires_grad for w in weights) else None
-
-
-def unfused(forward: Callable[[Tensor, Tensor], Tensor], input: Tensor, target: Tensor, gap: str) -> Tensor:
-    """MONAI's own code, in float32 or better."""
-    if not torch.compiler.is_compiling() and input.numel():
-        select("dice", input.device, gap)  # raises if a compiled backend is forced
-    input = input if input.dtype == torch.float64 else input.float()
-    return forward(input, target.to(input.dtype))
 
 
 def other_act(loss: Overlap, input: Tensor) -> Tensor:

@@ -29,7 +29,9 @@ def both(name, **options):
 @pytest.mark.parametrize("name", NAMES)
 def test_signature_and_state(name):
     ours, theirs = both(name, **CLASSES, **({} if name == "TverskyLoss" else {"weight": torch.tensor([1.0, 2, 3])}))
-    assert inspect.signature(type(ours)) == inspect.signature(type(theirs))
+    *shared, extra = inspect.signature(type(ours)).parameters.values()
+    assert shared == list(inspect.signature(type(theirs)).parameters.values())
+    assert (extra.name, extra.kind) == ("sync_batch", extra.KEYWORD_ONLY)
     assert list(inspect.signature(ours.forward).parameters) == ["input", "target"]
     state = {key: value.flip(0) for key, value in theirs.state_dict().items()}
     ours.load_state_dict(state), theirs.load_state_dict(ours.state_dict())

@@ -1,21 +1,43 @@
 """The Dice op in csrc/dice.cpp. The arguments are those of reference/dice.py."""
 
-from typing import Any
-
+import torch
 from torch import Tensor
 
-from fastcore._backends.cpp import _C
+from fastcore._backends.cpp import _C, aligned
 from fastcore._backends.dice import DiceSpec, Weights, stray_index
 from fastcore._backends.select import threads
 
 
+def sums(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec) -> tuple[Tensor, float]:
+    gathered = logits.new_empty((logits.shape[1], 4), dtype=torch.float64)
+    seen = _C.dice_sums(aligned(logits), aligned(labels), _weight(pos_weight), spec, gathered, threads())
+    return gathered, _largest(*seen, logits)
+
+
 def forward(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec, loss: Tensor, slopes: Tensor) -> float:
-    largest, stray = _C.dice_forward(logits, labels, *weights, spec, loss, slopes, threads())
+    dice, term, positive = map(_weight, weights)
+    seen = _C.dice_forward(aligned(logits), aligned(labels), dice, term, positive, spec, loss, slopes, threads())
+    return _largest(*seen, logits)
+
+
+def backward(
+    logits: Tensor,
+    labels: Tensor,
+    pos_weight: Tensor | None,
+    spec: DiceSpec,
+    slopes: Tensor,
+    upstream: Tensor,
+    gradient: Tensor,
+) -> None:
+    inputs = aligned(logits), aligned(labels), _weight(pos_weight)
+    _C.dice_backward(*inputs, spec, slopes, aligned(upstream), gradient, threads())
+
+
+def _weight(weight: Tensor | None) -> Tensor | None:
+    return None if weight is None else aligned(weight)
+
+
+def _largest(largest: float, stray: float | None, logits: Tensor) -> float:
     if stray is not None:
         raise stray_index(stray, logits.shape[1])
     return largest
-
-
-def backward(*arguments: Any) -> None:
-    arguments += (threads(),)
-    _C.dice_backward(*arguments)

@@ -14,22 +14,35 @@ from fastcore._backends.reference import dice as reference
 from fastcore.kernels import _dice as kernels
 
 
-def forward(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec, loss: Tensor, slopes: Tensor) -> float:
+def sums(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec) -> tuple[Tensor, float]:
+    gathered = _gather(logits, labels, pos_weight, spec).sum((2, 3), dtype=torch.float64)
+    if not spec.by_mass:
+        gathered[3].zero_()  # the kernel left it unwritten
+    return gathered.T.contiguous(), 0.0
+
+
+def _gather(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec) -> Tensor:
     batch, channels, voxels = logits.shape
     tiling = Tiling(channels, spec.coupled, logits, labels)
-    parts = slopes.new_empty((4, channels, batch, tiling.splits))
-    rows = len(slopes)
+    parts = logits.new_empty((4, channels, batch, tiling.splits), dtype=torch.float32)
     with on(logits.device):
         kernels.gather_sums[(tiling.rows * tiling.splits,)](
-            *_inputs(tiling, logits, labels, weights.positive, spec),
+            *_inputs(tiling, logits, labels, pos_weight, spec),
             *(parts, batch, channels, voxels, tiling.splits, tiling.each),
             MASS=spec.by_mass,
             maxnreg=128,  # left to itself, ptxas spills to raise the occupancy
             **_options(tiling, spec),
         )
+    return parts
+
+
+def forward(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec, loss: Tensor, slopes: Tensor) -> float:
+    parts, rows = _gather(logits, labels, weights.positive, spec), len(slopes)
+    _, channels, batch, splits = parts.shape
+    with on(logits.device):
         kernels.finish[(1,)](
             *(parts, *_stepped(weights.dice), spec.first_channel, *_stepped(weights.term), spec.first_term_channel),
-            *(loss, slopes, rows, channels, batch // rows * tiling.splits),
+            *(loss, slopes, rows, channels, batch // rows * splits),
             *(spec.smooth_nr, spec.smooth_dr, spec.smooth_dr - spec.smooth_nr, *spec.factors),
             MASS=spec.by_mass,
             REDUCE=spec.reduce,

@@ -36,7 +36,7 @@ from fastcore._backends.reference.labels import kept, one_hot, pieces
 
 def definition(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec) -> Tensor:
     """The loss through ordinary autograd: differentiable to any order, in both inputs."""
-    return _finish(_sums(_Voxels(logits, labels, spec), weights.positive), weights, spec)[0]
+    return finish(_sums(_Voxels(logits, labels, spec), weights.positive), weights, spec)[0]
 
 
 def focal_map(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec) -> Tensor:
@@ -45,14 +45,19 @@ def focal_map(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec) 
     return (spec.factors[1] * weight * v.focus(positive) * v.entropy())[:, first:]
 
 
+def differentiable_sums(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec) -> Tensor:
+    return _sums(_Voxels(logits, labels, spec), pos_weight).sum(0)
+
+
+def sums(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec) -> tuple[Tensor, float]:
+    """The batch's (channel, 4) sums in float64, and the largest value of a mask."""
+    gathered, largest = _gather(logits, labels, pos_weight, spec)
+    return gathered.sum(0, dtype=torch.float64), largest
+
+
 def forward(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec, loss: Tensor, slopes: Tensor) -> float:
-    parts, largest = [], 0.0
-    for x, t in pieces(logits.shape[1], logits, labels):
-        voxels = _Voxels(x, t, spec)
-        parts.append(_sums(voxels, weights.positive))
-        if x.is_cpu:
-            largest = max(largest, voxels.t.max().item())
-    value, by_sums = _finish(torch.stack(parts).sum(0), weights, spec)
+    gathered, largest = _gather(logits, labels, weights.positive, spec)
+    value, by_sums = finish(gathered, weights, spec)
     loss.copy_(value)
     slopes.copy_(by_sums)
     return largest
@@ -70,6 +75,16 @@ def backward(
     by_sums = (slopes * upstream.unsqueeze(-1)).split(1, dim=2)
     for x, t, out in pieces(logits.shape[1], logits, labels, gradient):
         out.copy_(_gradient(_Voxels(x, t, spec), pos_weight, *by_sums))
+
+
+def _gather(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec) -> tuple[Tensor, float]:
+    parts, largest = [], 0.0
+    for x, t in pieces(logits.shape[1], logits, labels):
+        voxels = _Voxels(x, t, spec)
+        parts.append(_sums(voxels, pos_weight))
+        if x.is_cpu:
+            largest = max(largest, voxels.t.max().item())
+    return torch.stack(parts).sum(0), largest
 
 
 class _Voxels:
@@ -151,7 +166,7 @@ def _sums(v: _Voxels, pos_weight: Tensor | None) -> Tensor:
     return torch.stack([overlap.sum(2), miss.sum(2), term.sum(2), t.sum(2)], dim=2)
 
 
-def _finish(sums: Tensor, weights: Weights, spec: DiceSpec) -> tuple[Tensor, Tensor]:
+def finish(sums: Tensor, weights: Weights, spec: DiceSpec) -> tuple[Tensor, Tensor]:
     """The loss, and the slopes of each row and channel's loss with respect to its overlap, miss and term."""
     overlap, miss, term, mass = (sums.sum(0, keepdim=True) if spec.batch else sums).unbind(2)
     channel = torch.arange(sums.shape[1], device=sums.device)
