@@ -6,21 +6,37 @@ TORCH ?= torch==2.13.0
 PY := $(VENV)/bin/python
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*.h csrc/simd/* kernels/*.h)
 
-.PHONY: demo test lint bench install
+.PHONY: demo test lint bench kernel-report gpu-check sanitize aarch64 install
 
 demo: install
 	$(PY) -m fastcore train --out runs/demo --overwrite
 
 test: install
-	$(PY) -m pytest $(ARGS)
+	$(PY) -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: install
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(filter %.cpp %.h,$(SOURCES)) kernels/*.cu
 
+# With ARGS, such as "-k Adam", it only prints.
 bench: install
-	$(PY) -m pytest benchmarks --benchmark-quiet --benchmark-max-time 0.15 --benchmark-min-rounds 2 --results benchmarks/results/current.json $(ARGS)
+	$(PY) -m pytest benchmarks --benchmark-quiet $(or $(ARGS),--results benchmarks/results/current.json)
+	$(if $(ARGS),,$(PY) -m benchmarks.report)
+
+kernel-report: install
+	$(PY) -m tools.kernel_report $(ARGS)
+
+# Installs nothing: it runs offline, with the active Python.
+gpu-check:
+	$(PYTHON) -m tools.gpu_check $(ARGS)
+
+sanitize: install
+	$(PY) -m tools.sanitize $(ARGS)
+
+aarch64: install
+	$(PY) -m tools.aarch64 $(ARGS)
 
 install: $(VENV)/.installed
 

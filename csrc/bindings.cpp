@@ -5,6 +5,9 @@
 #include "tensor.h"
 
 namespace fastcore {
+void bind_box_convert(py::module_& m);
+void bind_box_overlap(py::module_& m);
+void bind_nms(py::module_& m);
 void bind_gather(py::module_& m);
 void bind_narrow(py::module_& m);
 void bind_step(py::module_& m);
@@ -23,6 +26,9 @@ PYBIND11_MODULE(_C, m) {
 #else
   m.attr("threaded") = false;
 #endif
+  bind_box_convert(m);
+  bind_box_overlap(m);
+  bind_nms(m);
   bind_gather(m);
   bind_narrow(m);
   bind_step(m);

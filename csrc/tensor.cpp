@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <string>
 
+#include "storage.h"
+
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -45,6 +47,14 @@ Dtype dtype_of(const Description& d) {
   return Dtype::other;
 }
 
+// Whether the storage holds the last element. torch has no negative strides, and refuses extents that overflow.
+bool backed(const Description& d, py::handle tensor) {
+  const Storage storage = storage_of(tensor);
+  int64_t last = storage.offset;
+  for (int i = 0; i < d.ndim; ++i) last += (d.shape[i] - 1) * d.strides[i];
+  return (last + 1) * (d.type_bits * d.type_lanes / 8) <= storage.bytes;
+}
+
 }  // namespace
 
 void connect_to_torch() {
@@ -58,6 +68,7 @@ void connect_to_torch() {
   tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
   py::object parameter = py::module_::import("torch.nn").attr("Parameter");
   parameter_type = reinterpret_cast<PyTypeObject*>(parameter.release().ptr());
+  connect_to_storages();
 }
 
 std::optional<Tensor> Tensor::plain(py::handle tensor) {
@@ -80,9 +91,11 @@ Tensor::Tensor(py::handle tensor) {
   ndim = d.ndim;
   shape = d.shape;
   strides = d.strides;
-  numel = 1;
-  for (int i = 0; i < ndim; ++i) numel *= shape[i];
-  require(d.data || numel == 0, "a tensor has elements but no memory; its storage was freed or never allocated");
+  uint64_t count = 1;  // the other axes of an empty tensor may overflow
+  for (int i = 0; i < ndim; ++i) count *= shape[i];
+  numel = count;
+  require(numel == 0 || (d.data && backed(d, tensor)),
+          "a tensor has elements but no memory for them; its storage was freed, shrunk or never allocated");
   data = static_cast<char*>(d.data) + d.byte_offset;
 }
 
@@ -108,19 +121,23 @@ bool Tensor::dense() const {
   return true;
 }
 
+bool Tensor::aligned() const {
+  return dtype != Dtype::other && reinterpret_cast<uintptr_t>(data) % kItemSize[static_cast<int>(dtype)] == 0;
+}
+
 bool Tensor::contiguous() const {
   int64_t stride = 1;
-  for (int i = ndim - 1; i >= 0; stride *= shape[i--])
+  for (int i = ndim - 1; i >= 0 && numel > 0; stride *= shape[i--])
     if (shape[i] != 1 && strides[i] != stride) return false;
   return true;
 }
 
 float* floats(py::handle tensor, int64_t numel, const char* name) {
   const Tensor t(tensor);
-  const bool fits = t.on_cpu && t.dtype == Dtype::f32 && t.numel == numel && t.contiguous();
+  const bool fits = t.on_cpu && t.dtype == Dtype::f32 && t.numel == numel && t.contiguous() && t.aligned();
   if (!fits)
-    throw py::value_error(std::string(name) + " must be a contiguous float32 CPU tensor of " + std::to_string(numel) +
-                          " elements");
+    throw py::value_error(std::string(name) + " must be a contiguous, aligned float32 CPU tensor of " +
+                          std::to_string(numel) + " elements");
   return reinterpret_cast<float*>(t.data);
 }
 

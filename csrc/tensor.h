@@ -29,6 +29,7 @@ struct Tensor {
 
   bool same_shape(const Tensor& other) const;
   bool same_layout(const Tensor& other) const;  // the same shape, and elements in the same order
+  bool aligned() const;                         // for its dtype. One from torch.frombuffer need not be
   bool contiguous() const;
   bool dense() const;  // fills its memory without gap or overlap, in any axis order
 };

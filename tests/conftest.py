@@ -23,7 +23,13 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-ENTRY_POINTS = {"dice": ("forward", "backward"), "dice_metric": ("count",), "gather": ("gather",), "adam": ("step",)}
+ENTRY_POINTS = {
+    "dice": ("forward", "sums", "backward"),
+    "dice_metric": ("count",),
+    "gather": ("gather",),
+    "adam": ("step",),
+}
+ENTRY_POINTS |= {"box_convert": ("convert",), "box_overlap": ("overlap", "gradient"), "nms": ("suppress",)}
 
 
 @dataclass

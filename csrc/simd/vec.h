@@ -29,6 +29,11 @@ template <class T>
 struct Lanes {
   typedef T type __attribute__((vector_size(kLanes * sizeof(T))));
 };
+// One register of any type.
+template <class T>
+struct Register {
+  typedef T type __attribute__((vector_size(kLanes * 4)));
+};
 using Vec = Lanes<float>::type;
 using Ints = Lanes<int32_t>::type;
 using Bits = Lanes<uint32_t>::type;

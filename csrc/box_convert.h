@@ -1,0 +1,34 @@
+// What the box conversion's driver and its vector loop share. fastcore/_backends/box_convert.py describes a plan.
+#pragma once
+
+#include <cstdint>
+
+#include "isa.h"
+
+namespace fastcore {
+
+constexpr int kBoxColumns = 6;
+
+struct BoxPlan {
+  int width;
+  bool rich;  // it has bounds, scales or partners
+  int first[kBoxColumns], second[kBoxColumns], partner[kBoxColumns];
+  double first_weight[kBoxColumns], second_weight[kBoxColumns];
+  double low[kBoxColumns], high[kBoxColumns], divisor[kBoxColumns], factor[kBoxColumns], offset[kBoxColumns];
+};
+
+// Boxes in rows of `columns` floats or doubles. Strides are in elements.
+struct BoxRows {
+  const char* data;
+  bool doubles;
+  int64_t count, columns, row_stride, stride;
+};
+
+// Writes dense rows to `out`, and returns whether any number is above its partner.
+using ConvertLoop = bool (*)(const BoxRows&, const BoxPlan&, char* out);
+
+ConvertLoop convert_loop(isa::baseline);
+ConvertLoop convert_loop(isa::avx2);
+ConvertLoop convert_loop(isa::avx512);
+
+}  // namespace fastcore

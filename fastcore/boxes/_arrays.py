@@ -1,0 +1,97 @@
+"""Between what users pass and plain tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastcore._backends.select import unrecorded
+
+Array = Tensor | np.ndarray | Sequence[Any]
+
+_WIDE = (torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64)
+
+
+def tensor(given: Array, name: str) -> Tensor:
+    """It may share memory with what was given."""
+    if type(given) is not Tensor:
+        given = _unwrapped(given, name)
+    if given.is_complex() or given.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense array of real numbers; got {given.layout} {given.dtype}")
+    return given
+
+
+def _unwrapped(given: Array, name: str) -> Tensor:
+    if isinstance(given, Tensor):
+        return given.as_tensor() if hasattr(given, "as_tensor") else given
+    if isinstance(given, np.ndarray) and torch.compiler.is_compiling():
+        return torch.from_numpy(given)
+    if _of_tensors(given):
+        return torch.stack([tensor(part, name) for part in given])
+    try:
+        array = np.asarray(given)
+    except ValueError as error:
+        raise ValueError(f"{name} must have rows of one length: {error}") from None
+    if array.dtype.kind not in "biuf" or array.itemsize > 8:
+        raise TypeError(
+            f"{name} must hold real numbers of at most 64 bits; got {type(given).__name__} of {array.dtype}"
+        )
+    usual = array.flags.writeable and array.flags.aligned and array.dtype.isnative
+    if not usual or any(stride < 0 or stride % array.itemsize for stride in array.strides):  # torch takes none of these
+        array = np.array(array, array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
+
+
+def _of_tensors(given: Array) -> bool:
+    return isinstance(given, (list, tuple)) and len(given) > 0 and all(isinstance(part, Tensor) for part in given)
+
+
+def boxes(given: Array, name: str, empty_width: int = 4) -> Tensor:
+    """With 4 or 6 numbers in the last axis."""
+    found = tensor(given, name)
+    if found.dim() and found.shape[-1] in (4, 6):
+        return found
+    if found.shape == (0,):
+        return found.reshape(0, empty_width)
+    raise ValueError(f"{name} must have shape (..., 4) in 2D or (..., 6) in 3D; got {tuple(found.shape)}")
+
+
+def exact(values: Tensor) -> Tensor:
+    """As the float32 or float64 that holds them."""
+    return cast(values, torch.float64 if values.dtype in _WIDE else torch.float32)
+
+
+def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values if values.dtype is dtype else values.to(dtype)  # `to` takes a microsecond to do nothing
+
+
+def fractional(values: Tensor, given: Array) -> torch.dtype:
+    """The dtype that dividing them would give."""
+    if values.is_floating_point():
+        return values.dtype
+    return torch.get_default_dtype() if isinstance(given, Tensor) or _of_tensors(given) else torch.float64
+
+
+def narrowed(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast back to the input's dtype. Overflow raises, where a look costs neither a sync nor a graph break."""
+    if result.dtype is dtype:
+        return result
+    if dtype is not torch.bool and result.numel() and result.is_cpu and unrecorded(result):
+        limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+        low, high = map(float, result.detach().aminmax())
+        if low < limits.min or high > limits.max:
+            raise ValueError(f"the result runs from {low:g} to {high:g}, which {dtype} cannot hold; use float32 boxes")
+    return result.to(dtype)
+
+
+def like(result: Tensor, given: Array) -> Any:
+    """In the container that was given."""
+    if type(given) is Tensor or _of_tensors(given):
+        return result
+    if not isinstance(given, Tensor):
+        return result.detach().cpu().numpy()
+    return type(given)(result).copy_meta_from(given) if hasattr(given, "as_tensor") else result  # type: ignore[attr-defined]

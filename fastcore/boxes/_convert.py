@@ -1,0 +1,80 @@
+"""Conversions under YOLO's and torchvision's names. Integers give floats."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from numpy import ndarray
+from torch import Tensor, float32, float64
+from torch.compiler import is_compiling
+
+from fastcore._backends.box_convert import Plan, convert
+from fastcore._backends.select import native, threads
+from fastcore.boxes import _arrays as arrays
+from fastcore.boxes._arrays import Array
+from fastcore.boxes._formats import PLANS
+
+_TO_CENTRE, _TO_CORNERS = PLANS["xyxy", "ccwh"], PLANS["ccwh", "xyxy"]
+_NAMES = {"xyxy": "xyxy", "xywh": "xywh", "cxcywh": "ccwh"}
+_TORCHVISION = {(a, b): PLANS[_NAMES[a], _NAMES[b]] for a in _NAMES for b in _NAMES}
+
+
+def xyxy2xywh(x: Array) -> Any:
+    """From corners to centre and size. Columns past the fourth pass through."""
+    return _run(x, _TO_CENTRE)
+
+
+def xywh2xyxy(x: Array) -> Any:
+    """From centre and size to corners. Columns past the fourth pass through."""
+    return _run(x, _TO_CORNERS)
+
+
+def xyxy2xywhn(x: Array, w: float = 640, h: float = 640, clip: bool = False, eps: float = 0.0) -> Any:
+    """From corners in pixels to centre and size as fractions of a ``w`` by ``h`` image.
+
+    With ``clip``, the corners are first held between 0 and the image's size less ``eps``.
+    """
+    w, h = _size(w, h)
+    low, high = ((0.0,) * 4, (w - float(eps), h - float(eps)) * 2) if clip else (None, None)
+    return _run(x, Plan(*_TO_CENTRE[:5], low, high, divisor=(w, h, w, h)))
+
+
+def xywhn2xyxy(x: Array, w: float = 640, h: float = 640, padw: float = 0, padh: float = 0) -> Any:
+    """From centre and size as fractions of a ``w`` by ``h`` image to corners in pixels, moved by the padding."""
+    return _run(x, Plan(*_TO_CORNERS[:5], factor=_size(w, h) * 2, offset=(float(padw), float(padh)) * 2))
+
+
+def box_convert(boxes: Array, in_fmt: str, out_fmt: str) -> Any:
+    """Between ``"xyxy"`` (corners), ``"xywh"`` (top-left corner and size) and ``"cxcywh"`` (centre and size)."""
+    try:
+        plan = _TORCHVISION[in_fmt, out_fmt]
+    except (KeyError, TypeError):
+        raise ValueError(f"in_fmt and out_fmt must be among {', '.join(_NAMES)}; got {in_fmt!r}, {out_fmt!r}") from None
+    result = _run(boxes, plan)
+    if result.shape[-1] != 4:  # six columns may be 3D boxes, which would come out as nonsense
+        raise ValueError(f"boxes must have shape (..., 4); got {tuple(result.shape)}. For 3D, use convert_box_mode")
+    return result
+
+
+def _size(w: float, h: float) -> tuple[float, float]:
+    w, h = float(w), float(h)
+    if not (0 < w < math.inf and 0 < h < math.inf):
+        raise ValueError(f"the image's width and height must be positive and finite; got w={w}, h={h}")
+    return w, h
+
+
+def _run(given: Array, plan: Plan) -> Any:
+    if type(given) is ndarray:
+        backend = not is_compiling() and native("box_convert")
+        if backend and (result := backend.convert_array(given, plan, threads)) is not None:
+            return result
+    boxes = arrays.tensor(given, "boxes")
+    shape, dtype = boxes.shape, boxes.dtype
+    if not shape or shape[-1] < 4:
+        if shape != (0,):
+            raise ValueError(f"boxes must have shape (..., 4), or more columns to pass through; got {tuple(shape)}")
+        boxes = boxes.reshape(0, 4)
+    if type(given) is Tensor and (dtype is float32 or dtype is float64):
+        return convert(boxes, plan)[0]
+    return arrays.like(arrays.cast(convert(arrays.exact(boxes), plan)[0], arrays.fractional(boxes, given)), given)

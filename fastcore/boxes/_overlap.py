@@ -1,0 +1,74 @@
+"""Areas and overlaps of boxes given by their corners, under MONAI's names."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastcore._backends.box_overlap import AREA, GIOU, IOU, overlap
+from fastcore.boxes import _arrays as arrays
+from fastcore.boxes._arrays import Array
+
+
+def box_area(boxes: Array) -> Any:
+    """Each box's area, or volume in 3D."""
+    given = arrays.boxes(boxes, "boxes")
+    rows = arrays.exact(given).reshape(1, -1, given.shape[-1])
+    area = overlap(rows, rows, AREA, True).view(given.shape[:-1])
+    return arrays.like(arrays.narrowed(area, arrays.fractional(given, boxes)), boxes)
+
+
+def box_iou(boxes1: Array, boxes2: Array) -> Any:
+    """Intersection over union of each pair: ``(..., N, M)`` from ``N`` and ``M`` boxes. Leading axes broadcast."""
+    return _measure(boxes1, boxes2, IOU, False)
+
+
+def box_giou(boxes1: Array, boxes2: Array) -> Any:
+    """Generalised IoU of each pair: ``(..., N, M)`` from ``N`` and ``M`` boxes. Leading axes broadcast."""
+    return _measure(boxes1, boxes2, GIOU, False)
+
+
+def box_pair_giou(boxes1: Array, boxes2: Array) -> Any:
+    """Generalised IoU of each box with its counterpart, in two sets of one shape."""
+    return _measure(boxes1, boxes2, GIOU, True)
+
+
+def _measure(boxes1: Array, boxes2: Array, measure: int, paired: bool) -> Any:
+    first, second = arrays.tensor(boxes1, "boxes1"), arrays.tensor(boxes2, "boxes2")
+    if isinstance(boxes1, Tensor) != isinstance(boxes2, Tensor):
+        kinds = type(boxes1), type(boxes2)
+        warnings.warn(f"boxes1 is {kinds[0]}, while boxes2 is {kinds[1]}. The result follows boxes1.", stacklevel=3)
+        second = second.to(first.device)
+    first = arrays.boxes(first, "boxes1", 6 if second.shape[-1:] == (6,) else 4)
+    second = arrays.boxes(second, "boxes2", first.shape[-1])
+    if first.device != second.device:
+        raise ValueError(f"boxes1 is on {first.device} but boxes2 is on {second.device}; move them to one device")
+    if first.shape != second.shape if paired else first.shape[-1] != second.shape[-1]:
+        need = "should be paired and have same shape" if paired else "must both be 2D or both be 3D"
+        raise ValueError(f"boxes1 and boxes2 {need}; got shapes {tuple(first.shape)} and {tuple(second.shape)}")
+    dtype = first.dtype if first.is_floating_point() else torch.float32
+    working = torch.float64 if dtype is torch.float64 else torch.float32
+    first, second, shape = _stacked(arrays.cast(first, working), arrays.cast(second, working), paired)
+    return arrays.like(arrays.cast(overlap(first, second, measure, paired).view(shape), dtype), boxes1)
+
+
+def _stacked(first: Tensor, second: Tensor, paired: bool) -> tuple[Tensor, Tensor, tuple[int, ...]]:
+    """Both as (batch, count, columns), and the result's shape. A lone box has no axis there."""
+    a, b = first.shape, second.shape
+    if paired:
+        return first.reshape(1, -1, a[-1]), second.reshape(1, -1, a[-1]), a[:-1]
+    if len(a) == len(b) == 2:
+        return first[None], second[None], (a[0], b[0])
+    try:
+        leading = torch.broadcast_shapes(a[:-2], b[:-2])
+    except RuntimeError:
+        raise ValueError(f"the leading axes of boxes1 {tuple(a)} and boxes2 {tuple(b)} do not broadcast") from None
+    first, second = (
+        t.expand(*leading, *t.shape[-2:]).reshape(math.prod(leading), *t.shape[-2:])
+        for t in (torch.atleast_2d(first), torch.atleast_2d(second))
+    )
+    return first, second, (*leading, *a[-2:-1], *b[-2:-1])
