@@ -1,0 +1,162 @@
+"""What a loader fuses, what it leaves as written, and how fused batches fit with the rest of MONAI."""
+
+import warnings
+
+import monai.data
+import numpy as np
+import pytest
+import torch
+from monai import transforms as T
+from monai.data import decollate_batch
+
+from fastcore import backend as backends
+from fastcore._backends import select
+from fastcore.data import CacheDataset, DataLoader, DataLoaderX, ThreadDataLoader
+from tests.data.pipelines import ANY, EXACT, both, compare, volumes
+from tests.data.samples import KEYS, assert_same
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(foregrounds|no available indices)")
+
+
+def test_a_host_cache_is_read_as_written_when_cuda_is_forced(monkeypatch, calls):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with backends.use("cuda"):
+        compare(*both(volumes(), lambda: [EXACT["crop"](3)])[1:])
+    assert calls == []
+
+
+def test_foreground_is_found_once_and_compactly(monkeypatch):
+    from fastcore.data._augment import lookup
+
+    made, real = [], lookup._voxels
+    monkeypatch.setattr(lookup, "_voxels", lambda *args: made.append(real(*args)) or made[-1])
+    loader, *_ = both(volumes((20, 21, 22)), lambda: [EXACT["pos/neg"](3)], epochs=3)
+    assert [found._bits.nbytes for found in made] == [20 * 21 * 22 // 8] * 2 * len(loader.dataset)
+
+
+class OwnFlip(T.RandFlipd):
+    def __call__(self, data, lazy=None):
+        data["image"] += 1
+        return super().__call__(data, lazy)
+
+
+def mixed():
+    return [
+        T.SpatialPadd(KEYS, 14),
+        T.RandSpatialCropSamplesd(KEYS, 8, 2),
+        T.Lambdad("image", lambda x: x / x.max()),
+        T.RandFlipd(KEYS, 0.5),
+        OwnFlip(KEYS, 0.5),
+        T.RandCoarseDropoutd("image", 2, 2, prob=1.0),
+        T.OneOf([T.RandGaussianNoised("image", 1.0), T.RandAxisFlipd(KEYS, 1.0)]),
+        T.RandAffined(KEYS, prob=0.5, mode=3, padding_mode="nearest"),
+        T.RandSpatialCropd((*KEYS, "absent"), 6, allow_missing_keys=True),
+    ]
+
+
+def test_other_transforms_run_in_their_place_and_explain_says_why(calls):
+    loader, ours, theirs = both(volumes(), mixed)
+    compare(ours, theirs)
+    assert {name for name, _ in calls} == {"cpp"}
+    assert str(loader.explain()).splitlines() == [
+        "SpatialPadd: not fused, as it is cached",
+        "RandSpatialCropSamplesd: fused",
+        "Lambdad: not fused, as it has no rule",
+        "RandFlipd: fused",
+        "OwnFlip: not fused, as it is a subclass of RandFlipd",
+        "RandCoarseDropoutd: not fused, as its fill_value is not one number",
+        "OneOf: fused",
+        "  RandGaussianNoised: not fused, as it has no rule",
+        "  RandAxisFlipd: fused",
+        "RandAffined: not fused, as it uses mode 3",
+        "RandSpatialCropd: fused",
+    ]
+
+
+def test_a_sample_that_does_not_fit_runs_as_written():
+    items = [item | {"label": item["label"][:, 1:]} for item in volumes()]
+    loader, ours, theirs = both(items, lambda: [T.RandSpatialCropd(KEYS, 99), T.RandFlipd("image", 0.5)])
+    compare(ours, theirs)
+    assert [(step.fused, step.reason) for step in loader.explain()] == [
+        (False, "its keys differ in size"),
+        (True, "it has a rule"),
+    ]
+
+
+def test_uint16_arrays_and_fixed_angles_run_as_written():
+    items = [{"image": (30 * np.arange(1600)).astype("u2").reshape(1, 40, 40)}]
+    compare(*both(items, lambda: [T.RandSpatialCropd("image", 30), T.RandRotate90d("image", 1.0)])[1:])
+    turn = lambda: [T.RandAffined(KEYS, prob=1.0, rotate_range=((np.pi / 2,) * 2,), mode="nearest")]  # noqa: E731
+    loader, ours, theirs = both(volumes(), turn)
+    compare(ours, theirs)
+    assert "halfway" in loader.explain()[0].reason
+
+
+def test_overlapping_crops_are_each_normalised_once():
+    steps = [T.RandSpatialCropSamplesd(KEYS, 12, 4), T.NormalizeIntensityd("image", channel_wise=True)]
+    for fuse in (True, False):
+        for batch in DataLoader(CacheDataset(volumes(), steps, progress=False), fuse=fuse):
+            assert batch["image"].mean((2, 3, 4)).abs().max() < 1e-5
+
+
+def test_each_key_of_a_batch_is_one_call(calls):
+    steps = [ANY[name](3) for name in ("pos/neg", "flip", "rotate", "affine zeros", "dropout", "scale", "shift")]
+    next(iter(DataLoader(CacheDataset(volumes(), steps, progress=False), batch_size=3)))
+    assert calls == [("cpp", "gather")] * 2
+
+
+@pytest.mark.parametrize("why", ["fuse=False", "the Compose is lazy", "not available"])
+def test_it_can_be_off(monkeypatch, calls, why):
+    if why == "not available":
+        monkeypatch.setitem(select._faults, ("gather", "cpp", torch.device("cpu")), "missing")
+        monkeypatch.setattr(select, "_warned", {"cpp"})
+    dataset = CacheDataset(volumes(), T.Compose([T.RandFlipd(KEYS, 1.0)], lazy="lazy" in why), progress=False)
+    loader = DataLoader(dataset, fuse=why != "fuse=False")
+    assert next(iter(loader))["image"].applied_operations[0][0]["class"] == "RandFlipd"
+    assert (calls, why in loader.explain()[0].reason) == ([], True)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, ThreadDataLoader])
+def test_worker_processes(kind):
+    compare(*both(volumes(), lambda: [EXACT["pos/neg"](3), EXACT["rotate"](3)], kind, num_workers=2)[1:])
+
+
+def test_subsets_and_other_collation(calls):
+    results = []
+    for make, cache in ((DataLoaderX, CacheDataset), (torch.utils.data.DataLoader, monai.data.CacheDataset)):
+        parts = [
+            cache(volumes(), T.Compose(EXACT["crop"](3)).set_random_state(n), cache_num=n, progress=False)
+            for n in (1, 2)
+        ]
+        whole = torch.utils.data.Subset(torch.utils.data.ConcatDataset(parts), [5, 0, 3, 2, -1])
+        results.append(list(make(whole, batch_size=2, collate_fn=monai.data.pad_list_data_collate)))
+    compare(*results)
+    assert calls
+
+
+def test_a_batch_decollates_and_leaves_the_cache_alone():
+    loader, ours, theirs = both(volumes(), lambda: [T.RandFlipd(KEYS, 0.5)], shuffle=False)
+    for actual, expected in zip(decollate_batch(ours[0]), decollate_batch(theirs[0]), strict=True):
+        assert actual["image"].meta["filename_or_obj"] == expected["image"].meta["filename_or_obj"]
+        torch.testing.assert_close(actual["image"].affine, expected["image"].affine)
+        actual["image"].zero_(), actual["image"].affine.zero_(), actual["extra"]["w"].zero_()
+    loader.dataset.transform = T.Compose()
+    assert_same(list(loader.dataset), volumes())
+
+
+def test_inverting_names_the_way_out():
+    loader, (batch, *_), _ = both(volumes(), lambda: [T.SpatialPadd(KEYS, 30), T.RandFlipd(KEYS, 0.5)])
+    compose, item = loader.dataset.transform, decollate_batch(batch)[0]
+    for invert in (compose.inverse, compose.transforms[1].inverse, T.Invertd("image", compose, "image")):
+        with pytest.raises(RuntimeError, match="fuse=False"):
+            invert(item)
+
+
+def test_a_volume_smaller_than_the_crop():
+    compare(*both(volumes(), lambda: [T.RandSpatialCropd(KEYS, 15)])[1:])
+    compare(*both(volumes(), lambda: [T.RandCropByPosNegLabeld(KEYS, "label", 15, allow_smaller=True)])[1:])
+    with pytest.raises(RuntimeError, match="applying transform") as raised:
+        both(volumes(), lambda: [T.RandCropByPosNegLabeld(KEYS, "label", 15)])
+    assert "ROI is larger than the image size" in str(raised.value.__cause__)
+    with pytest.raises(RuntimeError, match="pad_list_data_collate"), warnings.catch_warnings():
+        both(volumes(), lambda: [T.RandSpatialCropd(KEYS, 2, random_size=True)])
