@@ -43,8 +43,12 @@ def test_version_1_of_a_checkpoint_trains_on():
     expected = list(steps(**whole))
     resumed = parts(2)
     assert load_checkpoint(STORED, **resumed) == 3
+    saved = torch.load(STORED)
+    torch.testing.assert_close(resumed["model"].state_dict(), saved["state_dict"], rtol=0, atol=0)
+    torch.testing.assert_close(resumed["optimizer"].state_dict()["state"], saved["optimizer"]["state"], rtol=0, atol=0)
     assert list(steps(**resumed)) == expected[2:]
-    torch.testing.assert_close(resumed["model"].state_dict(), whole["model"].state_dict())
+    # Batch norm cancels the first layer's scale too, so it follows rounding errors, which vary with the threads.
+    torch.testing.assert_close(resumed["model"][2].state_dict(), whole["model"][2].state_dict())
 
 
 def test_its_keys_under_plain_torch_load():
