@@ -158,8 +158,7 @@ FASTCORE_INLINE void encode(Dtype dtype, const float* from, int n, char* to, int
 // Up to kTile elements of a run as whole vectors of fp32: the run's own memory where that is possible.
 class Tile {
  public:
-  FASTCORE_INLINE Tile(const Run& run, int64_t start, int n)
-      : run_(run), at_(address(run, start)), step_(address(run, 1) - run.data), n_(n) {
+  FASTCORE_INLINE Tile(const Run& run, int64_t start, int n) : run_(run), at_(address(run, start)), n_(n) {
     const bool in_place = run.dtype == Dtype::f32 && run.stride == 1 && n % kLanes == 0;
     data_ = in_place ? reinterpret_cast<float*>(at_) : buffer_;
   }
@@ -169,21 +168,15 @@ class Tile {
     return data_;
   }
 
-  // Where to put results. They reach the run, which must be fp32, fp16 or bf16, on write().
-  FASTCORE_INLINE float* data() { return data_; }
-
+  // Stores what read() returned in the run, which must be fp32, fp16 or bf16.
   FASTCORE_INLINE void write() {
     if (data_ == buffer_) encode(run_.dtype, buffer_, n_, at_, run_.stride);
   }
-
-  // Starts to fetch the element that is i places into the next tile. A prefetch past the end is harmless.
-  FASTCORE_INLINE void prefetch_next(int i) const { __builtin_prefetch(at_ + (kTile + i) * step_); }
 
  private:
   alignas(64) float buffer_[kTile];
   const Run& run_;
   char* at_;
-  int64_t step_;  // in bytes
   float* data_;
   int n_;
 };
