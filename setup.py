@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shlex
 import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,10 @@ from setuptools.errors import BaseError, CCompilerError, CompileError
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-fno-math-errno", "-ffp-contract=fast", "-Wall"]
 FLAGS += ["-fno-trapping-math"]  # lets loops with comparisons be vectorised, and changes no value
 FLAGS += ["-fno-wrapv", "-fstrict-overflow"]  # Python's own flags would cost each loop an instruction
+
+# For compiling and linking. Unlike CXXFLAGS, they come last and so override the flags above.
+EXTRA = shlex.split(os.environ.get("FASTCORE_CXXFLAGS", ""))
+FLAGS += EXTRA
 
 # On Linux this resolves to the libgomp that torch has loaded. On macOS a second OpenMP runtime would abort.
 OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
@@ -68,7 +73,8 @@ def extensions() -> list[Extension]:
             include_dirs=[pybind11.get_include()],
             define_macros=[("FASTCORE_HAS_AVX", str(int("avx2" in INSTRUCTION_SETS)))],
             extra_compile_args=FLAGS + OPENMP,
-            extra_link_args=OPENMP,
+            extra_link_args=OPENMP + EXTRA,
+            libraries=["dl"],
             language="c++",
         )
     ]

@@ -61,6 +61,8 @@ class Items {
     return t && t->device == device_ ? t : std::nullopt;
   }
 
+  static bool negated(py::handle tensor) { return tensor.attr("is_neg")().cast<bool>(); }
+
   static py::handle entry(py::handle dict, py::handle key) {
     PyObject* value = dict && PyDict_Check(dict.ptr()) ? PyDict_GetItemWithError(dict.ptr(), key.ptr()) : nullptr;
     if (!value && PyErr_Occurred()) throw py::error_already_set();
@@ -70,11 +72,17 @@ class Items {
   bool add(py::handle parameter, const py::tuple& keys, py::handle state) {
     static const py::handle kGrad = PyUnicode_InternFromString("grad"), kStep = PyUnicode_InternFromString("step"),
                             kFresh = PyUnicode_InternFromString("fresh");
-    const py::object gradient = parameter.attr(kGrad);
+    py::object gradient = parameter.attr(kGrad);
     if (gradient.is_none()) return true;
     const py::handle own = keys.empty() ? py::handle() : entry(state, parameter);
     const auto param = view(parameter);
     if (!param || param->dtype > Dtype::f64 || !param->dense()) return false;
+    // torch negates the imaginary part of a conjugate lazily, which DLPack does not show. Only a lone number of that
+    // kind has no gaps, and autograd does leave one as a gradient.
+    if (param->numel == 1) {
+      require(!negated(parameter), "a parameter is a lazily negated view; pass its resolve_neg() instead");
+      if (negated(gradient)) parameter.attr(kGrad) = gradient = gradient.attr("resolve_neg")();
+    }
     Item item{{param->data, nullptr, {}, param->dtype, param->numel}, nullptr, groups.size() - 1, false};
     const auto companion = [&](py::handle tensor, char*& data, py::list& keeper) {
       const auto t = view(tensor);

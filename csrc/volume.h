@@ -2,6 +2,8 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
+#include <new>
 #include <vector>
 
 #include "parallel.h"
@@ -89,13 +91,14 @@ struct Slabs {
 
   // This thread's working memory, or null: an exception must not leave an OpenMP loop.
   static float* scratch(size_t floats) {
-    thread_local std::vector<float> memory;
-    try {
-      if (memory.size() < floats) memory.resize(floats);
-    } catch (const std::bad_alloc&) {
-      return nullptr;
+    // It is not cleared: with millions of classes, that would commit gigabytes that no loop touches.
+    thread_local std::unique_ptr<float[]> memory;
+    thread_local size_t size = 0;
+    if (size < floats) {
+      memory.reset(new (std::nothrow) float[floats]);
+      size = memory ? floats : 0;
     }
-    return reinterpret_cast<float*>((reinterpret_cast<uintptr_t>(memory.data()) + 63) & ~uintptr_t{63});
+    return reinterpret_cast<float*>((reinterpret_cast<uintptr_t>(memory.get()) + 63) & ~uintptr_t{63});
   }
 };
 

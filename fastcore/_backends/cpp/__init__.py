@@ -15,8 +15,13 @@ if _name := os.environ.get("FASTCORE_ISA"):
 
 
 def unreadable(tensor: Tensor) -> bool:
-    """One from `torch.frombuffer` may start in the middle of an element, and `z.conj().imag` is negated lazily."""
-    return tensor.is_neg() or tensor.data_ptr() % tensor.itemsize != 0
+    """Whether its memory is not simply its values, which DLPack does not show.
+
+    `z.conj().imag` is negated lazily, one from `torch.frombuffer` may start in the middle of an element, and autograd
+    hands out gradients of zeros that have no memory.
+    """
+    address = tensor.data_ptr()
+    return tensor.is_neg() or (address % tensor.itemsize != 0 if address else tensor._is_zerotensor())
 
 
 def aligned(tensor: Tensor) -> Tensor:
