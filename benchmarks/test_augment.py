@@ -11,6 +11,7 @@ from monai import transforms as T
 import fastcore.data
 from benchmarks.scans import KEYS, files
 
+TITLE = "Augmentation, one batch"
 INDEX_KEYS = {"fg_indices_key": "label_fg_indices", "bg_indices_key": "label_bg_indices"}
 
 
@@ -18,9 +19,9 @@ def intensity():
     return [T.RandScaleIntensityd("image", 0.1, 0.5), T.RandShiftIntensityd("image", 0.1, prob=0.5)]
 
 
-def patches(side, tuned):
+def patches(side, tuned, axes=3):
     crop = T.RandCropByPosNegLabeld(KEYS, "label", side, num_samples=4, **INDEX_KEYS if tuned else {})
-    flips = [T.RandFlipd(KEYS, 0.5, axis) for axis in range(3)]
+    flips = [T.RandFlipd(KEYS, 0.5, axis) for axis in range(axes)]
     return [*[T.FgBgToIndicesd("label")] * tuned, crop, *flips, T.RandRotate90d(KEYS, 0.5), *intensity()]
 
 
@@ -43,13 +44,17 @@ CASES = {
     "Patches: 2x4 of 96^3 from 160x160x128": (patches, 96, (160, 160, 128), 1, 2),
     "Warps: 4 of 192x192x80, 3 masks": (warps, (192, 192, 80), (224, 224, 96), 3, 4),
     "Small: 2x4 of 32^3 from 36x50x36": (patches, 32, (36, 50, 36), 1, 2),
+    "Patches: 20x4 of 96^3": (patches, 96, (160, 160, 128), 1, 20),
+    "Patches: 1x4 of 5^2 from 7x9": (functools.partial(patches, axes=2), 5, (7, 9), 1, 1),
+    "Patches: 2x4 of 33^3, 100 masks": (patches, 33, (37, 41, 43), 100, 2),
+    "Patches: 2x4 of 96^3, one thread": (patches, 96, (160, 160, 128), 1, 2),
 }
-CONTENDERS = ["fastcore", "MONAI", "MONAI tuned", "MONAI lazy", "fastcore untracked", "memory floor"]
+CONTENDERS = ["fastcore", "MONAI", "MONAI tuned", "MONAI lazy", "fastcore untracked", "floor"]
 
 
 def scans(shape, channels, device):
     """With the metadata of a NIfTI file, since collating that is part of the cost."""
-    meta = T.LoadImage(ensure_channel_first=True)(files((4, 4, 4), ".nii")["image"]).meta
+    meta = T.LoadImage(ensure_channel_first=True)(files((4,) * len(shape), ".nii")["image"]).meta
     torch.manual_seed(0)
     ball = sum((axis - 0.5) ** 2 for axis in torch.meshgrid(*(torch.linspace(0, 1, n) for n in shape), indexing="ij"))
     pairs = (
@@ -95,9 +100,10 @@ def contenders(case, device):
         assert all(
             (a - b).abs().gt(1e-5).float().mean() < 1e-3 for a, b in zip(first[name], first["MONAI"], strict=True)
         )
-    return runs | {"memory floor": lambda: [tensor.clone() for tensor in first["fastcore"]]}
+    pairs = list(zip(first["fastcore"], first["MONAI"], strict=True))
+    return runs | {"floor": lambda: [out.copy_(tensor) for out, tensor in pairs]}
 
 
 def test_augment(race, entry):
     case, device, contender = entry
-    race(contenders(case, device)[contender], memory=False)
+    race(contenders(case, device)[contender])

@@ -1,6 +1,9 @@
 """Filling the memory cache from NIfTI files."""
 
 import functools
+import gzip
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import monai.data
 import pytest
@@ -9,6 +12,7 @@ import torch
 import fastcore.data
 from benchmarks.scans import KEYS, files, pipeline
 
+TITLE = "Filling the memory cache"
 PACKAGES = {"fastcore": fastcore.data, "MONAI": monai.data}
 # volumes, their shape, and the files' suffix
 CASES = {
@@ -16,7 +20,7 @@ CASES = {
     "Fill 80 of 48^3": (80, (48,) * 3, ".nii.gz"),
     "Fill 4 of 128^3, uncompressed": (4, (128,) * 3, ".nii"),
 }
-CONTENDERS = list(PACKAGES)
+CONTENDERS = [*PACKAGES, "floor"]
 DEVICES = ["cpu"]
 
 
@@ -24,21 +28,28 @@ def filled(package, count, shape, suffix):
     return package.CacheDataset([files(shape, suffix)] * count, pipeline(), progress=False, num_workers=2)
 
 
+def read(count, shape, suffix):
+    """The files' bytes, decompressed, on as many threads."""
+    unpack = gzip.decompress if suffix.endswith(".gz") else bytes
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(lambda path: unpack(Path(path).read_bytes()), [*files(shape, suffix).values()] * count))
+
+
 @functools.lru_cache(maxsize=1)
 def contenders(case):
     runs = {name: functools.partial(filled, package, *CASES[case]) for name, package in PACKAGES.items()}
     samples = [run()[0] for run in runs.values()]
     assert all(torch.equal(samples[0][key], samples[1][key]) for key in KEYS)
-    return runs
+    return runs | {"floor": functools.partial(read, *CASES[case])}
 
 
 def test_cache(race, entry):
     case, _, contender = entry
-    race(contenders(case)[contender], memory=False)
+    race(contenders(case)[contender])
 
 
 @pytest.mark.parametrize("count", [8, 80])
-@pytest.mark.parametrize("contender", CONTENDERS)
+@pytest.mark.parametrize("contender", PACKAGES)
 def test_cache_bytes(report, count, contender):
     dataset = filled(PACKAGES[contender], count, (48,) * 3, ".nii.gz")
     arrays = (item[key] for item in dataset._cache for key in KEYS)

@@ -8,6 +8,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 import fastcore.losses
 
+TITLE = "Losses, forward and backward"
+
 dice = monai.losses.DiceLoss(sigmoid=True, squared_pred=True, batch=True, smooth_nr=0.01, smooth_dr=0.01)
 
 
@@ -31,19 +33,23 @@ COMPACT = (torch.bfloat16, torch.uint8, torch.contiguous_format)
 LAST = (torch.float32, torch.float32, torch.channels_last_3d)
 CASES = {
     "Dice+BCE 2x3x96^3": ((2, 3, 96, 96, 96), *PLAIN),
+    "Dice+BCE 20x3x96^3": ((20, 3, 96, 96, 96), *PLAIN),
     "Dice+BCE 4x3x160x160x80": ((4, 3, 160, 160, 80), *PLAIN),
     "Dice+BCE 8x3x256^2": ((8, 3, 256, 256), *PLAIN),
     "Dice+BCE 2x2x17^2": ((2, 2, 17, 17), *PLAIN),
     "Dice+BCE 2x3x96^3 bf16, uint8": ((2, 3, 96, 96, 96), *COMPACT),
     "Dice+BCE 2x3x96^3 channels last": ((2, 3, 96, 96, 96), *LAST),
+    "Dice+BCE 3x1x61x67x71": ((3, 1, 61, 67, 71), *PLAIN),
+    "Dice+BCE 2x3x96^3 one thread": ((2, 3, 96, 96, 96), *PLAIN),
     "DiceCE 2x14x96^3": ((2, 14, 96, 96, 96), *PLAIN),
     "DiceCE 2x14x96^3 bf16, uint8": ((2, 14, 96, 96, 96), *COMPACT),
     "DiceCE 2x14x96^3 channels last": ((2, 14, 96, 96, 96), *LAST),
     "DiceCE 1x118x48^3": ((1, 118, 48, 48, 48), *PLAIN),
+    "DiceCE 1x2x3^2": ((1, 2, 3, 3), *PLAIN),
     "DiceFocal 2x3x96^3": ((2, 3, 96, 96, 96), *PLAIN),
     "Tversky 2x3x96^3": ((2, 3, 96, 96, 96), *PLAIN),
 }
-CONTENDERS = ["fastcore", "MONAI", "MONAI compiled", "memory floor"]
+CONTENDERS = ["fastcore", "MONAI", "MONAI compiled", "floor"]
 
 
 def step(criterion, pred, label):

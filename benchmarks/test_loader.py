@@ -17,21 +17,22 @@ class PrefetchGenerator(torch.utils.data.DataLoader):
         return prefetch_generator.BackgroundGenerator(super().__iter__())
 
 
+TITLE = "Threaded loaders, one epoch"
 LOADERS = {
     "fastcore": fastcore.data.ThreadDataLoader,
     "MONAI": monai.data.ThreadDataLoader,
     "prefetch_generator": PrefetchGenerator,
 }
 CASES = {"1000 batches of nothing": 1000, "10 batches of nothing": 10}
-CONTENDERS = list(LOADERS)
+CONTENDERS = [*LOADERS, "floor"]
 DEVICES = ["cpu"]
 
 
 def test_overhead(race, entry):
     case, _, contender = entry
-    loader = LOADERS[contender](range(CASES[case]), collate_fn=sum)
+    loader = LOADERS.get(contender, torch.utils.data.DataLoader)(range(CASES[case]), collate_fn=sum)
     assert list(loader) == list(range(CASES[case]))
-    race(lambda: list(loader), memory=False)
+    race(lambda: list(loader))
 
 
 def test_waiting(report):
@@ -51,7 +52,7 @@ def test_waiting(report):
 
 
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's count of resident pages")
-@pytest.mark.parametrize("contender", CONTENDERS)
+@pytest.mark.parametrize("contender", LOADERS)
 def test_memory_growth(report, contender):
     items = [{"x": torch.rand(1, 64, 64)}] * 11_000
     loader = LOADERS[contender](monai.data.Dataset(items, monai.transforms.RandFlipd("x")), shuffle=True)

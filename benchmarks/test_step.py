@@ -7,6 +7,7 @@ from monai.networks.nets import DenseNet121, UNet
 
 from fastcore import optim
 
+TITLE = "An optimizer and its cosine schedule, one step"
 MODELS = {
     "3D UNet": lambda: UNet(3, 1, 3, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2),
     "DenseNet121": lambda: DenseNet121(2, 3, 2),
@@ -20,8 +21,15 @@ STEPS = {
     "Adam+scaler+clip": ("Adam", {}, True),
 }
 CASES = {f"{step} {model}": (MODELS[model], *STEPS[step]) for step in STEPS for model in MODELS}
+UNUSUAL = {
+    "3D UNet of 49M": lambda: UNet(3, 1, 3, (51, 102, 204, 408, 816), (2, 2, 2, 2), num_res_units=2),
+    "Linear(3, 1)": lambda: torch.nn.Linear(3, 1),
+    "DenseNet121 channels last": lambda: MODELS["DenseNet121"]().to(memory_format=torch.channels_last),
+    "3D UNet one thread": MODELS["3D UNet"],
+}
+CASES |= {f"Adam {name}": (model, *STEPS["Adam"]) for name, model in UNUSUAL.items()}
 TORCH = {"torch default": {}, "torch foreach": {"foreach": True}, "torch fused": {"fused": True}}
-CONTENDERS = ["fastcore", *TORCH, "memory floor"]
+CONTENDERS = ["fastcore", *TORCH, "floor"]
 PERIOD = 1_000_000
 
 
@@ -70,7 +78,7 @@ def contenders(case, device):
             runs[name]()
         stepped.append(params)
         torch.testing.assert_close(params, stepped[0])
-    return runs | {"memory floor": floor(params, kind)}
+    return runs | {"floor": floor(params, kind)}
 
 
 def test_step(race, entry):

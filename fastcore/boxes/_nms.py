@@ -60,7 +60,8 @@ def _suppress(boxes: Array, scores: Array, labels: Array | None, limit: float, m
         kept = rows.new_empty(0, dtype=torch.int64)
     elif _is_iou(metric):
         suppress = module("nms", select("nms", rows.device)).suppress
-        kept = suppress(arrays.cast(rows, torch.float32), ranks, groups, _as_compared(limit, rows.dtype), most)
+        limit = _as_compared(limit, rows.dtype if labels is None else torch.float32)
+        kept = suppress(arrays.cast(rows, torch.float32), ranks, groups, limit, most)
     else:
         kept = module("nms", "reference").by_metric(metric, rows, ranks, groups, limit, most)
     return arrays.like(kept, boxes)
@@ -82,7 +83,7 @@ def _is_iou(metric: Metric) -> bool:
 
 
 def _as_compared(limit: float, dtype: torch.dtype) -> float:
-    """MONAI finds the IoU in float32, but for float64 boxes it does not round the threshold."""
+    """MONAI finds the IoU in float32, but for float64 boxes without labels it does not round the threshold."""
     limit = min(max(limit, -2.0), 2.0)
     rounded = np.float32(limit)
     return float(

@@ -49,7 +49,8 @@ def by_metric(
     metric: Callable[..., Tensor], boxes: Tensor, scores: Tensor, labels: Tensor | None, limit: float, most: int
 ) -> Tensor:
     """With a user's measure, which is called as MONAI calls it: on the boxes that are left, and the best of them."""
-    kept, left = [], scores.argsort(descending=True, stable=True)
+    kept: list[Tensor] = []
+    left = scores.argsort(descending=True, stable=True)
     while len(left) and len(kept) < most:
         kept.append(left[0].clone())  # a view would keep all of `left` alive
         stays = torch.as_tensor(metric(boxes[left], boxes[left[:1]]), device=left.device).flatten() <= limit

@@ -1,0 +1,36 @@
+"""The peak memory of one call."""
+
+import ctypes
+import re
+from pathlib import Path
+
+import torch
+
+STATUS = Path("/proc/self/status")
+
+
+def resident(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", STATUS.read_text())[1])
+
+
+def peak_bytes(run, device):
+    """The most that the call held beyond what was held before, or None where that cannot be read.
+
+    On CPU it is the process's resident memory, which unlike torch's own count includes NumPy, C++ and Rust.
+    """
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+    try:
+        ctypes.CDLL(None).malloc_trim(0)  # or free memory that is still resident would hide the call's
+        STATUS.with_name("clear_refs").write_text("5")  # resets the high-water mark
+    except (AttributeError, OSError, TypeError):
+        run()
+        return None
+    before = resident("VmRSS")
+    result = run()  # held until the count is read, since the kernel updates the mark lazily
+    peak = max(resident("VmHWM"), resident("VmRSS")) - before
+    del result
+    return max(peak, 0)

@@ -1,0 +1,158 @@
+"""Writes the table in docs/benchmarks.md, the README's headlines and their chart from results/current.json."""
+
+import json
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "benchmarks" / "results" / "current.json"
+
+# One usual case of each op, and how the README names it.
+HEADLINES = {
+    "Dice+BCE 2x3x96^3": "Dice+BCE loss and gradient, 2x3x96^3",
+    "DiceCE 2x14x96^3": "Softmax DiceCE and gradient, 2x14x96^3",
+    "Metric 2x14x96^3 softmax": "Dice metric from logits, 2x14x96^3",
+    "Adam DenseNet121": "Adam and cosine schedule, DenseNet121",
+    "Patches: 2x4 of 96^3 from 160x160x128": "Augmenting 8 patches of 96^3",
+    "Convert 1M, NumPy": "Converting a million boxes",
+    "IoU 2000^2, 2D": "IoU of 2000x2000 boxes",
+    "NMS 2000, 2D": "NMS of 2000 boxes",
+    "UNet step, outside the model": "A training step, outside the model",
+    "UNet step": "A whole training step",
+}
+
+
+class Row(NamedTuple):
+    group: str
+    case: str
+    device: str
+    contenders: dict
+
+    @property
+    def peers(self):
+        """The stock default comes first. A variant of fastcore is no peer."""
+        return [name for name in self.contenders if name != "floor" and not name.startswith("fastcore")]
+
+    @property
+    def best(self):
+        return min(self.peers, key=self.ms)
+
+    def ms(self, name):
+        return self.contenders[name]["ms"]
+
+    def ratio(self, name):
+        return self.ms(name) / self.ms("fastcore")
+
+
+def number(value, digits=3):
+    return f"{value:.0f}" if value >= 10 ** (digits - 1) else f"{value:#.{digits}g}".rstrip(".")
+
+
+def pretty(text):
+    return re.sub(r"(?<=\d)x(?=\d)", "\u00d7", text).replace("^3", "³").replace("^2", "²")
+
+
+def times(ratio):
+    return number(ratio, 2) + "\u00d7"
+
+
+def markdown(head, lines):
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (head, ["---"] * len(head), *lines))
+
+
+def table(rows):
+    lines, group = [], None
+    for row in rows:
+        if group != (row.group, row.device):
+            group = row.group, row.device
+            lines.append([f"**{row.group}{', CUDA' * (row.device == 'cuda')}**", *[""] * 5])
+        stock, best = (f"{name} {number(row.ms(name))} ({times(row.ratio(name))})" for name in (row.peers[0], row.best))
+        peaks = [row.contenders[name].get("peak_mb") for name in ("fastcore", row.peers[0], row.best)]
+        floor = number(row.ms("floor")) if "floor" in row.contenders else ""
+        memory = "" if None in peaks else " / ".join(f"{peak:.0f}" for peak in peaks)
+        best = f"**{best}**" if row.ratio(row.best) < 0.995 else best
+        lines.append([pretty(row.case), number(row.ms("fastcore")), stock, best, floor, memory])
+    return markdown(["Case", "fastcore", "Stock default", "Best-tuned peer", "Floor", "Peak MB"], lines)
+
+
+def figures(values):
+    names = list({name: None for each in values.values() for name in each})
+    lines = ([pretty(title), *(f"{each[n]:.1f}" if n in each else "" for n in names)] for title, each in values.items())
+    return markdown(["", *names], lines)
+
+
+def setting(machine):
+    packages = ", ".join(f"{name} {version}" for name, version in machine["packages"].items())
+    gpu = f" and one {machine['gpu']}" if machine["gpu"] else ", with no GPU"
+    cores = f"{machine['threads']} otherwise idle cores of an {machine['cpu']} ({machine['instruction_set']})"
+    return f"These figures are from one run on {cores}{gpu}: Python {machine['python']}, {packages}.\n"
+
+
+def headlines(rows):
+    chosen = {row.case: row for row in rows if row.device == "cpu"}
+    return [(pretty(name), chosen[case]) for case, name in HEADLINES.items()]
+
+
+def headline_table(rows):
+    lines = (
+        [name, f"{number(row.ms('fastcore'))} ms", *(f"{times(row.ratio(n))} {n}" for n in (row.peers[0], row.best))]
+        for name, row in headlines(rows)
+    )
+    return markdown(["", "fastcore", "As fast as the stock default", "As fast as the best-tuned peer"], lines)
+
+
+def pages(results):
+    """The text that belongs between each page's markers."""
+    rows = [Row(**row) for row in results["rows"]]
+    return {
+        "README.md": {"headlines": headline_table(rows)},
+        "docs/benchmarks.md": {
+            "table": f"{setting(results['machine'])}\n{table(rows)}",
+            "figures": figures(results["figures"]),
+        },
+    }
+
+
+def filled(text, parts):
+    for name, part in parts.items():
+        start = text.index(marker := f"<!-- {name}: written by make bench -->\n") + len(marker)
+        text = f"{text[:start]}\n{part}\n{text[text.index('<!-- end -->', start) :]}"
+    return text
+
+
+def chart(results, path):
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    names, rows = zip(*headlines([Row(**row) for row in results["rows"]]), strict=True)
+    bars = {
+        "over the stock default": ([row.ratio(row.peers[0]) for row in rows], -0.2, "#1f6fb2"),
+        "over the best-tuned peer": ([row.ratio(row.best) for row in rows], 0.2, "#e69f00"),
+    }
+    axes = Figure(figsize=(8.5, 5), layout="constrained").subplots()
+    for label, (ratios, shift, colour) in bars.items():
+        places = [place + shift for place in range(len(rows))]
+        drawn = axes.barh(places, [ratio - 1 for ratio in ratios], 0.38, left=1, label=label, color=colour)
+        axes.bar_label(drawn, map(times, ratios), padding=3, fontsize=9)
+    axes.set_xscale("log")
+    axes.set_xlim(right=2 * axes.get_xlim()[1])
+    axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}\u00d7")
+    axes.set_yticks(range(len(rows)), names)
+    axes.invert_yaxis()
+    axes.set_xlabel(f"fastcore's speed-up on {results['machine']['threads']} CPU cores (log scale)")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower right", frameon=False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fastcore"}):
+        axes.figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def main():
+    results = json.loads(RESULTS.read_text(encoding="utf-8"))
+    for page, parts in pages(results).items():
+        (ROOT / page).write_text(filled((ROOT / page).read_text(encoding="utf-8"), parts), encoding="utf-8")
+    chart(results, ROOT / "docs" / "speed.svg")
+
+
+if __name__ == "__main__":
+    main()
