@@ -34,11 +34,11 @@ bool read(PyObject* field, int width, T* to, T fallback) {
 }
 
 // Plan in fastcore/_backends/box_convert.py.
-BoxPlan plan_of(py::handle fields) {
+BoxPlan read_plan(py::handle fields) {
   require(PyTuple_Check(fields.ptr()) && PyTuple_GET_SIZE(fields.ptr()) == 10, "expected a Plan");
   auto next = [&, i = 0]() mutable { return PyTuple_GET_ITEM(fields.ptr(), i++); };
   constexpr double kInfinity = std::numeric_limits<double>::infinity();
-  BoxPlan p;
+  BoxPlan p{};
   PyObject* first = next();
   p.width = PyTuple_Check(first) ? PyTuple_GET_SIZE(first) : 0;
   require(p.width == 4 || p.width == 6, "a plan has 4 or 6 columns");
@@ -51,6 +51,17 @@ BoxPlan plan_of(py::handle fields) {
   for (const auto& [to, fallback] : rest) p.rich |= read(next(), p.width, to, fallback);
   if (PyErr_Occurred()) throw py::error_already_set();
   return p;
+}
+
+// Plans are immutable, and a loop tends to use one. The GIL guards the last one, and the reference keeps its address.
+BoxPlan plan_of(py::handle fields) {
+  static PyObject* last = nullptr;
+  static BoxPlan plan;
+  if (fields.ptr() == last) return plan;
+  const BoxPlan fresh = read_plan(fields);
+  plan = fresh;
+  Py_XSETREF(last, fields.inc_ref().ptr());
+  return fresh;
 }
 
 // Folds the leading axes into one, if they have a single stride. `unit` is the stride of adjacent elements.

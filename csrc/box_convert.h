@@ -11,8 +11,8 @@ constexpr int kBoxColumns = 6;
 
 struct BoxPlan {
   int width;
-  bool rich;  // it has bounds, scales or partners
-  int first[kBoxColumns], second[kBoxColumns], partner[kBoxColumns];
+  bool rich;                               // it has bounds, scales or partners
+  int first[16], second[16], partner[16];  // padded to the widest vector
   double first_weight[kBoxColumns], second_weight[kBoxColumns];
   double low[kBoxColumns], high[kBoxColumns], divisor[kBoxColumns], factor[kBoxColumns], offset[kBoxColumns];
 };

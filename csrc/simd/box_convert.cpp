@@ -27,39 +27,89 @@ FASTCORE_INLINE V clamp(V x, V low, V high) {
   return high < x ? high : x;
 }
 
-// Converts the rows that can be loaded and stored as whole vectors, and returns how many that is.
+// A plan, laid over the lanes of a vector.
 template <class T, bool rich>
-int64_t by_vectors(const T* in, T* out, int64_t count, int columns, const BoxPlan& plan, bool& inverted) {
+class Converter {
   using V = typename Register<T>::type;
-  constexpr int kWords = sizeof(T) / 4, kCount = kLanes / kWords;
-  const int rows = kCount / columns;
-  Ints first, second, partner, paired, wrong{};
-  V first_weight, second_weight, low{}, high{}, divisor{}, factor{}, offset{};
-  for (int lane = 0, c = 0; lane < kCount; ++lane, c = c + 1 == columns ? 0 : c + 1) {
-    const bool planned = c < plan.width && lane < rows * columns, two = planned && plan.second[c] >= 0;
-    for (int w = lane * kWords; w < (lane + 1) * kWords; ++w) {
-      first[w] = w + (planned ? plan.first[c] - c : 0) * kWords;
-      second[w] = w + (two ? plan.second[c] - c : 0) * kWords;
-      partner[w] = w + (rich && planned ? plan.partner[c] - c : 0) * kWords;
-      paired[w] = -two;
-    }
+  static constexpr int kWords = sizeof(T) / 4, kCount = kLanes / kWords;
+
+ public:
+  FASTCORE_INLINE Converter(const BoxPlan& plan, int columns) : columns_(columns), rows_(kCount / columns) {
+    // Each word's column, found in vectors. Lane by lane, this would take as long as 100 boxes.
+    Ints word;
+    for (int w = 0; w < kLanes; ++w) word[w] = w;
+    const Ints lane = word / kWords, place = lane - (lane * (256 / columns + 1) >> 8) * columns;
+    const Ints planned = (place < plan.width) & (lane < rows_ * columns), column = planned & place;
+    const auto source = [&](const int* of) {
+      const Ints from = pick(load<Ints>(of), column);
+      return word + (planned & (from >= 0) & (from - place)) * kWords;
+    };
+    const auto numbers = [&](const double* of, T otherwise) {
+      V table{};
+      for (int c = 0; c < kCount && c < kBoxColumns; ++c) table[c] = of[c];
+      return (V)(planned ? pick((Ints)table, column * kWords + word % kWords) : (Ints)(otherwise - V{}));
+    };
+    first_ = source(plan.first), second_ = source(plan.second);
+    paired_ = planned & (pick(load<Ints>(plan.second), column) >= 0);
     // Adding -0.0 changes no number, not even -0.0.
-    first_weight[lane] = planned ? plan.first_weight[c] : 1, second_weight[lane] = two ? plan.second_weight[c] : -0.0;
-    if (!rich) continue;
-    low[lane] = planned ? plan.low[c] : -__builtin_inf(), high[lane] = planned ? plan.high[c] : __builtin_inf();
-    divisor[lane] = planned ? plan.divisor[c] : 1, factor[lane] = planned ? plan.factor[c] : 1;
-    offset[lane] = planned ? plan.offset[c] : -0.0;
+    first_weight_ = numbers(plan.first_weight, 1);
+    second_weight_ = (V)(paired_ ? (Ints)numbers(plan.second_weight, 0) : (Ints)-V{});
+    if (!rich) return;
+    partner_ = source(plan.partner);
+    low_ = numbers(plan.low, -__builtin_inf()), high_ = numbers(plan.high, __builtin_inf());
+    divisor_ = numbers(plan.divisor, 1), factor_ = numbers(plan.factor, 1), offset_ = numbers(plan.offset, -0.0);
   }
-  // Lanes past the last whole row are written again by the next step.
-  int64_t row = 0;
-  for (; row * columns + kCount <= count * columns; row += rows) {
-    V x = load<V>(in + row * columns);
-    if (rich) wrong |= (Ints)(pick(x, partner) < x), x = clamp(x, low, high);
-    const V y = first_weight * pick(x, first) + second_weight * (V)((Ints)pick(x, second) & paired);
-    store(out + row * columns, rich ? y / divisor * factor + offset : y);
+
+  // Converts the dense rows that can be loaded and stored as whole vectors, and returns how many that is.
+  FASTCORE_INLINE int64_t run(const T* in, T* out, int64_t count, bool& inverted) const {
+    Ints wrong{};
+    int64_t row = 0;
+    // Lanes past the last whole row are written again by the next step.
+    for (; row * columns_ + kCount <= count * columns_; row += rows_) {
+      V x = load<V>(in + row * columns_);
+      if (rich) wrong |= (Ints)(pick(x, partner_) < x), x = clamp(x, low_, high_);
+      const V y = first_weight_ * pick(x, first_) + second_weight_ * (V)((Ints)pick(x, second_) & paired_);
+      store(out + row * columns_, rich ? y / divisor_ * factor_ + offset_ : y);
+    }
+    inverted |= any(wrong);
+    return row;
   }
-  inverted |= any(wrong);
-  return row;
+
+ private:
+  const int columns_, rows_;
+  Ints first_, second_, paired_, partner_{};
+  V first_weight_, second_weight_, low_{}, high_{}, divisor_{}, factor_{}, offset_{};
+};
+
+// Copies strided rows into dense ones. Constant counts and strides let the compiler use shuffles.
+template <int fixed, class T>
+void pack(const T* in, const BoxRows& rows, int64_t count, T* __restrict to) {
+  const int64_t columns = fixed ? fixed : rows.columns;
+  const auto copy = [=](int64_t row_stride, int64_t stride) __attribute__((always_inline)) {
+    for (int64_t row = 0; row < count; ++row)
+      for (int c = 0; c < columns; ++c) to[row * columns + c] = in[row * row_stride + c * stride];
+  };
+  rows.row_stride == 1 ? copy(1, rows.stride)
+  : rows.stride == 1   ? copy(rows.row_stride, 1)
+                       : copy(rows.row_stride, rows.stride);
+}
+
+// Returns how many rows it has done.
+template <class T, bool rich>
+int64_t by_vectors(const BoxRows& rows, const BoxPlan& plan, T* out, bool& inverted) {
+  const Converter<T, rich> converter(plan, rows.columns);
+  const T* in = reinterpret_cast<const T*>(rows.data);
+  if (rows.stride == 1 && rows.row_stride == rows.columns) return converter.run(in, out, rows.count, inverted);
+  constexpr int64_t kRows = 128;
+  alignas(64) T dense[kRows * sizeof(Vec) / sizeof(T)];
+  for (int64_t done = 0;;) {
+    const int64_t count = rows.count - done < kRows ? rows.count - done : kRows;
+    (rows.columns == 4   ? pack<4, T>
+     : rows.columns == 6 ? pack<6, T>
+                         : pack<0, T>)(in + done * rows.row_stride, rows, count, dense);
+    done += converter.run(dense, out + done * rows.columns, count, inverted);
+    if (count < kRows) return done;
+  }
 }
 
 template <class T, bool rich, int width>
@@ -89,9 +139,8 @@ template <class T, bool rich>
 bool run(const BoxRows& rows, const BoxPlan& plan, char* data) {
   T* out = reinterpret_cast<T*>(data);
   bool inverted = false;
-  int64_t done = 0;
-  if (rows.stride == 1 && rows.row_stride == rows.columns && rows.columns * sizeof(T) <= sizeof(Vec))
-    done = by_vectors<T, rich>(reinterpret_cast<const T*>(rows.data), out, rows.count, rows.columns, plan, inverted);
+  const bool fits = rows.columns * sizeof(T) <= sizeof(Vec) && rows.count * rows.columns * sizeof(T) >= sizeof(Vec);
+  const int64_t done = fits ? by_vectors<T, rich>(rows, plan, out, inverted) : 0;
   if (done < rows.count) (plan.width == 4 ? by_rows<T, rich, 4> : by_rows<T, rich, 6>)(rows, done, plan, out, inverted);
   return inverted;
 }

@@ -15,7 +15,7 @@ convert_array = _C.box_convert_array
 
 def convert(boxes: Tensor, plan: Plan) -> tuple[Tensor, bool]:
     result = torch.empty_like(boxes, memory_format=torch.contiguous_format)
-    inverted = _C.box_convert(boxes, plan, result, threads)
+    inverted = None if boxes.is_neg() else _C.box_convert(boxes, plan, result, threads)
     if inverted is None:
         return convert(result.copy_(boxes.detach()), plan)
     return result, inverted
