@@ -3,9 +3,8 @@
 import triton
 import triton.language as tl
 
-from fastcore.kernels._common import narrow
 from fastcore.kernels._dice_math import gradient_of, masks, summands
-from fastcore.kernels._volume import at, place, read
+from fastcore.kernels._volume import blocks_of, place, read, tile_of, write
 
 
 @triton.jit
@@ -50,20 +49,16 @@ def gather_sums(
     BLOCK: tl.constexpr,
 ) -> None:
     """Write the sums over `each` blocks to parts[sum, channel, sample, split]."""
-    b, c, split, origin, lead = place(channels, splits, voxels, CHANNELS, DENSE)
-    end, real = lead + voxels, c < channels
-    label_c = tl.zeros((1, 1), tl.int64) if INDICES else c
+    b, c, split, row = place(channels, splits, voxels, CHANNELS, DENSE)
+    real = c < channels
     pos_weight = _weight(pos_weights, pos_step, c, first, channels)
     overlap = tl.zeros((CHANNELS, BLOCK), tl.float32)
     miss, term, mass = overlap, overlap, overlap
-    block = split * each
-    last = tl.minimum(block + each, (end + BLOCK - 1) // BLOCK)
+    block, last = blocks_of(row, split, each, BLOCK)
     while block < last:
-        start = block * BLOCK
-        i = start + tl.arange(0, BLOCK)[None, :]
-        inside, whole = (i >= lead) & (i < end), (start >= lead) & (start + BLOCK <= end)
-        x = read(at(logits, logit_strides, b, c, origin, i, DENSE), real, inside, whole)
-        t = read(at(labels, label_strides, b, label_c, origin, i, DENSE), label_c < channels, inside, whole)
+        tile, inside = tile_of(row, block, BLOCK)
+        x = read(logits, logit_strides, tile, c, channels, False, DENSE)
+        t = read(labels, label_strides, tile, c, channels, INDICES, DENSE)
         t, keep = masks(t, c, channels, ignore_index, INDICES)
         new = summands(x, t, keep, real, pos_weight, _fp32(numbers), ACTIVATION, FORM, TERM, ignore_index is not None)
         overlap += tl.where(inside, new[0], 0.0)
@@ -194,13 +189,11 @@ def write_gradient(
     BLOCK: tl.constexpr,
 ) -> None:
     """Write one tile of the gradient."""
-    b, c, block, origin, lead = place(channels, blocks, voxels, CHANNELS, DENSE)
-    start, end, real = block * BLOCK, lead + voxels, c < channels
-    label_c = tl.zeros((1, 1), tl.int64) if INDICES else c
-    i = start + tl.arange(0, BLOCK)[None, :]
-    inside, whole = (i >= lead) & (i < end), (start >= lead) & (start + BLOCK <= end)
-    x = read(at(logits, logit_strides, b, c, origin, i, DENSE), real, inside, whole)
-    t = read(at(labels, label_strides, b, label_c, origin, i, DENSE), label_c < channels, inside, whole)
+    b, c, block, row = place(channels, blocks, voxels, CHANNELS, DENSE)
+    real = c < channels
+    tile, _inside = tile_of(row, block, BLOCK)
+    x = read(logits, logit_strides, tile, c, channels, False, DENSE)
+    t = read(labels, label_strides, tile, c, channels, INDICES, DENSE)
     t, keep = masks(t, c, channels, ignore_index, INDICES)
 
     cell = b * row_step + c
@@ -212,8 +205,4 @@ def write_gradient(
     )
     pos_weight = _weight(pos_weights, pos_step, c, first, channels)
     g = gradient_of(x, t, keep, real, pos_weight, _fp32(numbers), own, ACTIVATION, FORM, TERM, ignore_index is not None)
-    g, out = narrow(g, gradient.dtype.element_ty), at(gradient, gradient_strides, b, c, origin, i, DENSE)
-    if whole:
-        tl.store(out, g, mask=real)
-    else:
-        tl.store(out, g, mask=real & inside)
+    write(gradient, gradient_strides, tile, c, channels, g, DENSE)

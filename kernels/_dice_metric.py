@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastcore.kernels._volume import at, kept, place, read
+from fastcore.kernels._volume import blocks_of, kept, place, read, tile_of
 
 INDICES, THRESHOLD, ARGMAX = tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
 
@@ -36,21 +36,15 @@ def count(
     BLOCK: tl.constexpr,
 ) -> None:
     """Write the three counts over `each` blocks to parts[sample, split, class]."""
-    b, c, split, origin, lead = place(channels, splits, voxels, CHANNELS, DENSE)
-    end, only = lead + voxels, tl.zeros((1, 1), tl.int64)
-    own_c = only if READING == INDICES else c
-    label_c = only if LABEL_INDICES else c
+    b, c, split, row = place(channels, splits, voxels, CHANNELS, DENSE)
     value = tl.where(channels == 1, 1, c).to(tl.float32)  # a lone class is the one whose value is 1
     both = tl.zeros((CHANNELS, BLOCK), tl.float32)
     predicted, labelled = both, both
-    block = split * each
-    last = tl.minimum(block + each, (end + BLOCK - 1) // BLOCK)
+    block, last = blocks_of(row, split, each, BLOCK)
     while block < last:
-        start = block * BLOCK
-        i = start + tl.arange(0, BLOCK)[None, :]
-        inside, whole = (i >= lead) & (i < end), (start >= lead) & (start + BLOCK <= end)
-        x = read(at(prediction, prediction_strides, b, own_c, origin, i, DENSE), own_c < channels, inside, whole)
-        y = read(at(labels, label_strides, b, label_c, origin, i, DENSE), label_c < channels, inside, whole)
+        tile, inside = tile_of(row, block, BLOCK)
+        x = read(prediction, prediction_strides, tile, c, channels, READING == INDICES, DENSE)
+        y = read(labels, label_strides, tile, c, channels, LABEL_INDICES, DENSE)
         if READING == ARGMAX:
             hit = _winner(x, c.to(tl.int32), tl.cast(channels, tl.int32)) == c.to(tl.int32)
         else:
