@@ -3,6 +3,9 @@
 They go in runs that fill whole quads of four numbers: one 2D box is one quad, and two 3D boxes are three.
 """
 
+# Triton has no lists, so tuples grow.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
@@ -21,10 +24,8 @@ def read_boxes(boxes: tl.tensor, first: tl.tensor, count: tl.tensor, WIDTH: tl.c
     numbers = ()
     for quad in tl.static_range(1 if WIDTH == 4 else 3):
         places, inside = _quads(first, count, quad, WIDTH, ROWS)
-        if first + ROWS <= count:  # a mask that may end within a quad would make the loads narrow
-            values = tl.load(boxes + places)
-        else:
-            values = tl.load(boxes + places, mask=inside, other=0.0)
+        whole = first + ROWS <= count  # a mask that may end within a quad would make the loads narrow
+        values = tl.load(boxes + places) if whole else tl.load(boxes + places, mask=inside, other=0.0)
         even, odd = tl.split(tl.reshape(values, (values.shape[0], 2, 2)))
         x0, x2 = tl.split(even)
         x1, x3 = tl.split(odd)

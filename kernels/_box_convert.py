@@ -1,5 +1,8 @@
 """Box conversion. A program loads whole rows at once, and each thread recombines the columns of its own."""
 
+# Triton has no lists, so tuples grow.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

@@ -1,5 +1,8 @@
 """IoU, GIoU and area of contiguous boxes, and their gradient. reference/box_overlap.py has the maths."""
 
+# Triton has no lists, so tuples grow.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
@@ -94,28 +97,42 @@ def _slopes(a: tl.tuple, b: tl.tuple, pull: tl.tensor, MEASURE: tl.constexpr, AX
     return low + high
 
 
-@triton.jit(do_not_specialize=["count", "upstream_step"])
+@triton.jit(do_not_specialize=["count"])
 def paired(
     first: tl.tensor,
     second: tl.tensor,
-    upstream: tl.tensor,
-    upstream_step: tl.tensor,
-    result: tl.tensor,
+    values: tl.tensor,
     count: tl.tensor,
     MEASURE: tl.constexpr,
     AXES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Write the values of boxes with their counterparts; or, given `upstream`, the gradient of the first."""
+    """Write the values of ROWS boxes with their counterparts. The area has no `second`."""
     start = tl.program_id(0).to(tl.int64) * ROWS
-    i = start + tl.arange(0, ROWS)
     a = _box(read_boxes(first, start, count, 2 * AXES, ROWS), AXES)
-    b = a if MEASURE == AREA else _box(read_boxes(second, start, count, 2 * AXES, ROWS), AXES)
-    if upstream is None:
-        tl.store(result + i, _value(a, b, MEASURE, AXES), mask=i < count)
-    else:
-        pull = tl.load(upstream + i * upstream_step, mask=i < count, other=0.0)
-        write_boxes(result, _slopes(a, b, pull, MEASURE, AXES), start, count, 2 * AXES, ROWS)
+    b = a if second is None else _box(read_boxes(second, start, count, 2 * AXES, ROWS), AXES)
+    i = start + tl.arange(0, ROWS)
+    tl.store(values + i, _value(a, b, MEASURE, AXES), mask=i < count)
+
+
+@triton.jit(do_not_specialize=["step", "count"])
+def paired_gradient(
+    first: tl.tensor,
+    second: tl.tensor,
+    upstream: tl.tensor,
+    step: tl.tensor,
+    gradient: tl.tensor,
+    count: tl.tensor,
+    MEASURE: tl.constexpr,
+    AXES: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    start = tl.program_id(0).to(tl.int64) * ROWS
+    a = _box(read_boxes(first, start, count, 2 * AXES, ROWS), AXES)
+    b = a if second is None else _box(read_boxes(second, start, count, 2 * AXES, ROWS), AXES)
+    i = start + tl.arange(0, ROWS)
+    pull = tl.load(upstream + i * step, mask=i < count, other=0.0)
+    write_boxes(gradient, _slopes(a, b, pull, MEASURE, AXES), start, count, 2 * AXES, ROWS)
 
 
 @triton.jit(do_not_specialize=["rows"])

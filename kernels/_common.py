@@ -29,8 +29,4 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """Rounded as on a CPU. Triton's own fp32 division may be two units off."""
-    if x.dtype == tl.float32:
-        result = tl.div_rn(x, y)
-    else:
-        result = x / y
-    return result
+    return tl.div_rn(x, y) if x.dtype == tl.float32 else x / y

@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from fastcore._backends.box_convert import Plan
-from fastcore._backends.cuda import LAUNCH, on
+from fastcore._backends.cuda import LAUNCH, in_memory, on
 from fastcore._backends.reference import box_convert as reference
 from fastcore.kernels import _box_convert as kernels
 
@@ -17,7 +17,7 @@ _ROWS = 256
 
 
 def convert(boxes: Tensor, plan: Plan) -> tuple[Tensor, bool]:
-    rows = boxes.detach().reshape(-1, boxes.shape[-1]).contiguous()
+    rows = in_memory(boxes.detach()).reshape(-1, boxes.shape[-1]).contiguous()
     result = torch.empty_like(boxes, memory_format=torch.contiguous_format)
     if len(rows):
         with on(boxes.device):

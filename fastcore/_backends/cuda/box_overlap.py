@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from fastcore._backends.box_overlap import AREA, GIOU
-from fastcore._backends.cuda import LAUNCH, on
+from fastcore._backends.cuda import LAUNCH, in_memory, on
 from fastcore._backends.reference import box_overlap as reference
 from fastcore.kernels import _box_overlap as kernels
 
@@ -20,37 +20,38 @@ def overlap(first: Tensor, second: Tensor, measure: int, paired: bool) -> Tensor
     values = first.new_empty((*first.shape[:2], 1 if paired else second.shape[1]))
     if not values.numel():
         return values
-    if paired:
-        return _paired(first, second, measure, None, values)
-    (batch, rows, columns), options = values.shape, _options(first, measure) | _tile(values.shape[2], 1024)
-    tiles = batch * triton.cdiv(rows, options["ROWS"]) * triton.cdiv(columns, options["COLUMNS"])
+    (batch, rows, columns), boxes, options = values.shape, _boxes(first, second, measure), _options(first, measure)
     with on(first.device):
-        kernels.all_pairs[(tiles,)](first.contiguous(), second.contiguous(), values, rows, columns, **options)
+        if paired:
+            kernels.paired[(triton.cdiv(batch * rows, _ROWS),)](*boxes, values, batch * rows, ROWS=_ROWS, **options)
+        else:
+            tile = _tile(columns, 4096 // values.itemsize)  # 1024 pairs in fp64 would take nearly every register
+            tiles = batch * triton.cdiv(rows, tile["ROWS"]) * triton.cdiv(columns, tile["COLUMNS"])
+            kernels.all_pairs[(tiles,)](*boxes, values, rows, columns, **tile, **options)
     return values
 
 
 def gradient(first: Tensor, second: Tensor, measure: int, paired: bool, upstream: Tensor) -> Tensor:
     if not upstream.numel():
         return torch.zeros_like(first)
-    result = first.new_empty(first.shape)
-    if paired:
-        return _paired(first, second, measure, upstream.reshape(-1), result)
-    (batch, rows, columns), options = upstream.shape, _options(first, measure) | _tile(upstream.shape[2], 128)
+    (batch, rows, columns), boxes, options = upstream.shape, _boxes(first, second, measure), _options(first, measure)
+    result, upstream = first.new_empty(first.shape), in_memory(upstream)
     with on(first.device):
-        kernels.all_pairs_gradient[(batch * triton.cdiv(rows, options["ROWS"]),)](
-            first.contiguous(), second.contiguous(), upstream, upstream.stride(), result, rows, columns, **options
-        )
+        if paired:
+            pulls = upstream.reshape(-1)
+            kernels.paired_gradient[(triton.cdiv(len(pulls), _ROWS),)](
+                *boxes, pulls, pulls.stride(0), result, len(pulls), ROWS=_ROWS, **options
+            )
+        else:
+            tile = _tile(columns, 128)
+            kernels.all_pairs_gradient[(batch * triton.cdiv(rows, tile["ROWS"]),)](
+                *boxes, upstream, upstream.stride(), result, rows, columns, **tile, **options
+            )
     return result
 
 
-def _paired(first: Tensor, second: Tensor, measure: int, upstream: Tensor | None, result: Tensor) -> Tensor:
-    count, step = first.shape[0] * first.shape[1], 0 if upstream is None else upstream.stride(0)
-    boxes = first.contiguous(), None if measure == AREA else second.contiguous()
-    with on(first.device):
-        kernels.paired[(triton.cdiv(count, _ROWS),)](
-            *boxes, upstream, step, result, count, ROWS=_ROWS, **_options(first, measure)
-        )
-    return result
+def _boxes(first: Tensor, second: Tensor, measure: int) -> tuple[Tensor, Tensor | None]:
+    return in_memory(first).contiguous(), None if measure == AREA else in_memory(second).contiguous()
 
 
 def _options(boxes: Tensor, measure: int) -> dict[str, Any]:

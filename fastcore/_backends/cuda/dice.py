@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcore._backends.cuda import LAUNCH, on
+from fastcore._backends.cuda import LAUNCH, in_memory, on
 from fastcore._backends.cuda.volume import Tiling
 from fastcore._backends.dice import BINARY, CATEGORICAL, SOFTMAX, SQUARED, DiceSpec, Weights
 from fastcore._backends.reference import dice as reference
@@ -23,6 +23,7 @@ def sums(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSp
 
 def _gather(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec) -> Tensor:
     batch, channels, voxels = logits.shape
+    logits, labels = in_memory(logits), in_memory(labels)
     tiling = Tiling(channels, spec.coupled, logits, labels)
     parts = logits.new_empty((4, channels, batch, tiling.splits), dtype=torch.float32)
     with on(logits.device):
@@ -64,6 +65,7 @@ def backward(
     gradient: Tensor,
 ) -> None:
     _, channels, voxels = logits.shape
+    logits, labels, upstream = in_memory(logits), in_memory(labels), in_memory(upstream)
     tiling = Tiling(channels, spec.coupled, logits, labels, gradient)
     with on(logits.device):
         kernels.write_gradient[(tiling.rows * tiling.blocks,)](

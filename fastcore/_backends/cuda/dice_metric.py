@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fastcore._backends.cuda import on
+from fastcore._backends.cuda import in_memory, on
 from fastcore._backends.cuda.volume import Tiling
 from fastcore._backends.dice_metric import ARGMAX, INDICES
 from fastcore._backends.reference import dice_metric as reference
@@ -14,6 +14,7 @@ from fastcore.kernels import _dice_metric as kernels
 
 def count(prediction: Tensor, labels: Tensor, reading: int, classes: int, ignore_index: int | None) -> Tensor:
     batch, channels, voxels = labels.shape
+    prediction, labels = in_memory(prediction), in_memory(labels)
     coupled = reading in (INDICES, ARGMAX) or channels == 1 or ignore_index is not None
     tiling = Tiling(classes, coupled, prediction, labels)
     parts = labels.new_empty((batch, tiling.splits, classes, 3), dtype=torch.float32)

@@ -15,6 +15,7 @@ from fastcore._backends.gather import LINEAR, OUTPUTS, REFLECTION, Hole, Plan, t
 from fastcore._backends.reference import gather as reference
 from fastcore._backends.select import extension
 
+KERNEL, OPTIONS = "gather_batch", ("--std=c++17",)
 THREADS = 256
 
 
@@ -37,7 +38,7 @@ def _launch(rows: bytes, numbers: bytes, out: Tensor) -> None:
     import cupy
 
     both = torch.frombuffer(bytearray(rows + numbers), dtype=torch.uint8).pin_memory().to(out.device, non_blocking=True)
-    blocks_each = -(-out[0, 0].numel() // THREADS)
+    blocks_each = max(-(-out[0, 0].numel() // THREADS), 1)  # a grid may not be empty
     addresses = map(np.uint64, (both.data_ptr(), both.data_ptr() + len(rows), out.data_ptr()))
     arguments = (*addresses, *map(np.int32, (OUTPUTS[out.dtype], *out.shape[1:], blocks_each)))
     with cupy.cuda.Device(out.device.index), cupy.cuda.Stream.from_external(_Stream(out.device)):
@@ -58,7 +59,7 @@ class _Stream:
 def _kernel() -> Any:
     import cupy
 
-    return cupy.RawKernel(source(), "gather_batch", options=("--std=c++17",))
+    return cupy.RawKernel(source(), KERNEL, options=OPTIONS)
 
 
 def self_check(device: torch.device) -> None:

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import torch
 
-from fastcore._backends.cuda import LAUNCH, on
+from fastcore._backends.cuda import LAUNCH, capturing, on
 from fastcore._backends.cuda import step_tables as tables
 from fastcore._backends.reference import step as reference
 from fastcore._backends.schedule import Schedule
@@ -20,6 +20,12 @@ def step(groups: list[Group], state: State, schedule: Schedule | None, guard: Gu
         return False
     rows, sizes, written, grads = found
     with on(device):
+        # The rate is a tensor once the counter is on the device. Its upload, if captured, would rewind every replay.
+        if schedule and not isinstance(groups[0].lr, torch.Tensor) and capturing(device):
+            raise RuntimeError(
+                "the fused schedule has taken no step since it was built, loaded or changed, so a CUDA graph could "
+                "not advance it; call optimizer.step() once before capturing"
+            )
         table, launches = tables.table(rows, device), tables.blocks(sizes, device)
         scale, found_inf = (t if t is None else t.to(device, non_blocking=True) for t in guard[:2])
         parts, count = None, 0

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastcore._backends.cuda import capturing, in_memory
 from fastcore._backends.schedule import Schedule
 from fastcore._backends.select import extension
 from fastcore._backends.step import DTYPES, PLAIN, Group, State
@@ -36,8 +37,10 @@ def _tables(groups: list[Group], state: State, device: torch.device) -> Tables |
         for param in group.params:
             if param.grad is None:
                 continue
+            if (grad := in_memory(param.grad)) is not param.grad:
+                param.grad = grad
             own = state.get(param, {})
-            tensors: list[Any] = [param, param.grad, *(own.get(key) for key in group.moments)]
+            tensors: list[Any] = [param, grad, *(own.get(key) for key in group.moments)]
             counter: list[Any] = [own.get("step")] * group.adam
             if not _flat(tensors, counter, device):
                 return None
@@ -46,7 +49,7 @@ def _tables(groups: list[Group], state: State, device: torch.device) -> Tables |
             rows.extend((counter[0].data_ptr() if counter else 0, param.numel(), index, fresh))
             sizes.extend((DTYPES.index(param.dtype), param.numel()))
             written += [param, *tensors[2:], *counter]
-            grads.append(param.grad)
+            grads.append(grad)
     return rows.tobytes(), sizes.tobytes(), written, grads
 
 
@@ -87,7 +90,7 @@ def blocks(sizes: bytes, device: torch.device) -> list[tuple[torch.dtype, Tensor
 
 
 def keep_if_captured(*tensors: Tensor) -> None:
-    if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
+    if capturing(tensors[0].device):
         _captured.extend(tensors)
 
 
@@ -110,10 +113,9 @@ def _blocks(sizes: bytes, code: int) -> Tensor:
 
 def _upload(build: Callable[..., Tensor], device: torch.device, *contents: Any) -> Tensor:
     """`build(*contents)` on the device, without a sync."""
-    if device.type != "cuda":
-        return _cached(build, device, None, *contents)
-    if not torch.cuda.is_current_stream_capturing():
-        return _cached(build, device, torch.cuda.current_stream(device).cuda_stream, *contents)
+    if not capturing(device):
+        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+        return _cached(build, device, stream, *contents)
     pinned = build(*contents).pin_memory()
     uploaded = pinned.to(device, non_blocking=True)
     keep_if_captured(uploaded, pinned)
