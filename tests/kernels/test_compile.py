@@ -1,23 +1,93 @@
+"""What the kernels compile to. Every test reads one run of `make kernel-report`."""
+
+import importlib
 import json
 import sys
 
 import pytest
 
-from tests.support import run
+from tests.support import ROOT, run
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
+pytest.importorskip("nvidia", reason="NVRTC is not installed")
 
-STREAMING = {"gather_sums", "write_gradient", "update", "count", "square"}
+pytestmark = pytest.mark.slow
+
+# docs/gpu.md gives the reason for each case and kernel whose loads are narrow.
+NARROW_CASES = {
+    "Dice: channels last",
+    "Dice: one voxel",
+    "softmax: odd length",
+    "softmax: 32 classes, bf16, channels last",
+    "metric: indices of 100 classes",
+    "convert: 85 columns",
+}
+NARROW_KERNELS = {"finish", "prepare", "all_pairs", "all_pairs_gradient", "gather_batch"}
+WRITERS = {"write_gradient", "update", "convert", "paired_gradient"}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_every_kernel_compiles_and_streams_with_wide_loads(architecture):
-    report = json.loads(run(sys.executable, "-m", "tests.kernels.compile_report", architecture).stdout)
-    assert {row["kernel"] for row in report} == STREAMING | {"finish", "prepare"}
-    for row in report:
-        # The cosine in `prepare` keeps a table on the stack; anywhere else, a stack means spilled registers.
-        assert row["stack"] == 0 or row["kernel"] == "prepare", row
-        if row["kernel"] in STREAMING and not row["case"].startswith("strided"):
-            assert row["wide_loads"] > 0, row
-            assert row["wide_stores"] > 0 or row["kernel"] in ("gather_sums", "count", "square"), row
+@pytest.fixture(scope="module")
+def report():
+    return json.loads(run(sys.executable, "-m", "tools.kernel_report", "--json").stdout)
+
+
+@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+def rows(report, request):
+    return [row for row in report if row["architecture"] == request.param]
+
+
+def test_every_kernel_compiles(rows):
+    modules = [importlib.import_module(f"fastcore.kernels.{path.stem}") for path in (ROOT / "kernels").glob("_*.py")]
+    functions = [f.fn for m in modules for f in vars(m).values() if isinstance(f, triton.runtime.KernelInterface)]
+    launches = "".join(path.read_text() for path in (ROOT / "fastcore/_backends/cuda").glob("*.py"))
+    launched = {function.__name__ for function in functions if f"kernels.{function.__name__}[" in launches}
+    assert {row["kernel"] for row in rows} == launched | {"gather_batch"}
+
+
+def test_nothing_spills(rows):
+    assert [row for row in rows if row["spilled"]] == []
+
+
+def test_the_streaming_loops_move_128_bits(rows):
+    streaming = [row for row in rows if row["kernel"] not in NARROW_KERNELS and row["case"] not in NARROW_CASES]
+    assert [row for row in streaming if 128 not in row["loads"]] == []
+    assert [row for row in streaming if row["kernel"] in WRITERS and 128 not in row["stores"]] == []
+
+
+@pytest.mark.parametrize(
+    ("case", "kernel", "read", "written"),
+    [  # The bytes of one thread: eight elements of each tensor, or two boxes.
+        ("Dice: fp32, odd length", "gather_sums", 8 * (4 + 4), 0),
+        ("Dice: fp32, odd length", "write_gradient", 8 * (4 + 4), 8 * 4),
+        ("Dice: soft, int64, odd length", "write_gradient", 8 * (4 + 8), 8 * 4),
+        ("Dice: bf16, uint8, odd length", "write_gradient", 8 * 2, 8 * 2),
+        ("Adam: fp32, odd length", "update", 8 * 5 * 4, 8 * 5 * 4),
+        ("Adam: bf16, odd length", "update", 8 * 5 * 2, 8 * 5 * 2),
+        ("SGD: fp32, odd length", "update", 8 * 3 * 4, 8 * 3 * 4),
+        ("convert: 2D, odd length", "convert", 2 * 16, 2 * 16),
+        ("convert: 3D, odd length", "convert", 2 * 24, 2 * 24),
+        ("paired GIoU: 3D, odd length", "paired_gradient", 2 * 2 * 24, 2 * 24),
+    ],
+)
+def test_an_odd_length_leaves_every_tensor_wide(rows, case, kernel, read, written):
+    (row,) = (row for row in rows if (row["case"], row["kernel"]) == (case, kernel))
+    assert 16 * row["loads"].count(128) >= read
+    assert 16 * row["stores"].count(128) >= written
+
+
+def test_the_table_has_a_line_for_each_kernel_of_each_case(report):
+    from tools.kernel_report.__main__ import table
+
+    lines = [[cell.strip() for cell in line.strip("|").split("|")] for line in table(report).splitlines()[2:]]
+    assert 2 * len(lines) == len(report)
+    registers = " / ".join(str(row["registers"]) for row in report if row["case"] == "convert: 2D, odd length")
+    assert ["convert: 2D, odd length", "convert", registers, "0", "128", "128"] in lines
+
+
+def test_a_spill_would_show():
+    code = """
+from fastcore._backends.cuda import gather
+from tools.kernel_report import compilers, usage
+gather.OPTIONS += ("--maxrregcount=24",)
+print(usage.usage(compilers.gather_kernel(80)).spilled)"""
+    assert int(run(sys.executable, "-c", code).stdout) > 0

@@ -1,0 +1,37 @@
+"""Reads what a compiled kernel uses."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+import triton
+
+from tools.kernel_report.compilers import Binary
+
+
+class Usage(NamedTuple):
+    """Of one thread."""
+
+    registers: int
+    spilled: int  # bytes
+    loads: list[int]  # the bits of each instruction that reads global memory
+    stores: list[int]
+
+
+def usage(binary: Binary) -> Usage:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.cubin)
+        file.flush()
+        text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    found = {name: int(number) for name, number in re.findall(r"(REG|STACK):(\d+)", text)}
+    # The stack also holds any array that the code itself declares, as the fp64 cosine does.
+    declared = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", binary.ptx)))
+    return Usage(found["REG"], found["STACK"] - declared, _widths("ld", binary.ptx), _widths("st", binary.ptx))
+
+
+def _widths(instruction: str, ptx: str) -> list[int]:
+    found = re.findall(rf"\b{instruction}\.global[.\w:]*?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
+    return [int(lanes or 1) * int(bits) for lanes, bits in found]
