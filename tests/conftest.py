@@ -1,3 +1,4 @@
+import contextlib
 import os
 from dataclasses import dataclass, field
 
@@ -84,7 +85,11 @@ def backend(request, monkeypatch):
         pytest.skip("installed without the extension")
     active = Backend(name, "cuda" if name == "cuda" and os.environ.get("TRITON_INTERPRET") != "1" else "cpu")
     with backends.use(name):
-        backends.explain(active.device)  # runs the first-use checks, which are not the test's calls
+        # The first-use checks are not the test's calls. They run once for each device, and "cuda" is not "cuda:0".
+        device = torch.empty(0, device=active.device).device
+        for op in ENTRY_POINTS:
+            with contextlib.suppress(backends.BackendError):  # only the tests of that op need fail
+                select.choose(op, device)
         for recorded in {name, "reference"}:
             record(monkeypatch, recorded, active.calls)
         before = backends.instruction_set()
@@ -93,6 +98,24 @@ def backend(request, monkeypatch):
         yield active
         if isa:
             select.extension().set_isa(before)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs on a GPU if there is one; `make gpu-check` selects these")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        on_cuda = hasattr(item, "callspec") and item.callspec.params.get("backend") == "cuda"
+        if on_cuda or any(mark.kwargs.get("reason") == "needs a GPU" for mark in item.iter_markers("skipif")):
+            item.add_marker("gpu")
+
+
+@pytest.fixture(autouse=True)
+def no_fallback_on_a_gpu(request):
+    with backends.use("cuda") if request.node.get_closest_marker("gpu") else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)
