@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Generator, Iterator, Sized
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 import monai.data
 import torch
 
+from fastcore.data._adopt import adopt
 from fastcore.data._augment.batch import Fuser, Step
 from fastcore.data._budget import resolve_device
 from fastcore.data._cache import CacheDataset
 from fastcore.data._epoch import Crew, Epoch
 from fastcore.data._graph import walk
+from fastcore.data._lightning import lightning_is_fetching
 from fastcore.data._order import order_sources
 from fastcore.data._prefetch import BackgroundGenerator
 from fastcore.data._random_state import get_globals, set_globals
-from fastcore.data._ranks import data_rank, prepare_samplers
+from fastcore.data._ranks import data_rank, distributed_samplers, prepare_samplers, samplers_of
 from fastcore.data._transfer import SideStream, moved
 from fastcore.data._workers import Options, data_sources
 
@@ -95,7 +97,32 @@ class _Loader(torch.utils.data.DataLoader[Any]):
         eager = self._starts_on_iter and self._loaded is None
         if eager:
             next(batches)
-        return _Batches(batches if eager else _without_first(batches), self)
+        return _Batches(batches if eager else self._deferred(batches), self)
+
+    def _deferred(self, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
+        """A pass that is set up when its first batch is asked for."""
+        length = self._length() if self._loaded and lightning_is_fetching() else None
+        if length is None or self._loaded is None:
+            next(batches)
+            yield from batches
+            return
+        # Lightning has given the samplers its own epoch by now, and resuming puts the saved one back.
+        told = [(s, s.epoch) for s in samplers_of(self) if hasattr(s, "set_epoch") and hasattr(s, "epoch")]
+        unfinished = self._loaded["place"]["delivered"] < length
+        with closing(batches):
+            next(batches)
+            if unfinished:  # else it stops short of the sampler's end, as Lightning does: that end may draw numbers
+                yield from batches
+        # Lightning asks for a batch beyond the saved epoch's last only if it has begun another.
+        for sampler, epoch in told:
+            sampler.set_epoch(epoch)
+        yield from self
+
+    def _length(self) -> int | None:
+        try:
+            return len(self)
+        except TypeError:
+            return None
 
     def _batches(self) -> Generator[Any, None, None]:
         """Yields None once the epoch is set up, and then the batches."""
@@ -153,6 +180,7 @@ class _Loader(torch.utils.data.DataLoader[Any]):
         crew = self._crew if self._crew and (running or self.persistent_workers) else Crew()
         return {
             "version": STATE_VERSION,
+            "rank": data_rank(self),
             "layout": self._layout(),
             "globals": shared,
             "place": place,
@@ -168,7 +196,10 @@ class _Loader(torch.utils.data.DataLoader[Any]):
                 f"this loader state has format version {state_dict.get('version')}, but this release of fastcore reads "
                 f"version {STATE_VERSION}; it is from a later release, or from another kind of loader"
             )
-        state, layout = copy.deepcopy(state_dict), self._layout()
+        state, layout, rank = copy.deepcopy(state_dict), self._layout(), data_rank(self)
+        foreign = state.get("rank", rank) != rank
+        if foreign and not distributed_samplers(self):  # it keeps its own, and above rank 0 a share's shuffle has one
+            del layout["generators in the sampler"]
         if state["place"] is None:  # between epochs, only the generators matter
             layout = {
                 key: layout[key]
@@ -181,6 +212,8 @@ class _Loader(torch.utils.data.DataLoader[Any]):
                     f"cannot resume exactly: the state was saved with {key} = {state['layout'][key]}, "
                     f"but this loader has {value}"
                 )
+        if foreign:
+            adopt(state, self, rank)
         if state["place"] is None:
             iterable = isinstance(self.dataset, torch.utils.data.IterableDataset)
             data_sources(self.dataset, self.collate_fn).set(state["data"], keepers=not iterable)
@@ -201,11 +234,6 @@ class _Loader(torch.utils.data.DataLoader[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_crew", "_epoch", "_stream")}
-
-
-def _without_first(batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
-    next(batches)
-    yield from batches
 
 
 class DataLoader(_Loader, monai.data.DataLoader):

@@ -52,7 +52,7 @@ class Order:
                 order._ahead += drawn if count >= delivered else []
         finally:
             set_globals(now)
-        if order._digest != saved["digest"]:
+        if saved["digest"] not in (order._digest, None):  # None: it is another rank's order that was saved
             raise RuntimeError(
                 "cannot resume exactly: the sampler does not repeat the order of the saved epoch. Build it as before, "
                 "and give it a generator of its own, or state_dict and load_state_dict methods"

@@ -51,7 +51,8 @@ def reseed(generator: Any, number: int) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(number).state
     elif isinstance(generator, np.random.RandomState) and not isinstance(generator._bit_generator, np.random.MT19937):
-        generator._bit_generator.state = type(generator._bit_generator)(number).state  # type: ignore[call-arg]
+        bits: Any = generator._bit_generator
+        bits.state = type(bits)(number).state
     else:
         (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(number)
 

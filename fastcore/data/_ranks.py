@@ -22,7 +22,7 @@ def samplers_of(loader: DataLoader[Any]) -> list[Any]:
     return samplers
 
 
-def _distributed(loader: DataLoader[Any]) -> list[DistributedSampler[Any]]:
+def distributed_samplers(loader: DataLoader[Any]) -> list[DistributedSampler[Any]]:
     return [sampler for sampler in samplers_of(loader) if isinstance(sampler, DistributedSampler)]
 
 
@@ -35,13 +35,13 @@ def data_rank(loader: DataLoader[Any]) -> int:
     """Ranks that were told to read the same cases, as for a model split across them, count as one."""
     if not in_group():
         return 0
-    told = [sampler.rank for sampler in _distributed(loader) if sampler.num_replicas > 1]
+    told = [sampler.rank for sampler in distributed_samplers(loader) if sampler.num_replicas > 1]
     return [*told, *(share.rank for share in _shares(loader)), dist.get_rank()][0]
 
 
 def prepare_samplers(loader: DataLoader[Any], rank_seeds: bool) -> None:
     shares = _shares(loader)
-    for sampler in _distributed(loader):
+    for sampler in distributed_samplers(loader):
         if shares and sampler.num_replicas > 1:
             raise ValueError(
                 f"the data set holds one rank's share, from shard(), and {type(sampler).__name__} would divide it "

@@ -18,13 +18,14 @@ def loss(ours):
     return (losses if ours else monai.losses).DiceCELoss(to_onehot_y=True, softmax=True)
 
 
-def loader(ours, seed=0, kind="ThreadDataLoader"):
+def loader(ours, seed=0, kind="ThreadDataLoader", **options):
     """Four batches an epoch."""
     images = torch.randn(8, 1, 12, 12, generator=torch.Generator().manual_seed(0))
     cases = [{"image": image, "label": (image > 0).float()} for image in images]
     augment = Compose([RandSpatialCropd(KEYS, 8), RandFlipd(KEYS, 0.5)]).set_random_state(seed)
     source = data if ours else monai.data
-    return getattr(source, kind)(source.CacheDataset(cases, augment, progress=False), batch_size=2, shuffle=True)
+    dataset = source.CacheDataset(cases, augment, progress=False)
+    return getattr(source, kind)(dataset, batch_size=2, shuffle="sampler" not in options, **options)
 
 
 def optimizer_and_schedule(ours, model, **options):

@@ -7,7 +7,9 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from tests.clients import parts
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning.pytorch.utilities.warnings.PossibleUserWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::lightning.pytorch.utilities.warnings.PossibleUserWarning", "ignore:Be aware that when using `ckpt_path`"
+)
 
 
 class Segmenter(lightning.LightningModule):
@@ -26,24 +28,20 @@ class Segmenter(lightning.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
-class Resuming(Segmenter):
-    """With the hook from the manual."""
+class Validating(Segmenter):
+    def val_dataloader(self):
+        return [torch.zeros(1, 1, 8, 8)]
 
-    def on_load_checkpoint(self, checkpoint):
-        loop = checkpoint["loops"]["fit_loop"]
-        if loop["epoch_loop.batch_progress"]["is_last_batch"]:
-            self.loader.load_state_dict(loop["state_dict"].pop("combined_loader")[0])
-            list(self.loader)
+    def validation_step(self, batch, _):
+        self.network(batch)
 
 
-def fit(ours=True, seed=0, resume=None, options=None, kind="ThreadDataLoader", cls=Segmenter, **settings):
+def fit(ours=True, seed=0, resume=None, options=None, kind="ThreadDataLoader", loading=dict, validating=False, **given):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(
-        accelerator="cpu", max_epochs=3, enable_checkpointing="callbacks" in settings, **quiet | settings
-    )
-    module = cls(ours, seed, options or {})
-    module.loader = parts.loader(ours, seed, kind)
-    trainer.fit(module, module.loader, ckpt_path=resume)
+    settings = {"max_epochs": 3, "enable_checkpointing": "callbacks" in given} | quiet | given
+    module = (Validating if validating else Segmenter)(ours, seed, options or {})
+    loader = parts.loader(ours, seed, kind, **loading())
+    lightning.Trainer(accelerator="cpu", **settings).fit(module, loader, ckpt_path=resume)
     return module
 
 
@@ -91,15 +89,38 @@ def saving(folder, every=None):
     return [ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=every)]
 
 
+def assert_resumes_exactly(folder, every, steps, **settings):
+    whole = fit(callbacks=saving(folder, every), **settings)
+    for step in steps:
+        resumed = fit(seed=1, resume=folder / f"step={step}.ckpt", **settings)
+        assert resumed.losses == whole.losses[step:]
+        torch.testing.assert_close(resumed.network.state_dict(), whole.network.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("kind", ["DataLoader", "ThreadDataLoader"])
-@pytest.mark.parametrize(
-    ("cls", "every", "step"), [(Segmenter, 3, 6), (Resuming, 3, 3), (Resuming, 4, 4), (Resuming, None, 8)]
-)
-def test_a_resumed_run_ends_as_one_that_was_never_stopped(tmp_path, kind, cls, every, step):
-    whole = fit(kind=kind, callbacks=saving(tmp_path, every))
-    resumed = fit(kind=kind, cls=cls, seed=1, resume=tmp_path / f"step={step}.ckpt")
-    assert resumed.losses == whole.losses[step:]
-    torch.testing.assert_close(resumed.network.state_dict(), whole.network.state_dict(), rtol=0, atol=0)
+def test_it_resumes_exactly_from_any_step_an_epochs_last_included(tmp_path, kind):
+    assert_resumes_exactly(tmp_path, 1, (3, 4, 6, 8), kind=kind)
+
+
+LOADING = {
+    "own generator": lambda: {"generator": torch.Generator().manual_seed(5)},
+    "set_epoch": lambda: {"sampler": torch.utils.data.DistributedSampler(range(8), 1, 0)},
+    "persistent workers": lambda: {"num_workers": 1, "persistent_workers": True},
+}
+
+
+@pytest.mark.parametrize("name", LOADING)
+def test_the_epoch_after_a_last_step_has_its_own_order(tmp_path, name):
+    assert_resumes_exactly(tmp_path, 4, (4,), kind="DataLoader", loading=LOADING[name])
+
+
+def test_it_resumes_exactly_from_the_validation_after_a_last_batch(tmp_path):
+    assert_resumes_exactly(tmp_path, None, (4,), validating=True, val_check_interval=2)
+
+
+def test_epochs_that_lightning_cuts_short_lose_no_step(tmp_path):
+    fit(callbacks=saving(tmp_path, 3), limit_train_batches=3)
+    assert len(fit(resume=tmp_path / "step=3.ckpt", limit_train_batches=3).losses) == 6
 
 
 @pytest.mark.parametrize("saved_by_ours", [True, False])
@@ -108,9 +129,3 @@ def test_between_epochs_it_resumes_as_stock_parts_do_from_eithers_checkpoint(tmp
     ours, stock = (fit(which, seed=1, resume=tmp_path / "step=4.ckpt") for which in (True, False))
     assert len(ours.losses) == parts.STEPS - 4
     assert_alike(ours, stock)
-
-
-@pytest.mark.xfail(strict=True, reason="Lightning begins a new epoch, but the loader ends the old one, with no batch")
-def test_without_the_hook_a_checkpoint_from_an_epochs_last_step_loses_no_epoch(tmp_path):
-    fit(callbacks=saving(tmp_path, 4))
-    assert len(fit(resume=tmp_path / "step=4.ckpt").losses) == parts.STEPS - 4

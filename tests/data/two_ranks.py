@@ -1,9 +1,11 @@
 """Checks that each of two gloo processes runs. test_ranks.py starts them, once, and reads the outcomes."""
 
+import itertools
 import json
 import random
 import sys
 import traceback
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from fastcore.data import CacheDataset, DataLoader, DataLoaderX, ThreadDataLoader, ValidationSampler, shard
 from fastcore.metrics import DiceMetric
+from fastcore.training._ranks import gathered
 from tests.data.test_resume import THREADS, augmented, check, seed, stored
 
 LOADERS = (DataLoader, ThreadDataLoader, DataLoaderX)
@@ -144,6 +147,33 @@ def check_a_state_saved_before_the_first_batch():
     expected = torch.cat([*batches, *loader])
     resumed.load_state_dict(state)
     assert torch.equal(torch.cat([*resumed, *resumed]), expected)
+
+
+def check_rank_0s_state_serves_every_rank():
+    def build(kind, options, sharded):
+        seed(0)
+        shift = transforms.Compose([transforms.RandShiftIntensity(0.4, prob=1)]).set_random_state(0)
+        cases = [torch.full((1, 1), float(case)) for case in range(12)]
+        dataset = CacheDataset(shard(cases) if sharded else cases, shift, progress=False)
+        return kind(dataset, **options, **({"shuffle": True} if sharded else {"sampler": DistributedSampler(cases)}))
+
+    ways = [*WAYS[:2], (ThreadDataLoader, THREADS | {"persistent_workers": True})]
+    for (kind, options), sharded, stop in itertools.product(ways, (False, True), (2, 7)):
+        loader = build(kind, options, sharded)
+        list(loader)
+        batches = iter(loader)
+        done = len(list(itertools.islice(batches, stop)))  # 7 ends the epoch
+        first, _ = gathered(loader.state_dict())
+        expected = torch.tensor([batch.item() for batch in (*batches, *loader)])
+        resumed = build(kind, options, sharded)
+        with pytest.warns(UserWarning, match="saved on rank 0, so rank 1") if dist.get_rank() else nullcontext():
+            resumed.load_state_dict(first)
+        actual = torch.tensor([batch.item() for _ in range(1 + (done == stop)) for batch in resumed])
+        assert len(actual) == 12 - done
+        assert dist.get_rank() or torch.equal(actual, expected)
+        assert sharded or torch.equal(actual.round(), expected.round())
+        assert sorted(torch.cat(of_both(actual[-6:])).round().tolist()) == list(range(12))
+        assert not torch.isclose(*of_both(actual - actual.round()), atol=1e-5).any()
 
 
 def check_dice_counts_each_case_once():
