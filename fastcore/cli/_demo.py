@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 from nilearn import datasets
 
-from fastcore.cli._task import Case, Task, standardise
+from fastcore.cli._task import Case, Labels, Task, checksum, outline, standardise
+from fastcore.data import shard
 
 CREDIT = (
     "ICBM152 2009a template and tissue maps, from the Montreal Neurological Institute (Fonov et al. 2009 and 2011, "
@@ -25,16 +26,21 @@ def read_demo() -> Task:
     label = np.select([grey > 0.5, white > 0.5], [1, 2]).astype(np.uint8)
     brain = tuple(slice(axis.min(), axis.max() + 1) for axis in label.nonzero())
     image, label = standardise(t1[brain][None]), label[brain][None]
+    whole = checksum(t1, label)
 
     def coronal(name: str, start: int, stop: int | None) -> Case:
-        return Case(name, image[:, :, start:stop].copy(), label[:, :, start:stop].copy())
+        return Case(name, image[:, :, start:stop].copy(), label[:, :, start:stop].copy(), whole)
 
     first = (label.shape[2] - SLAB) // 2
+    training = [coronal("posterior", 0, first - MARGIN), coronal("anterior", first + SLAB + MARGIN, None)]
+    held_out = [coronal("coronal slab", first, first + SLAB)]
     return Task(
         name="MNI152",
         credit=CREDIT,
-        classes={1: "grey matter", 2: "white matter"},
-        training=[coronal("posterior", 0, first - MARGIN), coronal("anterior", first + SLAB + MARGIN, None)],
-        held_out=[coronal("coronal slab", first, first + SLAB)],
+        labels=Labels({(1,): "grey matter", (2,): "white matter"}),
+        training=shard(training),
+        held_out=shard(held_out, pad=False),
+        all_training=[outline(case) for case in training],
+        all_held_out=[outline(case) for case in held_out],
         epochs=30,
     )

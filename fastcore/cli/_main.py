@@ -9,8 +9,12 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from fastcore.cli._errors import UserError
+from fastcore.cli._errors import Ending, UserError, one_line
+
+if TYPE_CHECKING:
+    from fastcore.cli._job import Job
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,26 +28,42 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> int:
     # Imported late, so that --help does not wait for torch.
-    from fastcore import backend
+    from fastcore.cli._job import EXPECTED, Job
 
+    job, status = Job(), 0
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            if args.command == "info":
-                from fastcore.cli._info import info
-
-                info()
-            else:
-                _require("train", "nibabel", "tqdm", "matplotlib")
-                if args.data is None:
-                    _require("demo", "nilearn")
-                from fastcore.cli._train import train
-
-                train(args)
-    except (UserError, backend.BackendError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+            _command(args, job)
+    except Ending as ending:
+        if job.local_rank == 0:
+            print(ending, file=sys.stderr, flush=True)
+        status = ending.status
+    except Exception as error:
+        if job.size == 1 and not isinstance(error, EXPECTED):
+            raise
+        # The others may be waiting for this rank. Its exit breaks their connections, and has torchrun end them.
+        where = f" on rank {job.rank}: {type(error).__name__}" if job.size > 1 else ""
+        print(f"error{where}: {one_line(error)}", file=sys.stderr, flush=True)
         return 1
-    return 0
+    job.leave()
+    return status
+
+
+def _command(args: argparse.Namespace, job: Job) -> None:
+    if args.command == "info":
+        from fastcore.cli._info import info
+
+        info()
+        return
+    job.join(args.device)
+    with job.together():
+        _require("train", "nibabel", "tqdm", "matplotlib")
+        if args.data is None:
+            _require("demo", "nilearn")
+    from fastcore.cli._train import train
+
+    train(args, job)
 
 
 def _show_warning(message: object, *_: object, **__: object) -> None:
@@ -82,13 +102,17 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = train.add_argument
-    add("data", nargs="?", type=Path, metavar="DATA", help="a Decathlon-layout folder (default: the MNI152 demo)")
+    add("data", nargs="?", type=Path, metavar="DATA", help="a Decathlon or nnU-Net v2 folder (default: a demo)")
     add("--out", type=Path, required=True, metavar="DIR", help="where to write the results")
-    add("--overwrite", action="store_true", help="replace the results of an earlier run in DIR")
+    earlier = train.add_mutually_exclusive_group().add_argument
+    earlier("--overwrite", action="store_true", help="replace the results of an earlier run in DIR")
+    earlier("--resume", action="store_true", help="carry on from the checkpoint in DIR, with the same data and flags")
     add("--epochs", type=count, help="passes over the data (default: 20, or 30 for the demo)")
-    add("--batch-size", type=count, default=4, help="patches per step (default: %(default)s)")
+    add("--batch-size", type=count, default=4, help="patches per step and process (default: %(default)s)")
     add("--lr", type=rate, default=0.01, help="the initial learning rate (default: %(default)s)")
     add("--patch-size", type=count, nargs="+", metavar="N", help="one size, or one per axis (default: from the data)")
     add("--seed", type=seed, default=0, help="for the weights, the order and the augmentation (default: %(default)s)")
     add("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
+    add("--amp", action="store_true", help="run the model in float16 on a GPU, or bfloat16 on a CPU")
+    add("--stock", action="store_true", help="run the same job on MONAI's and torch's own parts, for comparison")
     return parser

@@ -5,37 +5,63 @@ from __future__ import annotations
 import io
 import json
 import os
+import sys
 import tempfile
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from matplotlib.figure import Figure
 
 from fastcore.cli._errors import UserError
+from fastcore.training import write_checkpoint
 
 FORMAT_VERSION = 1
 CHECKPOINT, METRICS, FIGURE = "checkpoint.pt", "metrics.json", "training.png"
 
 
 class Outputs:
-    """A run's folder. Creating it checks that the run can write there and would destroy nothing unasked."""
+    """A run's folder."""
 
-    def __init__(self, folder: Path, overwrite: bool) -> None:
-        self.folder = folder
-        found = [name for name in (CHECKPOINT, METRICS, FIGURE) if (folder / name).exists()]
-        if found and not overwrite:
-            raise UserError(f"{folder} already holds {', '.join(found)}; choose another --out, or pass --overwrite")
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.checkpoint_path = folder, folder / CHECKPOINT
+        self._held = ExitStack()
+
+    def claim(self, replace: bool) -> None:
+        """Checks that the run can write there and would destroy nothing unasked."""
+        folder = self.folder
         try:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             raise UserError(f"cannot write to the folder {folder}: {error.strerror}") from None
+        self._lock()
+        found = [name for name in (CHECKPOINT, METRICS, FIGURE) if (folder / name).exists()]
+        if found and not replace:
+            ways = "--resume to carry on, or --overwrite" if CHECKPOINT in found else "--overwrite"
+            raise UserError(f"{folder} already holds {', '.join(found)}; choose another --out, or pass {ways}")
 
-    def checkpoint(self, states: dict[str, Any], epoch: int, config: dict[str, Any]) -> None:
-        contents = io.BytesIO()
-        torch.save({"format_version": FORMAT_VERSION, **states, "epoch": epoch, "config": config}, contents)
-        self._write(CHECKPOINT, contents.getvalue())
+    def _lock(self) -> None:
+        """A run that has yet to write its first checkpoint leaves no other sign that the folder is taken."""
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):  # some network file systems have no locks
+                descriptor = os.open(self.folder, os.O_RDONLY)
+                self._held.callback(os.close, descriptor)
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise UserError(f"another run is writing to {self.folder}; choose another --out") from None
+
+    def close(self) -> None:
+        self._held.close()
+
+    def checkpoint(self, contents: dict[str, Any]) -> None:
+        try:
+            write_checkpoint({"format_version": FORMAT_VERSION, **contents}, self.checkpoint_path)
+        except OSError as error:
+            raise UserError(f"cannot write {self.checkpoint_path}: {error.strerror}") from None
         for name in (METRICS, FIGURE):  # an overwritten run's, which no longer describe the checkpoint
             (self.folder / name).unlink(missing_ok=True)
 

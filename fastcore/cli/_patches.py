@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,16 +13,26 @@ from monai import transforms
 from torch.utils.data import SubsetRandomSampler
 
 from fastcore.cli._errors import UserError
+from fastcore.cli._job import Job
 from fastcore.cli._task import Task
-from fastcore.data import CacheDataset, ThreadDataLoader
+from fastcore.data import shard
 
 STRIDE = 4  # the UNet halves each axis twice
 KEYS = ("image", "label")
 
 
+@dataclass(frozen=True)
+class Patches:
+    """What a cache and a loader are built from, whether they are fastcore's or MONAI's."""
+
+    cases: list[dict[str, torch.Tensor]]
+    transform: transforms.Compose
+    batching: dict[str, Any]  # the loader's arguments
+
+
 def patch_size(task: Task, given: Sequence[int] | None) -> tuple[int, ...]:
     """The size that the user gave, or else the median case's, rounded down and capped."""
-    median = np.median([case.label.shape[1:] for case in task.training], axis=0)
+    median = np.median([case.shape[1:] for case in task.all_training], axis=0)
     if not given:
         cap = 48 if len(median) == 3 else 192  # a step on two CPU cores stays under half a second
         return tuple(max(2 * STRIDE, min(cap, int(size) // 8 * 8)) for size in median)
@@ -32,23 +44,36 @@ def patch_size(task: Task, given: Sequence[int] | None) -> tuple[int, ...]:
     return tuple(given) * (len(median) // len(given))
 
 
-def patch_loader(task: Task, patch: tuple[int, ...], batch_size: int, seed: int) -> ThreadDataLoader:
+def plan_patches(task: Task, patch: tuple[int, ...], batch_size: int, seed: int, job: Job) -> Patches:
     """An epoch has as many patches from each case as would tile it, so it sees about every voxel once."""
+    classes = len(task.labels.values) + 1
+    # An ignored voxel is a patch's centre only in a case that has no other.
+    ratios = None if task.labels.ignored is None else [1.0] * (classes - 1) + [1e-9]
     pipeline = transforms.Compose(
         [
             transforms.SpatialPadd(KEYS, patch),
             # Centring crops on each class in turn keeps a small structure in a large scan from being missed.
-            transforms.ClassesToIndicesd("label", num_classes=len(task.classes) + 1, max_samples_per_class=2000),
-            transforms.RandCropByLabelClassesd(KEYS, "label", patch, indices_key="label_cls_indices", warn=False),
+            transforms.ClassesToIndicesd("label", num_classes=classes, max_samples_per_class=2000),
+            transforms.RandCropByLabelClassesd(
+                KEYS, "label", patch, ratios, indices_key="label_cls_indices", warn=False
+            ),
             transforms.RandScaleIntensityd("image", factors=0.1, prob=0.5),
             transforms.RandShiftIntensityd("image", offsets=0.1, prob=0.5),
         ]
     )
     cases = [{"image": torch.from_numpy(case.image), "label": torch.from_numpy(case.label)} for case in task.training]
-    dataset = CacheDataset(cases, pipeline, progress=False)
-    counts = [max(1, case.label.size // math.prod(patch)) for case in task.training]
-    generator = torch.Generator().manual_seed(seed)
-    sampler = SubsetRandomSampler(np.repeat(range(len(cases)), counts).tolist(), generator)
+    counts = [max(1, math.prod(case.shape[1:]) // math.prod(patch)) for case in task.all_training]
+    # The generator seeds the transforms too, so each rank has its own order and augmentation.
+    generator = torch.Generator().manual_seed(seed + job.rank * 0x9E3779B9)
+    sampler = SubsetRandomSampler(epoch_cases(counts, job.rank, job.size), generator)
     # A last batch of one or two patches would upset batch norm.
     drop_last = len(sampler) >= batch_size
-    return ThreadDataLoader(dataset, batch_size=batch_size, sampler=sampler, generator=generator, drop_last=drop_last)
+    batching = {"batch_size": batch_size, "sampler": sampler, "generator": generator, "drop_last": drop_last}
+    return Patches(cases, pipeline, batching)
+
+
+def epoch_cases(counts: Sequence[int], rank: int, ranks: int) -> list[int]:
+    """Each patch's case, by its place in the rank's share. A share of small cases is stretched to match the largest."""
+    shares = [shard(counts, rank=other, world_size=ranks) for other in range(ranks)]
+    own, longest = np.repeat(range(len(shares[rank])), shares[rank]), max(map(sum, shares))
+    return own[np.arange(longest) * len(own) // longest].tolist()

@@ -12,15 +12,15 @@ from matplotlib.patches import Patch
 from fastcore.cli._task import Task
 
 
-def plot(task: Task, losses: list[float], prediction: np.ndarray, title: str) -> Figure:
-    """`prediction` is the label map of the first held-out case."""
+def plot(task: Task, losses: list[float], prediction: np.ndarray, label: np.ndarray, title: str) -> Figure:
+    """`prediction` and `label` are the first held-out case's, as maps of channel numbers from 1."""
     case = task.held_out[0]
-    image, label = case.image[0], case.label[0]
+    image = case.image[0]
     if label.ndim == 3:  # across the thinnest axis, the slice with the most foreground
         axis = int(np.argmin(label.shape))
         best = int(np.moveaxis(label > 0, axis, 0).sum((1, 2)).argmax())
         image, label, prediction = (volume.take(best, axis) for volume in (image, label, prediction))
-    colours = matplotlib.colormaps["tab10"]((np.arange(len(task.classes) + 1)) % 10, alpha=0.55)
+    colours = matplotlib.colormaps["tab10"]((np.arange(len(task.labels.regions) + 1)) % 10, alpha=0.55)
     colours[0] = 0
 
     # Names come from the user's files, and a "$" in one is not the start of a formula.
@@ -33,7 +33,7 @@ def plot(task: Task, losses: list[float], prediction: np.ndarray, title: str) ->
             panel.imshow(image.T, cmap="gray", origin="lower")
             panel.imshow(colours[classes.T], origin="lower", interpolation="nearest")
             panel.set(title=f"{case.name}: {name}", xticks=[], yticks=[])
-        names = list(task.classes.values())[:10]  # the colours repeat after that
+        names = list(task.labels.regions.values())[:10]  # the colours repeat after that
         handles = [Patch(color=colours[number]) for number in range(1, len(names) + 1)]
         panels[1].legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
         figure.suptitle(title)

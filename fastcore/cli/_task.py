@@ -2,26 +2,81 @@
 
 from __future__ import annotations
 
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What the values in the label files mean. A case's label holds 0 for background and i for `values[i - 1]`."""
+
+    regions: dict[tuple[int, ...], str]  # one per output channel: the values that it covers, and its name
+    ignored: int | None = None  # marks voxels that nobody labelled
+
+    @property
+    def values(self) -> list[int]:
+        foreground = sorted({value for region in self.regions for value in region} - {0})
+        return foreground + ([] if self.ignored is None else [self.ignored])
+
+    @property
+    def exclusive(self) -> bool:
+        """Whether channel i is simply the label i + 1."""
+        return list(self.regions) == [(value,) for value in self.values if value != self.ignored]
+
+    def masks(self, device: torch.device) -> Callable[[Tensor], tuple[Tensor, Tensor | None]]:
+        """Turns labels of shape (batch, 1, *space) into a mask per channel, and one of the ignored voxels."""
+        table = torch.tensor([[value in region for value in (0, *self.values)] for region in self.regions]).to(device)
+        numbers, exclusive = torch.arange(1, len(table) + 1, device=device), self.exclusive
+
+        def split(label: Tensor) -> tuple[Tensor, Tensor | None]:
+            ignored = None if self.ignored is None else label == table.shape[1] - 1
+            if exclusive:
+                return label == numbers.view(-1, *[1] * (label.dim() - 2)), ignored
+            return table[:, label[:, 0].long()].transpose(0, 1).contiguous(), ignored
+
+        return split
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
     image: np.ndarray  # (channels, *space), float32, standardised
-    label: np.ndarray  # (1, *space), integers: 0 is background and i is Task.classes[i - 1]
+    label: np.ndarray  # (1, *space), integers
+    checksum: int  # of the voxels as they were read, to tell whether a resumed run has the same data
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What every rank knows of every case, whichever rank holds it."""
+
+    name: str
+    shape: tuple[int, ...]  # the image's
+    checksum: int
 
 
 @dataclass(frozen=True)
 class Task:
     name: str
     credit: str
-    classes: dict[int, str]  # the foreground: each label's value in the files, and its name
-    training: list[Case]
-    held_out: list[Case]
+    labels: Labels
+    training: list[Case]  # this rank's share, padded
+    held_out: list[Case]  # this rank's share, which may be empty
+    all_training: list[Outline]
+    all_held_out: list[Outline]
     epochs: int  # unless the user says otherwise
+
+
+def outline(case: Case) -> Outline:
+    return Outline(case.name, case.image.shape, case.checksum)
+
+
+def checksum(image: np.ndarray, label: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(label).data, zlib.crc32(np.ascontiguousarray(image).data))
 
 
 def standardise(image: np.ndarray) -> np.ndarray:

@@ -1,46 +1,26 @@
-import json
 import sys
+from contextlib import closing
 
+import monai.metrics
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from matplotlib.image import imread
-from monai.data import set_track_meta
 from monai.networks.nets import UNet
-from monai.utils import set_determinism
 
 from fastcore.cli import main
-from fastcore.cli._decathlon import read_decathlon
 from fastcore.cli._demo import read_demo
-from fastcore.cli._task import Case, Task
-from fastcore.cli._train import _dice
-from tests.support import decathlon, run, save
-
-
-@pytest.fixture(autouse=True)
-def restore_monais_switches():
-    yield
-    set_track_meta(True)
-    set_determinism(None)
-
-
-@pytest.fixture
-def data(tmp_path):
-    return decathlon(tmp_path / "données $x^$ 1")
-
-
-def train(data, out, *flags, epochs=1):
-    return main(["train", str(data), "--out", str(out), "--device", "cpu", "--epochs", str(epochs), *flags])
-
-
-def metrics_of(out):
-    return json.loads((out / "metrics.json").read_text())
-
-
-def edit(data, change):
-    listing = json.loads((data / "dataset.json").read_text())
-    change(listing)
-    (data / "dataset.json").write_text(json.dumps(listing))
+from fastcore.cli._job import Job
+from fastcore.cli._loop import Trainer
+from fastcore.cli._outputs import Outputs
+from fastcore.cli._patches import epoch_cases
+from fastcore.cli._task import Case, Labels, Task
+from fastcore.cli._validation import validate
+from fastcore.metrics import DiceMetric
+from tests.cli.runs import checkpoint_of, edit, metrics_of, train
+from tests.support import decathlon, run
 
 
 def test_it_learns_and_writes_its_results(data, tmp_path, calls, capsys):
@@ -52,7 +32,7 @@ def test_it_learns_and_writes_its_results(data, tmp_path, calls, capsys):
         ("cpp", "forward"),
         ("cpp", "backward"),
         ("cpp", "step"),
-    ] * 100
+    ] * 100 + [("cpp", "count")] * 2
     assert "epoch 100/100" in capsys.readouterr().out
     assert {path.name for path in out.iterdir()} == {"checkpoint.pt", "metrics.json", "training.png"}
 
@@ -61,6 +41,10 @@ def test_it_learns_and_writes_its_results(data, tmp_path, calls, capsys):
     assert metrics["backend"] == "cpp"
     assert metrics["data"]["held_out"] == ["case_0.nii.gz", "case_5.nii.gz"]
     assert all(metrics["seconds"][phase] > 0 for phase in ("data", "model", "loss", "optimizer"))
+    seconds, step = metrics["seconds"], metrics["step_ms"]
+    assert metrics["steps"] == 100
+    assert step["outside_model"] == pytest.approx(10 * (seconds["data"] + seconds["loss"] + seconds["optimizer"]))
+    assert step["whole"] == pytest.approx(step["outside_model"] + 10 * seconds["model"])
     assert imread(out / "training.png").std() > 0.1
 
     checkpoint = torch.load(out / "checkpoint.pt", weights_only=True)
@@ -93,49 +77,11 @@ def test_kinds_of_data(tmp_path, options, flags, dims, channels):
     assert (network["spatial_dims"], network["in_channels"], network["out_channels"]) == (dims, channels, 2)
 
 
-def test_more_labels_than_fit_a_byte(data, tmp_path):
+def test_more_labels_than_fit_a_byte(tmp_path):
+    data = decathlon(tmp_path / "data", shape=(16, 18), cases=2)
     edit(data, lambda listing: listing["labels"].update({str(value): "part" for value in range(3, 300)}))
-    assert train(data, tmp_path / "out", "--patch-size", "8") == 0
+    assert train(data, tmp_path / "out") == 0
     assert len(metrics_of(tmp_path / "out")["dice"]) == 299
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_as_windows_and_macos_save_them(data, encoding):
-    expected = read_decathlon(data)
-    index = data / "dataset.json"
-    index.write_bytes(index.read_text().replace("/", "\\\\").replace("\n", "\r\n").encode(encoding))
-    (data / "imagesTr" / "._case_0.nii.gz").write_bytes(b"junk")
-    save(data / "labelsTr" / "case_0.nii.gz", expected.held_out[0].label[0].astype(np.float32) * 1.00001)
-    actual = read_decathlon(data)
-    for ours, theirs in zip(actual.training + actual.held_out, expected.training + expected.held_out, strict=True):
-        assert np.array_equal(ours.image, theirs.image)
-        assert np.array_equal(ours.label, theirs.label)
-
-
-IMAGE, LABEL, SHAPE = "imagesTr/case_3.nii.gz", "labelsTr/case_3.nii.gz", (16, 18, 17)
-DAMAGE = {
-    "has no dataset.json": lambda d: (d / "dataset.json").unlink(),
-    "is not valid JSON": lambda d: (d / "dataset.json").write_text("{"),
-    "needs 'labels'": lambda d: edit(d, lambda listing: listing.update(labels={"background": 0})),
-    "two cases or more": lambda d: edit(d, lambda listing: listing.update(training=[])),
-    "training entry 2 needs": lambda d: edit(d, lambda listing: listing["training"][1].pop("label")),
-    "case_0.nii.gz twice": lambda d: edit(d, lambda listing: listing["training"].append(listing["training"][0])),
-    "case_3.nii.gz is listed in dataset.json but does not exist": lambda d: (d / LABEL).unlink(),
-    "case_3.nii.gz is not a readable NIfTI": lambda d: (d / IMAGE).write_bytes((d / IMAGE).read_bytes()[:900]),
-    "case_3.nii.gz contains NaN": lambda d: save(d / IMAGE, np.full(SHAPE, np.nan, np.float32)),
-    "case_3.nii.gz has shape (16, 18, 9)": lambda d: save(d / LABEL, np.zeros((16, 18, 9), np.uint8)),
-    "case_3.nii.gz contains the value 3": lambda d: save(d / LABEL, np.full(SHAPE, 3, np.uint8)),
-    "case_3.nii.gz is 3D with 2 channel": lambda d: save(d / IMAGE, np.zeros((*SHAPE, 2), np.float32)),
-}
-
-
-@pytest.mark.parametrize("message", DAMAGE)
-def test_bad_data_stops_the_run_with_one_line(data, tmp_path, capsys, message):
-    DAMAGE[message](data)
-    assert train(data, tmp_path / "out") == 1
-    (line,) = capsys.readouterr().err.splitlines()
-    assert message in line
-    assert not list((tmp_path / "out").iterdir())
 
 
 @pytest.mark.parametrize(
@@ -143,6 +89,7 @@ def test_bad_data_stops_the_run_with_one_line(data, tmp_path, capsys, message):
     [
         (["--patch-size", "10"], "multiple of 4"),
         (["--patch-size", "8", "8"], "1 or 3 sizes"),
+        (["--patch-size", "8", "--amp"], "pass --patch-size 12 8 8, or drop --amp"),
         (["--lr", "1e39"], "try a lower --lr"),
         (["--device", "cuda:99"], "this machine has only cpu"),
         (["--lr", "1e30", "--epochs", "9"], "try a lower --lr"),
@@ -185,10 +132,60 @@ def test_a_missing_extra_is_named(tmp_path, capsys, monkeypatch):
     assert '".[demo]"' in capsys.readouterr().err
 
 
-def test_dice_counts_only_the_cases_that_hold_a_class():
-    labels, predictions = np.array([[[1, 1, 0, 0]], [[1, 2, 2, 2]]]), np.array([[1, 0, 2, 0], [1, 2, 0, 0]])
-    task = Task("", "", {1: "a", 5: "b", 9: "c"}, [], [Case("", label, label) for label in labels], 1)
-    assert _dice(task, list(predictions)) == {1: pytest.approx((2 / 3 + 1) / 2), 5: 0.5, 9: None}
+def test_two_runs_do_not_share_a_folder(data, tmp_path, capsys):
+    with closing(Outputs(tmp_path / "out")) as running:
+        running.claim(replace=False)
+        assert train(data, tmp_path / "out", "--overwrite") == 1
+    assert "another run is writing" in capsys.readouterr().err
+
+
+def test_stock_is_the_same_job_without_fastcores_parts(data, tmp_path, monkeypatch, calls):
+    batches, step = [], Trainer._step
+    monkeypatch.setattr(Trainer, "_step", lambda self, batch: batches.append(batch) or step(self, batch))
+    assert train(data, tmp_path / "stock", "--stock", "--batch-size", "2", epochs=3) == 0
+    assert (len(batches), calls) == (6, [])
+    assert train(data, tmp_path / "ours", "--batch-size", "2", epochs=3) == 0
+    torch.testing.assert_close(batches[6:], batches[:6], rtol=0, atol=1e-6)  # a fused scale and shift round once
+    ours, stock = metrics_of(tmp_path / "ours"), metrics_of(tmp_path / "stock")
+    assert ours["epoch_losses"] == pytest.approx(stock["epoch_losses"], rel=1e-3)
+    assert (stock["backend"], stock.keys(), stock["seconds"].keys()) == ("stock", ours.keys(), ours["seconds"].keys())
+    assert all(stock["seconds"].values())
+
+
+@pytest.mark.parametrize("mode", [[], ["--stock"]])
+def test_amp_rounds_but_trains_alike(data, tmp_path, mode):
+    for name, flags in (("full", []), ("amp", ["--amp"])):
+        assert train(data, tmp_path / name, "--patch-size", "12", "8", "8", *mode, *flags, epochs=2) == 0
+    full, amp = (metrics_of(tmp_path / name)["epoch_losses"] for name in ("full", "amp"))
+    assert full != amp == pytest.approx(full, rel=0.05)
+    assert torch.bfloat16 not in {tensor.dtype for tensor in checkpoint_of(tmp_path / "amp")["model"].values()}
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=12), st.integers(1, 6))
+def test_ranks_take_equal_steps_whatever_the_sizes_of_their_cases(counts, ranks):
+    epochs = [epoch_cases(counts, rank, ranks) for rank in range(ranks)]
+    assert len({len(epoch) for epoch in epochs}) == 1
+    for case, count in enumerate(counts):
+        assert epochs[case % ranks].count(case // ranks) >= count
+    assert ranks > 1 or len(epochs[0]) == sum(counts)
+
+
+@pytest.mark.parametrize("metric", [DiceMetric, monai.metrics.DiceMetric])
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        (Labels({(1,): "a", (5,): "b", (9,): "c"}), [(2 / 3 + 1) / 2, 0.5, None]),
+        (Labels({(1,): "a"}, ignored=5), [(2 / 3 + 1) / 2]),
+        (Labels({(1, 5): "both", (5,): "b"}), [(2 / 3 + 0.4) / 2, 0.5]),
+    ],
+)
+def test_dice_counts_only_the_cases_that_hold_a_class(metric, labels, expected):
+    truths, predictions = np.array([[1, 1, 0, 0], [1, 2, 2, 2]]), np.array([[1, 0, 2, 0], [1, 2, 0, 0]])
+    channels = np.arange(1, len(labels.regions) + 1)[:, None, None]
+    logits = [np.where(found == channels, 1, -1).astype(np.float32) for found in predictions]
+    cases = [Case("", image, truth[None, None], 0) for image, truth in zip(logits, truths, strict=True)]
+    task = Task("", "", labels, [], cases, [], [], 1)
+    assert validate(Job(), task, torch.nn.PReLU(), (1, 4), metric())[0] == pytest.approx(expected)
 
 
 def test_the_demo_holds_out_a_coronal_slab():

@@ -1,0 +1,152 @@
+"""The training loop, and the checkpoints from which it carries on."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections import defaultdict
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from fastcore.cli._errors import Ending, UserError
+from fastcore.cli._job import Job
+from fastcore.cli._outputs import Outputs
+from fastcore.cli._parts import Parts
+from fastcore.cli._resume import PROGRESS_VERSION, data_record
+from fastcore.cli._task import Task
+from fastcore.training import create_checkpoint, load_checkpoint
+
+CHECKPOINT_SECONDS = 60.0  # the most work that a kill can cost, however long an epoch is
+UNLIKELY = -100.0  # a logit that adds nothing to either term of the loss where the mask is 0
+
+
+class Stopwatch:
+    """Charges the time since the last lap to a phase."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._device, self._last = device, time.perf_counter()
+
+    def lap(self, phase: str) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        now = time.perf_counter()
+        self.seconds[phase] += now - self._last
+        self._last = now
+
+
+class Trainer:
+    def __init__(
+        self, job: Job, task: Task, config: dict[str, Any], model: nn.Module, parts: Parts, watch: Stopwatch
+    ) -> None:
+        self.job, self.config, self.model, self.parts, self.watch = job, config, model, parts, watch
+        self.losses: list[float] = []  # each step's, averaged over the ranks
+        self.device = next(model.parameters()).device
+        gpu = self.device.type == "cuda"
+        # bfloat16 has float32's range, so only float16 needs its loss scaled.
+        self._scaler = torch.amp.GradScaler(self.device.type, enabled=config["amp"] and gpu)
+        self._precision = torch.float16 if gpu else torch.bfloat16
+        self._masks, self._data = task.labels.masks(self.device), data_record(task)
+        self._network = self._replicated() if job.size > 1 else model
+
+    def _replicated(self) -> nn.Module:
+        replica = nn.parallel.DistributedDataParallel(self.model, [self.device] if self.device.type == "cuda" else None)
+        # DDP regroups the gradients after its first step, which changes their rounding on three ranks or more. A
+        # step that leaves no trace gets that over with, or a resumed run would differ from one that never stopped.
+        shape = (1, self.config["network"]["in_channels"], *self.config["patch_size"])
+        replica.eval()(torch.zeros(shape, device=self.device)).sum().backward()
+        replica.zero_grad()
+        return replica.train()
+
+    def restore(self, checkpoint: dict[str, Any], outputs: Outputs) -> None:
+        parts = self.parts
+        try:
+            load_checkpoint(checkpoint, self.model, parts.optimizer, parts.scheduler, self._scaler, loader=parts.loader)
+        except ValueError as error:
+            raise UserError(f"cannot resume from {outputs.checkpoint_path}: {error}") from None
+        self.losses = checkpoint["progress"]["losses"].tolist()
+        self.watch.seconds.update(checkpoint["progress"]["seconds"])
+
+    def run(self, outputs: Outputs) -> None:
+        job, epochs, per_epoch = self.job, self.config["epochs"], len(self.parts.loader)
+        steps, hidden = epochs * per_epoch, None if job.leads else True
+        bar = tqdm(total=steps, initial=len(self.losses), desc="training", unit="step", disable=hidden)
+        with bar, job.deferring_signals():
+            while len(self.losses) < steps:
+                epoch = len(self.losses) // per_epoch + 1
+                self._epoch(epoch, bar, outputs)
+                if bar.disable:
+                    job.say(f"epoch {epoch}/{epochs}: loss {np.mean(self.losses[-per_epoch:]):.4f}")
+                self._save(outputs)
+        # DDP copies rank 0's batch norm statistics only before a step, and it is rank 0's that are saved.
+        for buffer in self.model.buffers() if job.size > 1 else ():
+            torch.distributed.broadcast(buffer, 0)
+
+    def _epoch(self, epoch: int, bar: tqdm, outputs: Outputs) -> None:
+        job, due = self.job, time.monotonic() + CHECKPOINT_SECONDS
+        with closing(iter(self.parts.loader)) as batches:
+            for batch in batches:
+                loss, saving = job.total([self._step(batch) / job.size, job.signal or time.monotonic() >= due])
+                if not math.isfinite(loss):
+                    raise Ending(f"error: the loss became {loss} at step {len(self.losses) + 1}; try a lower --lr")
+                self.losses.append(loss)
+                bar.set_postfix(epoch=epoch, loss=f"{loss:.3f}", refresh=False)
+                bar.update()
+                if saving and len(self.losses) % len(self.parts.loader):  # the last step is saved with its epoch
+                    self._save(outputs)
+                    due = time.monotonic() + CHECKPOINT_SECONDS
+                self.watch.lap("other")
+
+    def _step(self, batch: dict[str, torch.Tensor]) -> float:
+        parts, scaler, lap = self.parts, self._scaler, self.watch.lap
+        images = batch["image"].to(self.device)
+        masks, ignored = self._masks(batch["label"].to(self.device))
+        lap("data")
+        with torch.autocast(self.device.type, self._precision, enabled=self.config["amp"]):
+            logits = self._network(images)
+        lap("model")
+        # The graph is cut at the logits, so that the loss's backward pass is timed apart from the model's.
+        cut = logits.detach().requires_grad_()
+        loss = parts.loss(cut if ignored is None else cut.masked_fill(ignored, UNLIKELY), masks)
+        scaler.scale(loss).backward()
+        lap("loss")
+        logits.backward(cut.grad)
+        lap("model")
+        scale = scaler.get_scale()
+        scaler.step(parts.optimizer)
+        scaler.update()
+        if scaler.get_scale() >= scale:  # else it skipped the step, which a fused schedule does not count either
+            parts.scheduler.step()
+        parts.optimizer.zero_grad()
+        lap("optimizer")
+        return loss.item()
+
+    def _save(self, outputs: Outputs) -> None:
+        """Writes a checkpoint, and ends the run if any rank was asked to stop."""
+        job, parts, done = self.job, self.parts, len(self.losses)
+        epoch, scaler = done // len(parts.loader), self._scaler if self._scaler.is_enabled() else None
+        # A step's loss is that of the weights before it, so it does not show that the step ruined them.
+        tensors = itertools.chain(self.model.parameters(), self.model.buffers())
+        if job.total([not all(tensor.isfinite().all() for tensor in tensors)])[0]:
+            raise Ending(f"error: the weights are not finite after step {done}; try a lower --lr")
+        states = create_checkpoint(self.model, parts.optimizer, epoch, parts.scheduler, scaler, loader=parts.loader)
+        progress = {
+            "version": PROGRESS_VERSION,
+            "losses": torch.tensor(self.losses, dtype=torch.float64),
+            "seconds": dict(self.watch.seconds),
+            "data": self._data,
+        }
+        with job.together():
+            if job.leads:
+                outputs.checkpoint(states | {"config": self.config, "progress": progress})
+        self.watch.lap("other")
+        if number := max(job.gather(int(job.signal))):
+            steps = self.config["epochs"] * len(parts.loader)
+            advice = "to carry on, repeat the command with --resume"
+            raise Ending(f"interrupted after step {done} of {steps}; {advice}", 128 + number)
