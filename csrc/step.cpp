@@ -1,4 +1,5 @@
 // A step of Adam or SGD over all tensors of all groups: checks everything, then updates in one parallel loop.
+#include <cstring>
 #include <numeric>
 
 #include "parallel.h"
@@ -62,13 +63,20 @@ StepScalars scalars_of(const Group& g, double rate, double factor, double step, 
   return s;
 }
 
+float incremented(char* counter) {
+  float count;
+  std::memcpy(&count, counter, sizeof count);
+  std::memcpy(counter, &++count, sizeof count);
+  return count;
+}
+
 // Counts the step for each tensor, and works out its constants.
 std::vector<StepScalars> count_step(const Items& all, const std::vector<double>& rates, double factor) {
   std::vector<StepScalars> scalars;
   scalars.reserve(all.items.size());
   std::tuple<size_t, float, bool> last;
   for (const Item& item : all.items) {
-    const float step = item.step ? ++*item.step : 0;
+    const float step = item.step ? incremented(item.step) : 0;
     const std::tuple kind{item.group, step, item.fresh};
     const bool same = !scalars.empty() && kind == last;
     scalars.push_back(same ? scalars.back()

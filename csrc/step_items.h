@@ -28,7 +28,7 @@ struct Group {
 
 struct Item {
   StepRun run;
-  float* step;  // Adam's count
+  char* step;  // Adam's count, a float that need not be aligned
   size_t group;
   bool fresh;  // SGD's momentum starts with this step
 };
@@ -98,7 +98,7 @@ class Items {
       const py::handle counter = entry(own, kStep);
       const auto step = view(counter);
       if (!step || step->dtype != Dtype::f32 || step->numel != 1) return false;
-      item.step = reinterpret_cast<float*>(step->data);
+      item.step = step->data;
       written.append(counter);
     } else {
       item.fresh = groups.back().dampening != 0 && entry(own, kFresh);
