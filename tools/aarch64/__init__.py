@@ -1,0 +1,1 @@
+"""Cross-compiles the extension for aarch64, and runs its vector loops under qemu."""
