@@ -34,8 +34,6 @@ class Hole(NamedTuple):
 class Plan:
     """A window on a source, perhaps resampled, then scaled and shifted, then with holes."""
 
-    __slots__ = ("holes", "intensity", "mode", "offset", "padding", "size", "source", "steps", "strides", "window")
-
     def __init__(self, source: Tensor) -> None:
         lead = 4 - source.dim()
         self.source = source

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -142,14 +141,20 @@ def _name(transform: Any) -> str:
     return getattr(transform, "__name__", type(transform).__name__)
 
 
-def _collated(values: list[Any]) -> Any:
+def _collated(values: Sequence[Any]) -> Any:
     """As default_collate, which would make a tensor of each of a NIfTI header's forty small arrays."""
     first = values[0]
-    if type(first) is np.ndarray and first.dtype.kind in "biuf" and first.dtype.isnative:
-        with contextlib.suppress(ValueError):  # of different shapes
-            if (stacked := np.array(values)).dtype == first.dtype:
-                return torch.from_numpy(stacked)
-    return values if isinstance(first, str) else default_collate(values)
+    kind = type(first)
+    if kind is int or (kind is np.ndarray and first.dtype.kind in "biuf" and first.dtype.isnative):
+        try:
+            stacked = np.array(values)
+        except ValueError:  # of different shapes
+            return default_collate(list(values))
+        if stacked.dtype == (np.int64 if kind is int else first.dtype):
+            return torch.from_numpy(stacked)
+    if kind in (tuple, list) and all(type(value) is kind and len(value) == len(first) for value in values):
+        return [_collated(column) for column in zip(*values, strict=True)]
+    return values if isinstance(first, str) else default_collate(list(values))
 
 
 def _stack(found: list[View | None]) -> Tensor | None:

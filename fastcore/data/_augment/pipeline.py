@@ -12,10 +12,11 @@ from monai import transforms as T
 from monai.data import MetaTensor
 
 from fastcore._backends.select import optional
-from fastcore.data._augment.rules import RULES
+from fastcore.data._augment.rules import RULES, Views
 from fastcore.data._augment.sample import Sample
 
 _INVERTIBLE = {kind for kind in RULES if issubclass(kind, T.InvertibleTransform)}
+_UNUSUAL = "a key is missing or repeated, or is not an ordinary 2-D or 3-D image"
 
 
 class Backends(dict[torch.device, str]):
@@ -100,24 +101,35 @@ class Pipeline:
 
     def _fuse(self, transform: Any, sample: Sample) -> Any:
         """None, with nothing drawn, if this sample does not fit the transform's rule."""
-        rule = RULES[type(transform)]
-        found = {key: sample.view(key) for key in transform.keys if key in sample or not transform.allow_missing_keys}
-        views = {key: view for key, view in found.items() if view}
-        if not views or len(views) < len(found) or len(set(transform.keys)) < len(transform.keys):
-            misfit: str | None = "a key is missing or repeated, or is not an ordinary 2-D or 3-D image"
-        elif len({(view.ndim, view.size) for view in views.values()}) > 1:
-            misfit = "its keys differ in size"
-        else:
-            misfit = rule.misfit(transform, views, sample)
-        if misfit:
+        kind = type(transform)
+        rule, views = RULES[kind], _views(transform, sample)
+        if misfit := views if isinstance(views, str) else rule.misfit(transform, views, sample):
             self.misfits[id(transform)] = misfit
             return None
-        sample.were_numpy = {key for key, view in views.items() if view.kind is np.ndarray}
-        for view in views.values():
-            view.track(transform.converter.track_meta if type(transform) is T.EnsureTyped else None)
-            view.fused |= view.kind is MetaTensor and type(transform) in _INVERTIBLE
+        assert not isinstance(views, str)
+        tracked = transform.converter.track_meta if kind is T.EnsureTyped else None
+        sample.were_numpy = set()
+        for key, view in views.items():
+            if view.kind is np.ndarray:
+                sample.were_numpy.add(key)
+            view.track(tracked)
+            view.fused |= view.kind is MetaTensor and kind in _INVERTIBLE
         pieces = rule.apply(transform, views, sample)
         return sample if pieces is None else pieces
+
+
+def _views(transform: Any, sample: Sample) -> Views | str:
+    """The images under the transform's keys, or why they cannot be fused."""
+    views: Views = {}
+    first, alike = None, True
+    for key in transform.keys:
+        if transform.allow_missing_keys and key not in sample:
+            continue
+        if not (view := sample.view(key)) or key in views:
+            return _UNUSUAL
+        views[key], first = view, first or view
+        alike = alike and view.size == first.size and view.ndim == first.ndim
+    return _UNUSUAL if not views else views if alike else "its keys differ in size"
 
 
 def made(data: Any) -> Any:

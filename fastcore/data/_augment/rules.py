@@ -115,6 +115,8 @@ def flip(t: Any, views: Views, sample: Sample) -> None:
 
 def _axes_misfit(axes: Any, views: Views, count: int | None = None) -> str | None:
     ndim = _first(views).ndim
+    if type(axes) is int and 0 <= axes < ndim - 1 and count is None:
+        return None
     found = _axes(ndim, axes)
     fit = all(0 < axis < ndim for axis in found) and len(set(found)) == len(found) == (count or len(found))
     return None if fit else "its axes are not distinct spatial axes"

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -22,21 +24,6 @@ _UNMOVED: tuple[Sequence[float], ...] = ((1, 0, 0), (0, 1, 0), (0, 0, 1), (0, 0,
 
 class View(Plan):
     """Its fields are replaced and never changed in place, so that a shallow copy is a new image."""
-
-    __slots__ = (
-        "attributes",
-        "backend",
-        "channels",
-        "dtype",
-        "fused",
-        "kind",
-        "moved",
-        "ndim",
-        "notes",
-        "rounded",
-        "stored",
-        "whole",
-    )
 
     def __init__(
         self, source: Tensor, dtype: torch.dtype, kind: type, attributes: dict[str, Any], backend: str
@@ -83,8 +70,7 @@ class View(Plan):
 
     def copy(self) -> View:
         twin = View.__new__(View)
-        for name in (*Plan.__slots__, *View.__slots__):
-            setattr(twin, name, getattr(self, name))
+        twin.__dict__ = self.__dict__.copy()
         return twin
 
     @property
@@ -111,9 +97,7 @@ class View(Plan):
         order, lead = [0, 1, 2], 4 - self.ndim
         order[first + lead], order[second + lead] = second + lead, first + lead
 
-        def permuted(items: Sequence[Any]) -> tuple[Any, ...]:
-            return tuple(items[axis] for axis in order)
-
+        permuted = itemgetter(*order)
         self.size, self.whole = permuted(self.size), False
         if self.mode == COPY:
             self.window, self.strides = self.size, permuted(self.strides)
@@ -144,7 +128,7 @@ class View(Plan):
         if self.rounded:
             self._settle()
         gain, bias = np.asarray(gain), np.asarray(bias)
-        intensity = np.repeat([[1.0], [0.0]], self.channels, 1) if self.intensity is None else self.intensity
+        intensity = _neutral(self.channels) if self.intensity is None else self.intensity
         self.intensity = intensity * gain
         self.intensity[1] += bias
         self.holes = tuple(hole._replace(fill=hole.fill * gain + bias) for hole in self.holes)
@@ -189,13 +173,10 @@ class View(Plan):
         meta, history = self.attributes["_meta"] | self.notes, self.attributes["_applied_operations"]
         if self.moved is not _UNMOVED:
             affine = meta[MetaKeys.AFFINE].numpy() if MetaKeys.AFFINE in meta else np.eye(4)
-            lead, moved = 4 - self.ndim, np.array(self.moved).T
-            step = np.eye(len(affine))
-            step[: 3 - lead, : 3 - lead], step[: 3 - lead, -1] = moved[lead:, lead:3], moved[lead:, 3]
-            affine = affine @ step
+            affine = affine @ self._step(len(affine))
             meta[MetaKeys.AFFINE] = torch.from_numpy(affine)
             if "pixdim" in meta:
-                spacing = np.sqrt(np.square(affine[:3, :3]).sum(0))
+                spacing = np.sqrt(np.add.reduce(np.square(affine[:3, :3])))
                 pixdim = meta["pixdim"] = copied(meta["pixdim"])
                 pixdim[1:4] = torch.from_numpy(spacing) if isinstance(pixdim, Tensor) else spacing
         if self.fused:
@@ -207,6 +188,14 @@ class View(Plan):
             ]
         return self.attributes | {"_meta": meta, "_applied_operations": history}
 
+    def _step(self, size: int) -> np.ndarray:
+        """`moved` as an affine of that size."""
+        if self.ndim == size == 4:
+            return np.array([*zip(*self.moved, strict=True), (0.0, 0.0, 0.0, 1.0)])
+        lead, moved, step = 4 - self.ndim, np.array(self.moved).T, np.eye(size)
+        step[: 3 - lead, : 3 - lead], step[: 3 - lead, -1] = moved[lead:, lead:3], moved[lead:, 3]
+        return step
+
     def _take(self, axis: int, start: int, count: int, step: int) -> None:
         self.size, self.whole = _with(self.size, axis, count), False
         if self.mode == COPY:
@@ -214,12 +203,11 @@ class View(Plan):
             self.window, self.strides = self.size, _with(self.strides, axis, step * self.strides[axis])
         else:
             self.steps = _with(self.steps, axis, self.steps[axis][:, start::step][:, :count])
-        holes = []
-        for hole in self.holes:
+        for index, hole in enumerate(self.holes):
             low, high = hole.start[axis] - start, hole.stop[axis] - start
             low, high = (low, high) if step == 1 else (1 - high, 1 - low)
-            holes.append(Hole(_with(hole.start, axis, max(low, 0)), _with(hole.stop, axis, max(high, 0)), hole.fill))
-        self.holes = tuple(holes)
+            taken = Hole(_with(hole.start, axis, max(low, 0)), _with(hole.stop, axis, max(high, 0)), hole.fill)
+            self.holes = _with(self.holes, index, taken)
         if self.kind is MetaTensor:
             (x, y, z), (a, b, c) = self.moved[axis], self.moved[3]
             columns = self.moved if step == 1 else _with(self.moved, axis, (-x, -y, -z))
@@ -229,6 +217,11 @@ class View(Plan):
         """Gathers what there is so far, for a step that one plan cannot add to it."""
         Plan.__init__(self, self.values())
         self.stored, self.rounded = None, False
+
+
+@functools.cache
+def _neutral(channels: int) -> np.ndarray:
+    return np.repeat([[1.0], [0.0]], channels, 1)
 
 
 def _with(items: tuple[Any, ...], index: int, item: Any) -> tuple[Any, ...]:
