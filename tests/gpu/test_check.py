@@ -48,6 +48,22 @@ def test_a_stage_passes_only_if_all_its_tests_ran(stage, code, passes, summary):
     assert summary in outcome[1]
 
 
+def test_one_failed_stage_fails_the_check_and_the_others_still_run(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["gpu_check"])
+    monkeypatch.setattr(gpu_check.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(gpu_check, "_PROBE", "print('a GPU')")
+    monkeypatch.setattr(gpu_check, "extension", lambda *_: "found")
+    monkeypatch.setattr(gpu_check, "run_stage", lambda name, deadline: (name != "contract", "summary"))
+    monkeypatch.setattr(gpu_check, "NEEDED", ("pytest", "an_absent_package"))
+    with pytest.raises(SystemExit, match="lacks an_absent_package; this check installs nothing"):
+        gpu_check.main()
+    monkeypatch.setattr(gpu_check, "NEEDED", ())
+    with pytest.raises(SystemExit, match="gpu-check FAILED"):
+        gpu_check.main()
+    verdicts = [line.split()[:2] for line in capsys.readouterr().out.splitlines()[2:]]
+    assert verdicts == [["contract", "FAILED"], ["gpu", "ok"], ["benchmarks", "ok"]]
+
+
 def test_it_forces_the_backend_and_turns_the_interpreter_off(stage, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setenv("FASTCORE_BACKEND", "reference")
