@@ -15,7 +15,7 @@ HEADLINES = {
     "Metric 2x14x96^3 softmax": "Dice metric from logits, 2x14x96^3",
     "Adam DenseNet121": "Adam and cosine schedule, DenseNet121",
     "Patches: 2x4 of 96^3 from 160x160x128": "Augmenting 8 patches of 96^3",
-    "Convert 1M, NumPy": "Converting a million boxes",
+    "Convert 1M, tensor": "Converting a million boxes",
     "IoU 2000^2, 2D": "IoU of 2000x2000 boxes",
     "NMS 2000, 2D": "NMS of 2000 boxes",
     "UNet step, outside the model": "A training step, outside the model",

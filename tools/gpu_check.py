@@ -96,7 +96,7 @@ def run_stage(name: str, deadline: float) -> tuple[bool, str]:
         return run_tests([*contract_files(), "-m", "gpu", *workers], deadline, threads=1)
     if name == "gpu":  # one at a time, since some measure the GPU's memory and some nearly fill it
         return run_tests(["tests/gpu", "-m", "gpu"], deadline)
-    arguments = ["benchmarks", "--device", "cuda", "--results", "benchmarks/results/cuda.json"]
+    arguments = ["benchmarks", "--device", "cuda", "--headlines", "--results", "benchmarks/results/cuda.json"]
     return run_tests(arguments, deadline, may_skip=True)
 
 

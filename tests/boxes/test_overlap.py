@@ -70,7 +70,7 @@ def test_more_than_one_tile_on_every_backend(backend, exact):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.uint8])
 def test_float32_and_less_give_monais_bits(backend, name, dtype):
     a, b = (corners(17, axes=3, dtype=dtype, extent=20).to(backend.device) for _ in range(2))
-    assert_close(getattr(fast, name)(a, b), getattr(stock, name)(a, b), rtol=0, atol=0)
+    assert_close(getattr(fast, name)(a, b).cpu(), getattr(stock, name)(a.cpu(), b.cpu()), rtol=0, atol=0)
 
 
 def test_leading_axes_broadcast_and_a_lone_box_has_no_axis(backend):
