@@ -13,6 +13,8 @@ from fastcore.losses import DiceBceMultilabelLoss
 from fastcore.optim import Adam
 from tests.support import python
 
+needs_the_extension = pytest.mark.skipif(not select.extension(), reason="installed without the extension")
+
 
 def step(size=8, dtype=torch.float32):
     param = torch.linspace(-2, 2, 2 * size, dtype=dtype).view(1, 2, size).requires_grad_()
@@ -49,6 +51,7 @@ def test_use_overrides_the_environment_which_overrides_the_default(calls, monkey
     assert ran(calls) == {"cpp"}
 
 
+@needs_the_extension
 def test_use_nests_and_ends_with_an_exception():
     with backend.use("reference"):
         with pytest.raises(ZeroDivisionError), backend.use("auto"):
@@ -81,6 +84,7 @@ def test_unknown_names(monkeypatch):
         step()
 
 
+@needs_the_extension
 def test_a_forced_backend_never_falls_back(monkeypatch):
     with backend.use("cpp"), pytest.raises(backend.BackendError, match=r"only reference covers torch\.float64 logits"):
         step(dtype=torch.float64)
@@ -118,6 +122,7 @@ def test_a_gpu_kernel_that_disagrees_is_not_used(fresh, monkeypatch, op, kernel)
 
     monkeypatch.setattr(select.module(op, "cuda").kernels, kernel, Idle())
     monkeypatch.setitem(select._NATIVE, "cpu", "cuda")
+    monkeypatch.setenv("FASTCORE_BACKEND", "auto")  # or the shortcut for CPU tensors would not look at that table
     sharing = {"adam", "sgd"} if op == "adam" else {op}
     random_state = torch.get_rng_state()
     with pytest.warns(backend.BackendWarning, match=f"{op} kernels failed their first-use check"):
@@ -131,6 +136,7 @@ def large_step(tensors):
     sys.exit(backend.threads() != 1)
 
 
+@needs_the_extension
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_does_not_wait_for_its_parents_threads():
     tensors = torch.rand(2, 1, 2, 200_000).unbind()
@@ -142,6 +148,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
     assert child.exitcode == 0
 
 
+@needs_the_extension
 def test_the_instruction_set_can_be_chosen():
     code = "from fastcore import backend; print(backend.instruction_set())"
     lowest = select.extension().supported_isas()[0]
@@ -154,6 +161,7 @@ def test_the_light_modules_import_nothing_heavy():
     assert python(code).stdout.strip() == "set()"
 
 
+@needs_the_extension
 @pytest.mark.parametrize(
     "damage",
     [

@@ -23,7 +23,7 @@ FLAGS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=
 OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1", "UBSAN_OPTIONS": "print_stacktrace=1"}
 
 TESTS = ["tests/faults", "tests/boxes", "tests/losses", "tests/optim", "tests/test_metrics.py", "tests/test_backend.py"]
-TESTS += ["tests/data/test_augment.py", "tests/data/test_cache.py"]
+TESTS += ["tests/data/test_augment.py", "tests/data/test_fusing.py", "tests/data/test_cache.py"]
 # These run little or none of the extension, and take most of the time.
 SELECTION = ["-m", "not slow", "-k", "not (cuda or reference or compile or sync_batch)"]
 

@@ -92,8 +92,10 @@ def gather(call: Call, mode: int, padding: int, dtype: torch.dtype, result: torc
     source = torch.rand(2, 3, 5, 37) * (1 if dtype.is_floating_point else 2)
     plan = plans.Plan(source := source.to(dtype))
     plan.offset, plan.strides = 36, (*plan.strides[:2], -1)
-    plan.mode, plan.padding, plan.intensity = mode, padding, np.array([[2.0, 1.0], [1.0, 0.0]])
-    plan.holes = (plans.Hole((1, 1, 3), (2, 4, 20), np.array([7.0, 8.0])),)
+    plan.mode, plan.padding = mode, padding
+    if result is not torch.float64:  # which the loops only copy to
+        plan.intensity = np.array([[2.0, 1.0], [1.0, 0.0]])
+        plan.holes = (plans.Hole((1, 1, 3), (2, 4, 20), np.array([7.0, 8.0])),)
     if mode != plans.COPY:
         # Multiples of a quarter, and an eighth in one axis only: no sum is rounded, and none is a tie.
         quarters = [np.eye(3)[:, [a]] * np.arange(n) * 1.25 + np.arange(n) % 3 / 4 for a, n in enumerate(plan.size)]
