@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -27,6 +29,7 @@ _KEYS = {
     "scheduler": ("scheduler", "scheduler_state_dict", "lr_scheduler"),
     "scaler": ("scaler", "scaler_state_dict"),
 }
+_LENGTHS = ("T_max", "T_0", "t_total", "total_steps", "total_iters", "epochs")
 _MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg")
 
 
@@ -66,7 +69,7 @@ def load_checkpoint(
                 _load_optimizer(optimizer, saved["optimizer"], undo)
         if scheduler is not None:
             with _fitting(name, "scheduler"):
-                scheduler.load_state_dict(revived(copy.deepcopy(saved["scheduler"]), live))
+                _load_scheduler(scheduler, revived(copy.deepcopy(saved["scheduler"]), live), live)
         if scaler is not None and saved["scaler"]:  # empty if it was disabled then
             with _fitting(name, "scaler"):
                 undo.callback(scaler.load_state_dict, scaler.state_dict())
@@ -97,6 +100,8 @@ def _entry(checkpoint: Mapping[str, Any], part: str, name: str) -> Any:
     for key in _KEYS[part]:
         if isinstance(checkpoint.get(key), Mapping):
             return checkpoint[key]
+        if part == "model" and isinstance(checkpoint.get(key), nn.Module):  # as YOLO saves it
+            return checkpoint[key].state_dict()
     tensors = [isinstance(value, Tensor) for key, value in checkpoint.items() if not str(key).endswith("_extra_state")]
     bare = bool(tensors) and all(tensors)
     if bare and part == "model":
@@ -135,6 +140,21 @@ def _load_model(model: nn.Module, saved: Mapping[str, Any], strict: bool, undo: 
             before[key] = plain(value, key) if type(value) is Tensor else value.clone()
     undo.callback(model.load_state_dict, before, strict=False)
     model.load_state_dict(weights, strict=strict)
+
+
+def _load_scheduler(scheduler: Any, saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
+    # torch's schedulers take any dict for their attributes.
+    required = [p.name for p in inspect.signature(type(scheduler)).parameters.values() if p.default is p.empty]
+    if missing := [key for key in required if key in live and key not in saved]:
+        raise ValueError(f"it is of another kind than {type(scheduler).__name__}, as it lacks {missing}")
+    for key in _LENGTHS:
+        if key in live and saved.get(key, live[key]) != live[key]:
+            warnings.warn(
+                f"the scheduler was built with {key}={live[key]}, but now has the checkpoint's {saved[key]}; to "
+                f"change the run's length, set scheduler.{key} after loading",
+                stacklevel=3,
+            )
+    scheduler.load_state_dict(saved)
 
 
 def _load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any], undo: ExitStack) -> None:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 _ATOMS = (type(None), bool, torch.Size, torch.dtype, torch.device)
+_MOST_BITS = 2040  # beyond 255 bytes, pickle uses an opcode that torch.load refuses
 _BASES: dict[type, Callable[[Any], Any]] = {
     int: int,
     float: float,
@@ -53,6 +54,8 @@ class Plain:
                 return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
             if not isinstance(listed := value.tolist(), np.generic):
                 return self(listed, where)
+        if isinstance(value, int) and value.bit_length() >= _MOST_BITS:
+            raise Unstorable(f"{where} is an integer of {value.bit_length()} bits, which torch.load cannot read")
         for base, convert in _BASES.items():
             if isinstance(value, base):
                 return convert(value)

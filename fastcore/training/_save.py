@@ -65,9 +65,10 @@ def save_checkpoint(
         if own_rank() == 0:
             states = _states(model, optimizer, epoch, scheduler, scaler, copy=False)
             named = {"model": name, "state_dict": states["model"]}
-            write_checkpoint({**states, **named, **positions, **(extra or {})}, Path(output_dir, filename))
-            if is_best:
-                write_checkpoint(states["model"], Path(output_dir, "model_best.pth"))
+            path, best = Path(output_dir, filename), Path(output_dir, "model_best.pth")
+            write_checkpoint({**states, **named, **positions, **(extra or {})}, path)
+            if is_best and not (best.exists() and best.samefile(path)):  # or the weights would replace the whole
+                write_checkpoint(states["model"], best)
         else:
             weights_of(model)  # a sharded model gathers its weights, and rank 0 would wait for ever
 
