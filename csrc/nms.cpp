@@ -123,10 +123,9 @@ int64_t suppress(py::handle boxes_in, py::handle scores_in, py::handle labels_in
   for (int64_t i = 0; i < count; ++i) {
     float *box = boxes[i].numbers, area = 1;
     for (int c = 0; c < 2 * axes; ++c) box[c] = reinterpret_cast<const float*>(t.data)[i * row_stride + c * stride];
-    for (int k = 0; k < axes; ++k) {
-      if (box[axes + k] < box[k]) return -1;
-      area *= box[axes + k] - box[k];
-    }
+    bool inverted = false;
+    for (int k = 0; k < axes; ++k) inverted |= box[axes + k] < box[k], area *= box[axes + k] - box[k];
+    if (inverted && std::all_of(box, box + 2 * axes, [](float x) { return std::isfinite(x); })) return -1;
     box[2 * axes] = area;
     const int32_t name = labels ? names.try_emplace(labels[i], names.size()).first->second : 0;
     std::memcpy(box + 2 * axes + 1, &name, 4);

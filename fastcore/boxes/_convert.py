@@ -6,11 +6,11 @@ import math
 from typing import Any
 
 from numpy import ndarray
-from torch import Tensor, float32, float64
+from torch import Tensor, equal, float32, float64
 from torch.compiler import is_compiling
 
 from fastcore._backends.box_convert import Plan, convert
-from fastcore._backends.select import native, threads
+from fastcore._backends.select import native, threads, unrecorded
 from fastcore.boxes import _arrays as arrays
 from fastcore.boxes._arrays import Array
 from fastcore.boxes._formats import PLANS
@@ -77,4 +77,10 @@ def _run(given: Array, plan: Plan) -> Any:
         boxes = boxes.reshape(0, 4)
     if type(given) is Tensor and (dtype is float32 or dtype is float64):
         return convert(boxes, plan)[0]
-    return arrays.like(arrays.cast(convert(arrays.exact(boxes), plan)[0], arrays.fractional(boxes, given)), given)
+    result = arrays.cast(convert(arrays.exact(boxes), plan)[0], arrays.fractional(boxes, given))
+    checkable = not dtype.is_floating_point and boxes.shape[-1] > 4 and boxes.is_cpu and unrecorded(boxes)
+    if checkable and not equal(result[..., 4:].to(dtype), boxes[..., 4:]):
+        raise ValueError(
+            f"a column past the fourth holds an integer that {result.dtype} would round; convert only boxes[..., :4]"
+        )
+    return arrays.like(result, given)

@@ -203,3 +203,10 @@ def test_it_compiles_without_a_graph_break():
 def test_it_loads_nothing_heavy():
     code = "import sys, fastcore.boxes as b; b.box_iou(*[b.convert_box_mode([[0, 0, 2, 2]], 'ccwh')] * 2)"
     assert python(f"{code}; print({{'monai', 'triton', 'cupy'}} & set(sys.modules))").stdout == "set()\n"
+
+
+def test_an_id_that_would_be_rounded_is_refused():
+    boxes = torch.tensor([[0, 0, 5, 5, 2**24 + 1]])
+    with pytest.raises(ValueError, match=r"past the fourth holds an integer that torch\.float32 would round"):
+        fast.xyxy2xywh(boxes)
+    assert fast.xyxy2xywh(boxes.numpy()).tolist() == [[2.5, 2.5, 5, 5, 2**24 + 1]]

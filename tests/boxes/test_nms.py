@@ -66,7 +66,22 @@ def test_nan_scores_come_first_as_in_monai(backend):
     assert torch.equal(*(module.non_max_suppression(boxes, scores, 0.3) for module in (fast, stock)))
 
 
-@pytest.mark.parametrize("odd", [[torch.nan] * 4, [0, 0, 9, torch.nan], [-torch.inf, 0, torch.inf, 9], [0, 0, 3e38, 9]])
+NOT_FINITE = [
+    [torch.nan] * 4,
+    [0, 0, 9, torch.nan],
+    [-torch.inf, 0, torch.inf, 9],
+    [torch.inf, 0, 1, 1],
+    [0, 0, -torch.inf, 1],
+]
+
+
+@pytest.mark.parametrize("odd", NOT_FINITE)
+def test_no_measure_sees_a_box_that_is_not_finite(odd):
+    boxes, scores = torch.tensor([odd, [0, 0, 1, 1], odd, [0, 0, 1, 1], [5, 5, 6, 6]]), torch.arange(5, 0, -1)
+    assert fast.non_max_suppression(boxes, scores, 0.5, -1, fast.box_giou).tolist() == [0, 1, 2, 4]
+
+
+@pytest.mark.parametrize("odd", [*NOT_FINITE, [0, 0, 3e38, 9]])
 def test_a_box_that_is_not_finite_overlaps_nothing(backend, odd):
     boxes, scores = corners(70).to(backend.device), torch.rand(70).to(backend.device)
     expected = (stock.non_max_suppression(boxes[2:], scores[2:], 0.0) + 2).tolist()

@@ -28,7 +28,7 @@ def in_blocks(
         found = overlap(boxes[None, these], boxes[None, those], IOU, False)[0] > limit
         return found if labels is None else found & (labels[these, None] == labels[those])
 
-    if torch.gt(*boxes.chunk(2, 1)).any():
+    if (torch.gt(*boxes.chunk(2, 1)).any(1) & boxes.isfinite().all(1)).any():
         raise bad_boxes(inverted=True)
     order = scores.argsort(descending=True, stable=True)
     kept = order[:0]
@@ -50,10 +50,13 @@ def by_metric(
 ) -> Tensor:
     """With a user's measure, which is called as MONAI calls it: on the boxes that are left, and the best of them."""
     kept: list[Tensor] = []
-    left = scores.argsort(descending=True, stable=True)
+    left, finite = scores.argsort(descending=True, stable=True), boxes.isfinite().all(1)
     while len(left) and len(kept) < most:
         kept.append(left[0].clone())  # a view would keep all of `left` alive
-        stays = torch.as_tensor(metric(boxes[left], boxes[left[:1]]), device=left.device).flatten() <= limit
+        stays = torch.ones_like(left, dtype=torch.bool)
+        if (measured := finite[left])[0]:
+            overlaps = metric(boxes[left[measured]], boxes[left[:1]])
+            stays[measured] = torch.as_tensor(overlaps, device=left.device).flatten() <= limit
         if labels is not None:
             stays |= labels[left] != labels[left[0]]
         left = left[1:][stays[1:]]
