@@ -24,8 +24,9 @@ OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1", "UBSAN_
 
 TESTS = ["tests/faults", "tests/boxes", "tests/losses", "tests/optim", "tests/test_metrics.py", "tests/test_backend.py"]
 TESTS += ["tests/data/test_augment.py", "tests/data/test_fusing.py", "tests/data/test_cache.py"]
-# These run little or none of the extension, and take most of the time.
-SELECTION = ["-m", "not slow", "-k", "not (cuda or reference or compile or sync_batch)"]
+# The first four run little of the extension, and take most of the time. After a fork, GCC's ASan can wait for ever
+# on an allocator lock that another thread held.
+SELECTION = ["-m", "not slow", "-k", "not (cuda or reference or compile or sync_batch or fork or worker)"]
 
 # A label that claims one element more than its buffer has. No check can see that, so only the sanitizer stops it.
 OVERRUN = """
