@@ -24,6 +24,10 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# Without that switch, a missing extension fails the tests.
+if os.environ.get("FASTCORE_NO_EXTENSION"):
+    select._warned.add("cpp")
+
 ENTRY_POINTS = {
     "dice": ("forward", "sums", "backward"),
     "dice_metric": ("count",),
@@ -69,6 +73,7 @@ def record(monkeypatch, name, calls):
 @pytest.fixture
 def calls(monkeypatch):
     """Records (backend, function) for each call into the CPU backends, without forcing one."""
+    pytest.importorskip("fastcore._C")
     seen = []
     for name in ("cpp", "reference"):
         record(monkeypatch, name, seen)

@@ -68,6 +68,14 @@ class Weights(NamedTuple):
     positive: Tensor | None = None  # within the term, on positive labels
 
 
+def _replaced(self: Any, **changes: Any) -> Any:
+    return type(self)(*[changes.get(name, self[i]) for i, name in enumerate(self._fields)])
+
+
+# torch 2.11's compiler cannot carry the result of a named tuple's own `_replace` over a graph break.
+DiceSpec._replace = Weights._replace = _replaced  # type: ignore[method-assign]
+
+
 def dice_loss(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec) -> tuple[Tensor, float]:
     """The loss of (batch, channel, ...) tensors, and the largest value of a mask where that is free to know, or 0."""
     if spec.batch and 0 < logits.numel() == logits.shape[0] * logits.shape[1]:

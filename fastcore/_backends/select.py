@@ -41,7 +41,7 @@ class Choice:
 
 
 _forced: dict[object, str] = {}  # the latest entry rules; blocks on different threads may end in any order
-_faults: dict[tuple[str, str, torch.device], str | None] = {}
+_faults: dict[tuple[object, ...], str | None] = {}
 _warned: set[str] = set()
 _first_process = os.getpid()
 _CPU = torch.device("cpu")
@@ -76,8 +76,9 @@ def select(op: str, device: torch.device, gap: str | None = None) -> str:
 
 def native(op: str) -> ModuleType | None:
     """The op's cpp module, if that is what CPU input gets now. It is for input that is not a tensor."""
-    other = (_forced or _VARIABLE in _environment) and _request()[0] not in ("auto", "cpp")
-    return None if other or _fault(op, "cpp", _CPU) else module(op, "cpp")
+    if (_forced or _VARIABLE in _environment) and _request()[0] not in ("auto", "cpp"):
+        return None
+    return module(op, "cpp") if _faults.get((op, "cpp"), "") is None or not _fault(op, "cpp", _CPU) else None
 
 
 def unrecorded(tensor: torch.Tensor) -> bool:
@@ -161,7 +162,7 @@ def _wrong_device(name: str, device: torch.device) -> str | None:
 
 def _fault(op: str, name: str, device: torch.device) -> str | None:
     """What stops a compiled backend from running an op, if anything. Found once per process."""
-    key = (OPS[op], name, device)
+    key = (OPS[op], name, device) if name == "cuda" else (OPS[op], name)  # a device is slow to hash
     if key in _faults:
         return _faults[key]
     fault = None

@@ -33,7 +33,7 @@ def test_a_mode_is_a_string_an_enum_a_class_or_an_instance(axes):
     classes = stock.SUPPORTED_MODES
     for mode in [*BoxModeName, *MODES[2], *MODES[3], *classes, *(kind() for kind in classes), None]:
         given = stock.convert_box_mode(boxes, None, mode)
-        np.testing.assert_allclose(fast.convert_box_mode(boxes, dst_mode=mode), given, rtol=1e-6, strict=True)
+        assert_close(fast.convert_box_mode(boxes, dst_mode=mode), given, rtol=1e-6, atol=0)
         np.testing.assert_allclose(fast.convert_box_to_standard_mode(given, mode), boxes, atol=1e-5)
 
 
@@ -78,6 +78,8 @@ def test_narrow_integers_neither_overflow_nor_wrap():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
 @pytest.mark.parametrize("size", [(70, 50), (60, 70.5, 50)])
 def test_clipping(backend, remove_empty, dtype, size):
+    if stock.clip_boxes_to_image(torch.tensor([[0, 0, 2.0, 2]]), (1.5, 1.5))[0].max() == 1:
+        size = tuple(map(int, size))  # MONAI 1.6.0 truncates it
     boxes = corners(99, axes=len(size), dtype=dtype).to(backend.device) - 20
     assert_close(*(module.clip_boxes_to_image(boxes, size, remove_empty) for module in (fast, stock)), rtol=0, atol=0)
     assert backend.ran() == ["convert"]

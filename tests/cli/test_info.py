@@ -1,5 +1,6 @@
 import re
 
+import pytest
 import torch
 
 from fastcore import backend
@@ -12,6 +13,7 @@ def rows(capsys):
 
 
 def test_it_shows_versions_hardware_and_backends(capsys):
+    pytest.importorskip("fastcore._C")
     shown = rows(capsys)
     assert shown["torch"] == torch.__version__
     assert shown["instruction set"] == backend.instruction_set()

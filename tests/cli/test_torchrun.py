@@ -58,6 +58,7 @@ def runs(folder):
 
 
 def test_each_rank_reads_its_share_and_only_rank_0_speaks(runs):
+    pytest.importorskip("fastcore._C")  # without it, each rank warns
     first, second = runs["whole"]
     assert (first["status"], first["err"], second["status"], second["out"] + second["err"]) == (0, "", 0, "")
     assert "on 2 ranks of cpu" in first["out"]

@@ -53,6 +53,7 @@ def test_it_learns_and_writes_its_results(data, tmp_path, calls, capsys):
 
 
 def test_the_seed_decides_the_run_and_the_backend_does_not(data, tmp_path, monkeypatch):
+    pytest.importorskip("fastcore._C")
     for name, seed, backend in (("a", "1", "cpp"), ("b", "1", "cpp"), ("c", "2", "cpp"), ("d", "1", "reference")):
         monkeypatch.setenv("FASTCORE_BACKEND", backend)
         assert train(data, tmp_path / name, "--seed", seed, epochs=3) == 0
@@ -96,6 +97,8 @@ def test_more_labels_than_fit_a_byte(tmp_path):
     ],
 )
 def test_bad_flags(data, tmp_path, capsys, flags, message):
+    if "1e39" in flags:  # torch's own Adam raises at a rate beyond float32
+        pytest.importorskip("fastcore._C")
     assert train(data, tmp_path / "out", *flags) == 1
     assert message in capsys.readouterr().err
 

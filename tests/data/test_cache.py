@@ -205,7 +205,7 @@ def only_for_half(wide, out, cast=narrow._cast):
     as_tensor=st.booleans(),
 )
 @pytest.mark.filterwarnings("error:invalid value")
-@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("native", [True, False] if narrow.extension() else [False])
 def test_storage_is_lossless(monkeypatch, native, dtype, top, odd, where, as_tensor):
     if native:
         monkeypatch.setattr(narrow, "_cast", only_for_half)

@@ -16,6 +16,7 @@ from tests.data.pipelines import ANY, EXACT, both, compare, volumes
 from tests.data.samples import KEYS, assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(foregrounds|no available indices)")
+fusing = pytest.mark.skipif(not select.extension(), reason="nothing is fused without the extension")
 
 
 def test_a_host_cache_is_read_as_written_when_cuda_is_forced(monkeypatch, calls):
@@ -25,6 +26,7 @@ def test_a_host_cache_is_read_as_written_when_cuda_is_forced(monkeypatch, calls)
     assert calls == []
 
 
+@fusing
 def test_foreground_is_found_once_and_compactly(monkeypatch):
     from fastcore.data._augment import lookup
 
@@ -73,6 +75,7 @@ def test_other_transforms_run_in_their_place_and_explain_says_why(calls):
     ]
 
 
+@fusing
 def test_a_sample_that_does_not_fit_runs_as_written():
     items = [item | {"label": item["label"][:, 1:]} for item in volumes()]
     loader, ours, theirs = both(items, lambda: [T.RandSpatialCropd(KEYS, 99), T.RandFlipd("image", 0.5)])
@@ -83,6 +86,7 @@ def test_a_sample_that_does_not_fit_runs_as_written():
     ]
 
 
+@fusing
 def test_uint16_arrays_and_fixed_angles_run_as_written():
     items = [{"image": (30 * np.arange(1600)).astype("u2").reshape(1, 40, 40)}]
     compare(*both(items, lambda: [T.RandSpatialCropd("image", 30), T.RandRotate90d("image", 1.0)])[1:])
@@ -108,7 +112,7 @@ def test_each_key_of_a_batch_is_one_call(calls):
 @pytest.mark.parametrize("why", ["fuse=False", "the Compose is lazy", "not available"])
 def test_it_can_be_off(monkeypatch, calls, why):
     if why == "not available":
-        monkeypatch.setitem(select._faults, ("gather", "cpp", torch.device("cpu")), "missing")
+        monkeypatch.setitem(select._faults, ("gather", "cpp"), "missing")
         monkeypatch.setattr(select, "_warned", {"cpp"})
     dataset = CacheDataset(volumes(), T.Compose([T.RandFlipd(KEYS, 1.0)], lazy="lazy" in why), progress=False)
     loader = DataLoader(dataset, fuse=why != "fuse=False")
@@ -117,6 +121,7 @@ def test_it_can_be_off(monkeypatch, calls, why):
 
 
 @pytest.mark.parametrize("kind", [DataLoader, ThreadDataLoader])
+@fusing
 def test_worker_processes(kind):
     compare(*both(volumes(), lambda: [EXACT["pos/neg"](3), EXACT["rotate"](3)], kind, num_workers=2)[1:])
 
@@ -144,6 +149,7 @@ def test_a_batch_decollates_and_leaves_the_cache_alone():
     assert_same(list(loader.dataset), volumes())
 
 
+@fusing
 def test_inverting_names_the_way_out():
     loader, (batch, *_), _ = both(volumes(), lambda: [T.SpatialPadd(KEYS, 30), T.RandFlipd(KEYS, 0.5)])
     compose, item = loader.dataset.transform, decollate_batch(batch)[0]

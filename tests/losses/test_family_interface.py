@@ -19,6 +19,7 @@ from fastcore.losses import DiceBceMultilabelLoss, DiceCELoss, DiceLoss
 from tests.losses.contract import LAYOUTS, OLD_MONAI, sample, with_gradient
 
 NAMES = ["DiceLoss", "DiceCELoss", "DiceFocalLoss", "TverskyLoss"]
+ON_CPU = ["cpp", "reference"] if backends.instruction_set() else ["reference"]
 CLASSES = {"softmax": True, "to_onehot_y": True}
 
 
@@ -121,7 +122,7 @@ def test_a_class_index_out_of_range(backend, name, stray):
             criterion(pred, label)
 
 
-@pytest.mark.parametrize("name", ["cpp", "reference"])
+@pytest.mark.parametrize("name", ON_CPU)
 @pytest.mark.parametrize("make", [DiceBceMultilabelLoss, lambda: DiceCELoss(softmax=True)])
 def test_a_0_255_mask_warns_once(name, make):
     pred, label = sample((2, 3, 70), "masks")
@@ -280,14 +281,14 @@ def test_a_trace_records_the_loss():
 def test_opcheck(layout, reduce):
     pred, label = (LAYOUTS[layout](t) for t in sample((2, 3, 4, 5), "indices"))
     spec = op.DiceSpec(op.SOFTMAX, indices=True, reduce=reduce, term=op.CATEGORICAL, term_scale=0.1)
-    forward = (pred.clone().requires_grad_(), label, torch.rand(3), torch.rand(3), None, "cpp", *spec)
-    backward = (pred, label, None, torch.rand(2, 3, 3), torch.rand(() if reduce else (2, 3)), "cpp", *spec)
+    forward = (pred.clone().requires_grad_(), label, torch.rand(3), torch.rand(3), None, ON_CPU[0], *spec)
+    backward = (pred, label, None, torch.rand(2, 3, 3), torch.rand(() if reduce else (2, 3)), ON_CPU[0], *spec)
     for each, arguments in ((torch.ops.fastcore._dice_forward, forward), (torch.ops.fastcore._dice_backward, backward)):
         assert set(torch.library.opcheck(each.default, arguments).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels last"])
-@pytest.mark.parametrize("name", ["cpp", "reference"])
+@pytest.mark.parametrize("name", ON_CPU)
 def test_no_one_hot_or_softmax_tensor_is_built(name, layout):
     pred, label = (LAYOUTS[layout](t) for t in sample((2, 5, 512, 512), "indices"))
     with backends.use(name), torch.profiler.profile(profile_memory=True) as profile:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastcore._backends.box_convert import Plan
-from fastcore._backends.cpp import _C
+from fastcore._backends.cpp import _C, unreadable
 from fastcore._backends.select import threads
 
 # It reads a float NumPy array as it lies, or returns None. A detour through torch would take five times as long.
@@ -15,7 +15,7 @@ convert_array = _C.box_convert_array
 
 def convert(boxes: Tensor, plan: Plan) -> tuple[Tensor, bool]:
     result = torch.empty_like(boxes, memory_format=torch.contiguous_format)
-    inverted = None if boxes.is_neg() else _C.box_convert(boxes, plan, result, threads)
+    inverted = None if unreadable(boxes) else _C.box_convert(boxes, plan, result, threads)
     if inverted is None:
         return convert(result.copy_(boxes.detach()), plan)
     return result, inverted

@@ -63,6 +63,7 @@ def forward(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec, lo
     return largest
 
 
+@torch.no_grad()  # a traced graph calls it with gradients on
 def backward(
     logits: Tensor,
     labels: Tensor,
