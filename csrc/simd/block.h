@@ -3,6 +3,7 @@
 
 #include "../slab.h"
 #include "tile.h"
+#include "transpose.h"
 
 namespace fastcore {
 namespace {
@@ -33,27 +34,6 @@ class Arena {
   float* next_;
 };
 
-typedef float Quad __attribute__((vector_size(16)));
-
-// Transposes 4 x 4 floats. Rows are stored in order, so they may overlap.
-FASTCORE_INLINE void transpose(const float* from, int64_t from_pitch, float* to, int64_t to_pitch) {
-  const Quad a = load<Quad>(from), b = load<Quad>(from + from_pitch);
-  const Quad c = load<Quad>(from + 2 * from_pitch), d = load<Quad>(from + 3 * from_pitch);
-#ifdef __clang__
-#define FASTCORE_PICK(x, y, ...) __builtin_shufflevector(x, y, __VA_ARGS__)
-#else
-  typedef int32_t Places __attribute__((vector_size(16)));
-#define FASTCORE_PICK(x, y, ...) __builtin_shuffle(x, y, Places{__VA_ARGS__})
-#endif
-  const Quad ab = FASTCORE_PICK(a, b, 0, 4, 1, 5), cd = FASTCORE_PICK(c, d, 0, 4, 1, 5);
-  const Quad ab2 = FASTCORE_PICK(a, b, 2, 6, 3, 7), cd2 = FASTCORE_PICK(c, d, 2, 6, 3, 7);
-  store(to, FASTCORE_PICK(ab, cd, 0, 1, 4, 5));
-  store(to + to_pitch, FASTCORE_PICK(ab, cd, 2, 3, 6, 7));
-  store(to + 2 * to_pitch, FASTCORE_PICK(ab2, cd2, 0, 1, 4, 5));
-  store(to + 3 * to_pitch, FASTCORE_PICK(ab2, cd2, 2, 3, 6, 7));
-#undef FASTCORE_PICK
-}
-
 // Where a row's next tile lies, to fetch it while this one is computed. A prefetch past the end is harmless.
 struct Ahead {
   uintptr_t start, step;
@@ -68,7 +48,7 @@ class Block {
         size_(kItemSize[static_cast<int>(rows.dtype)]),
         packed_(rows.count > 1 && rows.row_stride == 1 && rows.stride == rows.count),
         buffer_pitch_(arena.pitch),
-        buffer_(arena.take(rows.count < 4 && packed_ ? 4 : rows.count)),
+        buffer_(arena.take(rows.count)),
         staging_(arena.take(packed_ ? rows.count : 0)) {}
 
   // Moves to n voxels from `start` on. The rows are the tensor's own memory where that is possible.
@@ -108,33 +88,16 @@ class Block {
       return;
     }
     const bool staged = rows_.dtype != Dtype::f32;
-    if (writing) shuffle<true>(staged ? staging_ : reinterpret_cast<float*>(at_));
+    float* const floats = staged ? staging_ : reinterpret_cast<float*>(at_);
+    if (writing) transpose<true>(floats, count, n_, buffer_, buffer_pitch_);
     for (int64_t i = 0, all = count * n_; staged && i < all; i += kTile)
       move<writing>(at_ + i * size_, 1, all - i < kTile ? all - i : kTile, staging_ + i);
-    if (!writing) shuffle<false>(staged ? staging_ : reinterpret_cast<float*>(at_));
+    if (!writing) transpose<false>(floats, count, n_, buffer_, buffer_pitch_);
   }
 
   template <bool writing>
   FASTCORE_INLINE void move(char* items, int64_t stride, int n, float* floats) const {
     writing ? encode(rows_.dtype, floats, n, items, stride) : decode(rows_.dtype, items, stride, n, floats);
-  }
-
-  // Between channels-last floats and the rows.
-  template <bool writing>
-  FASTCORE_INLINE void shuffle(float* packed) const {
-    const int64_t count = rows_.count, pitch = buffer_pitch_;
-    float* const planar = buffer_;
-    // Under four channels, a voxel's quad reaches into the next voxel, so the last voxels go one at a time.
-    const int n = n_, whole = count < 4 ? n - 4 : n;
-    for (int64_t next = 0; next < count; next += 4) {
-      const int64_t c = next + 4 <= count ? next : count < 4 ? 0 : count - 4;
-      for (int i = 0; i < whole; i += 4)
-        writing ? transpose(planar + c * pitch + i, pitch, packed + i * count + c, count)
-                : transpose(packed + i * count + c, count, planar + c * pitch + i, pitch);
-    }
-    for (int i = whole; i < n; ++i)
-      for (int64_t c = 0; c < count; ++c)
-        writing ? packed[i * count + c] = planar[c * pitch + i] : planar[c * pitch + i] = packed[i * count + c];
   }
 
   const Rows rows_;
