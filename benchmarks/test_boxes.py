@@ -64,7 +64,7 @@ def iou(device, count, axes):
     runs = {
         "fastcore": lambda: fastcore.boxes.box_iou(first, second),
         "MONAI": lambda: box_utils.box_iou(first, second),
-        "floor": functools.partial(first.new_empty(count, count).fill_, 1),
+        "floor": functools.partial(first.new_zeros(count, count).fill_, 1),
     }
     if "powerboxes" in peers(device, axes):
         runs["powerboxes"] = functools.partial(rust().iou_distance, first.numpy(), second.numpy())

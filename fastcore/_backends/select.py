@@ -75,7 +75,7 @@ def select(op: str, device: torch.device, gap: str | None = None) -> str:
 
 
 def native(op: str) -> ModuleType | None:
-    """The op's cpp module, if that is what CPU input gets now. It is for input that is not a tensor."""
+    """The op's cpp module, if that is what CPU input gets now. It is a shortcut for small calls."""
     if (_forced or _VARIABLE in _environment) and _request()[0] not in ("auto", "cpp"):
         return None
     return module(op, "cpp") if _faults.get((op, "cpp"), "") is None or not _fault(op, "cpp", _CPU) else None

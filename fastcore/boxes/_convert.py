@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from numpy import ndarray
-from torch import Tensor, equal, float32, float64
+from torch import Tensor, equal, float32, float64, strided
 from torch.compiler import is_compiling
 
 from fastcore._backends.box_convert import Plan, convert
@@ -64,19 +64,24 @@ def _size(w: float, h: float) -> tuple[float, float]:
     return w, h
 
 
+def _usual(boxes: Tensor) -> bool:
+    plain = boxes.is_cpu and not boxes.requires_grad and unrecorded(boxes) and boxes.layout is strided
+    return plain and boxes.dtype in (float32, float64) and boxes.dim() > 0 and boxes.size(-1) >= 4
+
+
 def _run(given: Array, plan: Plan) -> Any:
     if type(given) is ndarray:
         backend = not is_compiling() and native("box_convert")
         if backend and (result := backend.convert_array(given, plan, threads)) is not None:
             return result
+    elif type(given) is Tensor and _usual(given) and (backend := native("box_convert")):
+        return backend.convert(given, plan)[0]  # the general way down costs a third more on 100 boxes
     boxes = arrays.tensor(given, "boxes")
     shape, dtype = boxes.shape, boxes.dtype
     if not shape or shape[-1] < 4:
         if shape != (0,):
             raise ValueError(f"boxes must have shape (..., 4), or more columns to pass through; got {tuple(shape)}")
         boxes = boxes.reshape(0, 4)
-    if type(given) is Tensor and (dtype is float32 or dtype is float64):
-        return convert(boxes, plan)[0]
     result = arrays.cast(convert(arrays.exact(boxes), plan)[0], arrays.fractional(boxes, given))
     checkable = not dtype.is_floating_point and boxes.shape[-1] > 4 and boxes.is_cpu and unrecorded(boxes)
     if checkable and not equal(result[..., 4:].to(dtype), boxes[..., 4:]):

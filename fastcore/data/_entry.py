@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import pathlib
@@ -143,7 +144,7 @@ class Entry:
         tag, *rest = node
         raw: Any
         if tag in _MAPPINGS:
-            parts = [self._decode(part) for part in rest]
+            parts = [self._decode(part) if type(part) is list else part for part in rest]
             return _MAPPINGS[tag](zip(parts[::2], parts[1::2], strict=True))
         if tag in _SEQUENCES:
             return _SEQUENCES[tag]([self._decode(part) for part in rest])
@@ -163,6 +164,7 @@ class Entry:
         return _SPANS[tag](*map(self._decode, rest)) if tag in _SPANS else _SIMPLE[tag](*rest)
 
 
+@functools.lru_cache(maxsize=64)
 def _plain_dtype(name: str) -> np.dtype:
     dtype = np.dtype(name)
     if dtype.hasobject:  # its bytes would be taken for pointers

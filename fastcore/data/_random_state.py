@@ -13,7 +13,7 @@ import torch
 import xxhash
 
 from fastcore.data._graph import GENERATORS
-from fastcore.data._twister import twister_state
+from fastcore.data._twister import python_state, twister_state
 
 
 class Counted(int):
@@ -24,7 +24,7 @@ def get_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, random.Random):
-        return generator.getstate()
+        return python_state(generator)
     if isinstance(generator, np.random.Generator):
         state = generator.bit_generator.state
     elif isinstance(generator._bit_generator, np.random.MT19937):

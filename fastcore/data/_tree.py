@@ -15,10 +15,18 @@ from torch import Tensor
 
 _IMMUTABLE = (str, int, float, type(None), Enum, np.number, torch.dtype)
 _ATOMS = (*_IMMUTABLE, np.ndarray, Tensor)
+_COMMON = {str, int, float, bool, np.ndarray, Tensor}  # an image's metadata has dozens, and isinstance is slow
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, records: Callable[[Any], Any] | None = None) -> Any:
     """A copy of the containers, with each leaf replaced. `records`, if given, takes MONAI's bookkeeping entries."""
+    kind = type(tree)
+    if kind in _COMMON:
+        return function(tree)
+    if kind is dict and not records:
+        return {key: function(v) if type(v) in _COMMON else map_leaves(function, v) for key, v in tree.items()}
+    if kind is list or kind is tuple:
+        return kind([map_leaves(function, item, records) for item in tree])
     if isinstance(tree, _ATOMS):
         return function(tree)
     if isinstance(tree, (dict, UserDict)):
@@ -27,8 +35,6 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, records: Callable[[Any
             aside = records and isinstance(key, str) and key.endswith(("_meta_dict", "_transforms"))
             mapped[key] = records(value) if records and aside else map_leaves(function, value, records)
         return mapped
-    if type(tree) in (list, tuple):
-        return type(tree)([map_leaves(function, item, records) for item in tree])
     if isinstance(tree, tuple) and hasattr(tree, "_make"):
         return tree._make([map_leaves(function, item, records) for item in tree])
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
@@ -51,10 +57,10 @@ def unchanged(value: Any) -> Any:
 
 def copied(value: Any) -> Any:
     """A deep copy of a leaf. For what an image's metadata holds, it is several times faster than `copy.deepcopy`."""
-    if isinstance(value, _IMMUTABLE):
-        return value
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value.copy("K")
+    if isinstance(value, _IMMUTABLE):
+        return value
     return value.clone() if type(value) is Tensor and not value.requires_grad else copy.deepcopy(value)
 
 

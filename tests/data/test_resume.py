@@ -296,3 +296,11 @@ def test_the_fast_read_of_numpys_state_equals_its_own(draws):
     generator.standard_normal(draws)
     assert _twister._OFFSETS
     assert _twister.twister_state(generator) == _twister._asked(generator)
+
+
+def test_the_quick_state_of_pythons_generator_is_its_own():
+    generator = random.Random(5)
+    assert _twister._PYTHON_OFFSET
+    for draw in (int, generator.random, lambda: generator.gauss(0, 1), lambda: generator.randbytes(4000)):
+        draw()
+        assert _twister.python_state(generator) == generator.getstate()

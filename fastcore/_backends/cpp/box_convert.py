@@ -14,7 +14,7 @@ convert_array = _C.box_convert_array
 
 
 def convert(boxes: Tensor, plan: Plan) -> tuple[Tensor, bool]:
-    result = torch.empty_like(boxes, memory_format=torch.contiguous_format)
+    result = torch.empty_like(boxes) if boxes.is_contiguous() else boxes.new_empty(boxes.shape)
     inverted = None if unreadable(boxes) else _C.box_convert(boxes, plan, result, threads)
     if inverted is None:
         return convert(result.copy_(boxes.detach()), plan)
