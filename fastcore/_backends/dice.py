@@ -73,7 +73,7 @@ def _replaced(self: Any, **changes: Any) -> Any:
 
 
 # torch 2.11's compiler cannot carry the result of a named tuple's own `_replace` over a graph break.
-DiceSpec._replace = Weights._replace = _replaced  # type: ignore[method-assign]
+DiceSpec._replace = Weights._replace = _replaced  # type: ignore[method-assign, assignment]
 
 
 def dice_loss(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec) -> tuple[Tensor, float]:
