@@ -11,8 +11,9 @@ SOURCES := pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*.h csrc/simd/* ke
 demo: install
 	$(PY) -m fastcore train --out runs/demo --overwrite
 
+# Passive, since each process's idle threads would otherwise spin on the other's core.
 test: install
-	$(PY) -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(PY) -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: install
 	$(PY) -m ruff check .

@@ -21,10 +21,11 @@ from benchmarks.measure import peak_bytes
 from benchmarks.report import HEADLINES
 from fastcore import backend
 
-TURNS = 5
-TURN_SECONDS = 0.1  # a slower call gets one round a turn
+TURNS = 9
+TURN_SECONDS = 0.04  # a slower call gets one round a turn
+WARM_UP_SECONDS = (0.2, 0.02, 0.02)  # a call below each runs once more, to refill the caches and the heap
 ROUND_SECONDS = 2e-4  # a faster call is repeated within a round, so that the timer's cost vanishes
-PATIENCE_SECONDS = 5  # a contender that has been timed for this long sits out the later turns
+PATIENCE_SECONDS = 3  # a contender that has been timed for this long sits out the later turns
 PACKAGES = ("fastcore-train", "torch", "monai", "numpy", "powerboxes", "prefetch_generator", "triton")
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
 
@@ -95,8 +96,8 @@ def race(request, benchmark, entry, record):
             peaks[entry] = peak_bytes(clocked, device)
         if sum(samples[request.module.TITLE, case, device][contender]) > PATIENCE_SECONDS:
             return
-        for _ in range(3):  # refills the caches and the heap that the last contender used
-            if estimates[entry] < 3 * TURN_SECONDS:
+        for limit in WARM_UP_SECONDS:
+            if estimates[entry] < limit:
                 clocked()
         iterations = math.ceil(ROUND_SECONDS / estimates[entry])
         rounds = math.ceil(TURN_SECONDS / (iterations * estimates[entry]))

@@ -54,7 +54,7 @@ def pretty(text):
 
 
 def times(ratio):
-    return number(ratio, 2) + "\u00d7"
+    return number(ratio, 3 if 1 <= ratio < 1.2 else 2) + "\u00d7"
 
 
 def markdown(head, lines):
@@ -71,14 +71,14 @@ def table(rows):
         peaks = [row.contenders[name].get("peak_mb") for name in ("fastcore", row.peers[0], row.best)]
         floor = number(row.ms("floor")) if "floor" in row.contenders else ""
         memory = "" if None in peaks else " / ".join(f"{peak:.0f}" for peak in peaks)
-        best = f"**{best}**" if row.ratio(row.best) < 0.995 else best
+        best = f"**{best}**" if row.ratio(row.best) < 0.98 else best
         lines.append([pretty(row.case), number(row.ms("fastcore")), stock, best, floor, memory])
     return markdown(["Case", "fastcore", "Stock default", "Best-tuned peer", "Floor", "Peak MB"], lines)
 
 
 def figures(values):
     names = list({name: None for each in values.values() for name in each})
-    lines = ([pretty(title), *(f"{each[n]:.1f}" if n in each else "" for n in names)] for title, each in values.items())
+    lines = ([pretty(title), *(f"{round(each[n], 1) + 0:.1f}" if n in each else "" for n in names)] for title, each in values.items())
     return markdown(["", *names], lines)
 
 

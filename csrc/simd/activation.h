@@ -48,10 +48,8 @@ FASTCORE_INLINE void for_each_exponential(int n, Argument argument, Use use, con
   for (; i < n; i += kLanes) use(i, exp_neg(argument(i)));
 }
 
-template <class... Aheads>
-FASTCORE_INLINE void sigmoid_exponentials(const float* x, int n, float* es, const Aheads... aheads) {
-  for_each_exponential(
-      n, [=](int i) { return abs(load<Vec>(x + i)); }, [=](int i, Vec e) { store(es + i, e); }, aheads...);
+FASTCORE_INLINE void sigmoid_exponentials(const float* x, int n, float* es, const Ahead ahead) {
+  for_each_exponential(n, [=](int i) { return abs(load<Vec>(x + i)); }, [=](int i, Vec e) { store(es + i, e); }, ahead);
 }
 
 // Takes four rows at a time, the last of them repeated to fill the group.

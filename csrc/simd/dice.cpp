@@ -110,14 +110,13 @@ class General {
   Vec largest{};  // label
 
  private:
-  // `outputs` are blocks to fetch ahead, beside the inputs.
+  // `outputs` is the gradient's block, if there is one.
   template <class... Outputs>
   FASTCORE_INLINE Row row(int64_t c, int n, const Outputs&... outputs) {
     const float* x = in_.logits.row(c);
-    if (needs_sigmoid(math_.activation, extra_))
-      sigmoid_exponentials(x, n, sigmoid_e_, in_.logits.ahead(c), in_.labels.ahead(c), outputs.ahead(c)...);
-    return {x, in_.labels.row(c), in_.labels.keep, sigmoid_e_, softmax_.exponentials(c), &softmax_,
-            n, pos_weight_[c],    uniform_};
+    if (needs_sigmoid(math_.activation, extra_)) sigmoid_exponentials(x, n, sigmoid_e_, in_.logits.ahead(c));
+    return {x, in_.labels.row(c), in_.labels.keep, sigmoid_e_,          softmax_.exponentials(c), &softmax_,
+            n, pos_weight_[c],    uniform_,        in_.labels.ahead(c), outputs.ahead(c)...};
   }
 
   // The gradient through a softmax is h - p sum(h), where h is the derivative with respect to log p. For a leading

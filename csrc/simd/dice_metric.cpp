@@ -19,7 +19,8 @@ Range exact_classes(const float* values, int n, int64_t classes, int32_t* indice
 // As torch.argmax: the first of equals, and the first NaN before any number.
 void argmax(const Block& logits, int n, float* classes) {
   alignas(64) float top[kTile];
-  for (int i = 0; i < n; i += kLanes) store(top + i, load<Vec>(logits.row(0) + i)), store(classes + i, Vec{});
+  for (int i = 0; i < n; i += kLanes)
+    logits.ahead(0).fetch(i), store(top + i, load<Vec>(logits.row(0) + i)), store(classes + i, Vec{});
   for (int64_t c = 1; c < logits.count(); ++c) {
     const float* row = logits.row(c);
     const Ahead ahead = logits.ahead(c);
@@ -33,12 +34,14 @@ void argmax(const Block& logits, int n, float* classes) {
   }
 }
 
-template <class Predicts>
-FASTCORE_INLINE void count_row(const float* labels, const float* keep, int n, Vec* totals, Predicts predicts) {
+template <class Predicts, class... Aheads>
+FASTCORE_INLINE void count_row(const float* labels, const float* keep, int n, Vec* totals, Predicts predicts,
+                               const Aheads... aheads) {
   Vec both{}, labelled{};
   Ints predicted{};
 #pragma GCC unroll 2
   for (int i = 0; i < n; i += kLanes) {
+    (aheads.fetch(i), ...);
     Vec t = load<Vec>(labels + i);
     Ints hit = predicts(i);
     if (keep) t *= load<Vec>(keep + i), hit &= load<Vec>(keep + i) != 0.f;
@@ -68,9 +71,13 @@ void count(const Slab& slab, Reading reading, Counts* counts) {
     for (int64_t c = a.first < b.first ? a.first : b.first; c <= a.last || c <= b.last; ++c) {
       const float* t = labels.row(c);
       if (reading == Reading::masks)
-        count_row(t, keep, n, totals[c], [x = values.row(c)](int i) { return load<Vec>(x + i) != 0.f; });
+        count_row(
+            t, keep, n, totals[c], [x = values.row(c)](int i) { return load<Vec>(x + i) != 0.f; }, values.ahead(c),
+            labels.ahead(c));
       else if (reading == Reading::threshold)
-        count_row(t, keep, n, totals[c], [x = values.row(c)](int i) { return load<Vec>(x + i) >= 0.f; });
+        count_row(
+            t, keep, n, totals[c], [x = values.row(c)](int i) { return load<Vec>(x + i) >= 0.f; }, values.ahead(c),
+            labels.ahead(c));
       else
         count_row(t, keep, n, totals[c], [&](int i) { return load<Ints>(predicted + i) == static_cast<int32_t>(c); });
     }

@@ -23,7 +23,8 @@ struct Row {
   const Softmax* softmax;
   int n;
   float pos_weight;
-  float uniform;  // what label smoothing adds to each label
+  float uniform;                                   // what label smoothing adds to each label
+  Ahead next_labels, next_gradient = next_labels;  // a sigmoid's exponentials are too brief to fetch these too
 };
 
 struct RowSums {
@@ -93,6 +94,7 @@ RowSums sum_row(const Row row, const DiceMath math) {
   Vec product{};  // the running product of 1 + e, less one so that tiny terms keep their digits
 #pragma GCC unroll 2
   for (int i = 0; i < row.n; i += kLanes) {
+    if constexpr (needs_sigmoid(activation, extra)) row.next_labels.fetch(i);
     const Voxels<activation, extra> v(row, i);
     const auto [p, not_p, error] = v.guess;
     const Vec x = v.x, t = v.t;
@@ -137,6 +139,7 @@ void write_row(const Row row, const DiceMath math, const DiceSlopes by, float* g
   const float by_over = by.miss * math.over_weight, by_under = by.miss * math.under_weight;
 #pragma GCC unroll 2
   for (int i = 0; i < row.n; i += kLanes) {
+    if constexpr (needs_sigmoid(activation, extra)) row.next_labels.fetch(i), row.next_gradient.fetch(i);
     const Voxels<activation, extra> v(row, i);
     const Vec t = v.t;
     Vec by_p;

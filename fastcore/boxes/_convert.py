@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy import ndarray
 from torch import Tensor, equal, float32, float64, strided
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from fastcore._backends.box_convert import Plan, convert
 from fastcore._backends.select import native, threads, unrecorded
@@ -71,7 +71,7 @@ def _usual(boxes: Tensor) -> bool:
 
 def _run(given: Array, plan: Plan) -> Any:
     if type(given) is ndarray:
-        backend = not is_compiling() and native("box_convert")
+        backend = not is_dynamo_compiling() and native("box_convert")
         if backend and (result := backend.convert_array(given, plan, threads)) is not None:
             return result
     elif type(given) is Tensor and _usual(given) and (backend := native("box_convert")):
