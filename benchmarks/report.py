@@ -78,7 +78,10 @@ def table(rows):
 
 def figures(values):
     names = list({name: None for each in values.values() for name in each})
-    lines = ([pretty(title), *(f"{round(each[n], 1) + 0:.1f}" if n in each else "" for n in names)] for title, each in values.items())
+    lines = (
+        [pretty(title), *(f"{round(each[n], 1) + 0:.1f}" if n in each else "" for n in names)]
+        for title, each in values.items()
+    )
     return markdown(["", *names], lines)
 
 
@@ -96,10 +99,10 @@ def headlines(rows):
 
 def headline_table(rows):
     lines = (
-        [name, f"{number(row.ms('fastcore'))} ms", *(f"{times(row.ratio(n))} {n}" for n in (row.peers[0], row.best))]
+        [name, f"{number(row.ms('fastcore'))} ms", *(f"{times(row.ratio(n))} ({n})" for n in (row.peers[0], row.best))]
         for name, row in headlines(rows)
     )
-    return markdown(["", "fastcore", "As fast as the stock default", "As fast as the best-tuned peer"], lines)
+    return markdown(["", "fastcore", "Speed-up over stock", "Over the best-tuned peer"], lines)
 
 
 def pages(results):
