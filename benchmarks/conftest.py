@@ -83,7 +83,8 @@ def race(request, benchmark, entry, record):
     if case.endswith("one thread"):
         torch.set_num_threads(1)
 
-    def timed(run):
+    def timed(run, rounds=None):
+        """With `rounds`, it takes that many in every turn, however slow it is."""
         finished = run if device == "cpu" else lambda: (run(), torch.cuda.synchronize())
 
         def clocked():
@@ -94,13 +95,13 @@ def race(request, benchmark, entry, record):
 
         if entry not in peaks:
             peaks[entry] = peak_bytes(clocked, device)
-        if sum(samples[request.module.TITLE, case, device][contender]) > PATIENCE_SECONDS:
+        if not rounds and sum(samples[request.module.TITLE, case, device][contender]) > PATIENCE_SECONDS:
             return
         for limit in WARM_UP_SECONDS:
             if estimates[entry] < limit:
                 clocked()
         iterations = math.ceil(ROUND_SECONDS / estimates[entry])
-        rounds = math.ceil(TURN_SECONDS / (iterations * estimates[entry]))
+        rounds = rounds or math.ceil(TURN_SECONDS / (iterations * estimates[entry]))
         benchmark.pedantic(finished, rounds=rounds, iterations=iterations)
         if benchmark.stats:
             record(benchmark.stats.stats.data)

@@ -13,6 +13,12 @@ def resident(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", STATUS.read_text())[1])
 
 
+def in_use():
+    """Resident bytes, without the free memory that the allocator would keep."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return resident("VmRSS")
+
+
 def peak_bytes(run, device):
     """The most that the call held beyond what was held before, or None where that cannot be read.
 
@@ -24,12 +30,11 @@ def peak_bytes(run, device):
         run()
         return torch.cuda.max_memory_allocated() - before
     try:
-        ctypes.CDLL(None).malloc_trim(0)  # or free memory that is still resident would hide the call's
+        before = in_use()
         STATUS.with_name("clear_refs").write_text("5")  # resets the high-water mark
     except (AttributeError, OSError, TypeError):
         run()
         return None
-    before = resident("VmRSS")
     result = run()  # held until the count is read, since the kernel updates the mark lazily
     peak = max(resident("VmHWM"), resident("VmRSS")) - before
     del result

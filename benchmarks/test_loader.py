@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from pathlib import Path
 
 import monai.data
 import prefetch_generator
@@ -10,6 +9,7 @@ import pytest
 import torch
 
 import fastcore.data
+from benchmarks.measure import STATUS, in_use
 
 
 class PrefetchGenerator(torch.utils.data.DataLoader):
@@ -51,11 +51,11 @@ def test_waiting(report):
         assert min(values) > 0
 
 
-@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's count of resident pages")
+@pytest.mark.skipif(not STATUS.exists(), reason="reads Linux's count of resident pages")
 @pytest.mark.parametrize("contender", LOADERS)
 def test_memory_growth(report, contender):
     items = [{"x": torch.rand(1, 64, 64)}] * 11_000
     loader = LOADERS[contender](monai.data.Dataset(items, monai.transforms.RandFlipd("x")), shuffle=True)
-    pages = [int(Path("/proc/self/statm").read_text().split()[1]) for i, _ in enumerate(loader) if i in (999, 10_999)]
-    report("MB of growth over 10,000 batches", contender, (pages[1] - pages[0]) * 4096 / 1e6)
-    assert len(pages) == 2
+    sizes = [in_use() for i, _ in enumerate(loader) if i in (999, 10_999)]
+    report("MB of growth over 10,000 batches", contender, (sizes[1] - sizes[0]) / 1e6)
+    assert len(sizes) == 2

@@ -15,8 +15,9 @@ from benchmarks.test_augment import batches, patches, scans
 from fastcore import optim
 
 TITLE = "A training step"
-CASES = {"UNet step": (64, (160, 160, 128), 3)}  # patch, volumes' shape, classes
+CASES = {"UNet step": (48, (160, 160, 128), 3)}  # patch, volumes' shape, classes
 CONTENDERS = ["fastcore", "MONAI", "MONAI tuned", "floor"]
+ROUNDS = 2  # a turn. The contenders differ by less than the machine drifts, so none may sit out
 PHASES = ("data", "model", "loss", "optimizer")
 
 
@@ -77,9 +78,8 @@ def contenders(case, device):
 def test_training_step(race, record, entry):
     case, device, contender = entry
     run = contenders(case, device)[contender]
-    steps = run.phases = []
-    race(run)
-    if steps:
+    race(run, ROUNDS)
+    if steps := getattr(run, "phases", [])[-ROUNDS:]:
         record([sum(step.values()) - step["model"] for step in steps], ", outside the model")
         for phase in PHASES:
             record([step[phase] for step in steps], f": {phase}")
