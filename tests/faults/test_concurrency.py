@@ -10,15 +10,14 @@ import torch
 from fastcore import backend as backends
 from tests.faults.memory import on_the_best_isa
 from tests.faults.ops import OPS
+from tests.support import using_threads
 
 
 @pytest.fixture(autouse=True)
 def two_threads():
     """Whatever the machine has, so that a thread pool exists to be shared or forked."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(threads)
+    with using_threads(2):
+        yield
 
 
 def same(found, expected):

@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 
 from fastcore.losses import DiceBceMultilabelLoss
 from tests.losses.contract import LAYOUTS, TOLERANCE, assert_gradient, with_gradient
+from tests.support import using_threads
 
 DEFAULTS = {"squared_pred": True, "batch": True, "smooth_nr": 0.01, "smooth_dr": 0.01}
 
@@ -226,13 +227,10 @@ def test_compiles_without_a_graph_break(backend):
 
 def test_the_same_bits_on_any_number_of_threads(calls):
     pred, label = sample((2, 3, 50, 50, 21))
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 2, 5):
-            torch.set_num_threads(count)
+    results = []
+    for count in (1, 2, 5):
+        with using_threads(count):
             results.append(with_gradient(DiceBceMultilabelLoss(), pred, label))
-    finally:
-        torch.set_num_threads(threads)
     assert {name for name, _ in calls} == {"cpp"}
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 

@@ -17,6 +17,7 @@ from fastcore import backend as backends
 from fastcore._backends import dice as op
 from fastcore.losses import DiceBceMultilabelLoss, DiceCELoss, DiceLoss
 from tests.losses.contract import LAYOUTS, OLD_MONAI, sample, with_gradient
+from tests.support import using_threads
 
 NAMES = ["DiceLoss", "DiceCELoss", "DiceFocalLoss", "TverskyLoss"]
 ON_CPU = ["cpp", "reference"] if backends.instruction_set() else ["reference"]
@@ -299,13 +300,10 @@ def test_no_one_hot_or_softmax_tensor_is_built(name, layout):
 
 def test_the_same_bits_on_any_number_of_threads(calls):
     pred, label = sample((2, 6, 50, 50, 21), "indices")
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 2, 5):
-            torch.set_num_threads(count)
+    results = []
+    for count in (1, 2, 5):
+        with using_threads(count):
             results.append(with_gradient(DiceCELoss(**CLASSES), pred, label))
-    finally:
-        torch.set_num_threads(threads)
     assert {name for name, _ in calls} == {"cpp"}
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 

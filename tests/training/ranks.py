@@ -11,12 +11,12 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from tests.support import ROOT
+from tests.support import LOOPBACK, ROOT
 
 
 def launch(module, folder):
     """For each check, each rank's traceback, or None if it passed."""
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+    env = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"}
     commands = [[sys.executable, "-m", __name__, module, str(folder), str(rank)] for rank in range(2)]
     processes = [subprocess.Popen(command, cwd=ROOT, env=env) for command in commands]
     try:
