@@ -2,8 +2,8 @@
 
 from fastcore.data._cache import CacheDataset, CacheInfo
 from fastcore.data._loader import DataLoader, DataLoaderX, ThreadDataLoader
+from fastcore.data._loading.prefetch import BackgroundGenerator
 from fastcore.data._persistent import PersistentDataset
-from fastcore.data._prefetch import BackgroundGenerator
 from fastcore.data._shard import ValidationSampler, shard
 
 __all__ = [

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from fastcore._tree import leaves, map_leaves, unchanged
 from fastcore.data._storage import Stored
-from fastcore.data._tree import leaves, map_leaves, unchanged
 
 FREE_SHARE = 0.5  # of a GPU's free memory; the rest is the model's
 HOST = torch.device("cpu")

@@ -10,19 +10,19 @@ from typing import Any
 import monai.data
 import torch
 
-from fastcore.data._adopt import adopt
 from fastcore.data._augment.batch import Fuser, Step
 from fastcore.data._budget import resolve_device
 from fastcore.data._cache import CacheDataset
-from fastcore.data._epoch import Crew, Epoch
-from fastcore.data._graph import walk
-from fastcore.data._lightning import lightning_is_fetching
-from fastcore.data._order import order_sources
-from fastcore.data._prefetch import BackgroundGenerator
-from fastcore.data._random_state import get_globals, set_globals
-from fastcore.data._ranks import data_rank, distributed_samplers, prepare_samplers, samplers_of
-from fastcore.data._transfer import SideStream, moved
-from fastcore.data._workers import Options, data_sources
+from fastcore.data._loading.epoch import Crew, Epoch
+from fastcore.data._loading.prefetch import BackgroundGenerator
+from fastcore.data._loading.ranks import data_rank, distributed_samplers, prepare_samplers, samplers_of
+from fastcore.data._loading.transfer import SideStream, moved
+from fastcore.data._loading.workers import Options, data_sources
+from fastcore.data._resuming.adopt import adopt
+from fastcore.data._resuming.lightning import lightning_is_fetching
+from fastcore.data._resuming.object_graph import walk
+from fastcore.data._resuming.order import order_sources
+from fastcore.data._resuming.random_state import get_globals, set_globals
 
 STATE_VERSION = 1
 

@@ -15,9 +15,9 @@ from typing import Any
 import monai.data
 from monai.data.utils import pickle_hashing
 
-from fastcore.data._entry import VERSION, Damaged, Entry, Unstorable
-from fastcore.data._fingerprint import fingerprint
-from fastcore.data._sources import Stamp, stamps, unsettled
+from fastcore.data._caching.entry import VERSION, Damaged, Entry, Unstorable
+from fastcore.data._caching.fingerprint import fingerprint
+from fastcore.data._caching.source_files import Stamp, stamps, unsettled
 from fastcore.data._storage import Fresh, unpack
 from fastcore.data._tail import first_random, run_tail
 

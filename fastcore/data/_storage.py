@@ -11,7 +11,7 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from fastcore._backends.narrow import narrowest
-from fastcore.data._tree import bare, copied, dressed, map_leaves
+from fastcore._tree import as_plain_tensor, copied, map_leaves, wrap_as_subclass
 
 _NUMPY = {np.dtype(name) for name in "? u1 i1 u2 i2 u4 i4 u8 i8 f2 f4 f8".split()}  # noqa: SIM905
 _HUGE = 4 << 20  # bytes
@@ -37,7 +37,7 @@ class Stored:
     def of(cls, value: Any) -> Stored | None:
         """None for anything but an ordinary array or tensor."""
         if type(value) in (Tensor, MetaTensor):
-            tensor = bare(value)
+            tensor = as_plain_tensor(value)
             if tensor.requires_grad or tensor.layout != torch.strided or tensor.is_quantized:
                 return None
             return cls(_narrowest(tensor), tensor.dtype, tensor.device, type(value), dict(vars(value)))
@@ -70,7 +70,7 @@ class Stored:
         return (
             values.numpy()
             if self.kind is np.ndarray
-            else dressed(values, self.kind, map_leaves(copied, self.attributes))
+            else wrap_as_subclass(values, self.kind, map_leaves(copied, self.attributes))
         )
 
 

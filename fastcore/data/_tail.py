@@ -9,8 +9,8 @@ import torch
 from monai import transforms
 from monai.data import MetaTensor
 
+from fastcore._tree import as_plain_tensor, wrap_as_subclass
 from fastcore.data._storage import UNSIGNED, Stored, unpack
-from fastcore.data._tree import bare, dressed
 
 # These never write to their input, and pick the same place in a label of any dtype. A subclass might do neither.
 _CROPS = (
@@ -65,8 +65,8 @@ def _crop_in_place(compose: transforms.Compose, index: int, sample: Any) -> Any:
     for piece in cropped if isinstance(cropped, list) else [cropped]:
         for key, stored in lent.items():
             view = piece[key]
-            own = stored.widen(bare(torch.as_tensor(view)).view(stored.values.dtype))
-            piece[key] = dressed(own, MetaTensor, vars(view)) if isinstance(view, MetaTensor) else own
+            own = stored.widen(as_plain_tensor(torch.as_tensor(view)).view(stored.values.dtype))
+            piece[key] = wrap_as_subclass(own, MetaTensor, vars(view)) if isinstance(view, MetaTensor) else own
             if isinstance(view, np.ndarray):
                 piece[key] = own.numpy()
         for key in index_keys & piece.keys():

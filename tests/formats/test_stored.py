@@ -10,7 +10,7 @@ from monai.data import MetaTensor
 from monai.utils import SpaceKeys
 
 from fastcore.data import CacheDataset, ThreadDataLoader
-from fastcore.data._entry import Entry
+from fastcore.data._caching.entry import Entry
 from fastcore.data._storage import unpack
 from fastcore.optim import SGD, Adam, lr_scheduler
 from fastcore.optim.lr_scheduler import CosineAnnealingLR

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from fastcore._backends.gather import gather
+from fastcore._tree import copied, map_leaves, wrap_as_subclass
 from fastcore.data._augment.pipeline import Pipeline, compose_obstacle, flattened, made, obstacle
 from fastcore.data._augment.rules import centres_of
 from fastcore.data._augment.sample import Sample
@@ -24,7 +25,6 @@ from fastcore.data._budget import HOST
 from fastcore.data._cache import CacheDataset
 from fastcore.data._storage import unpack
 from fastcore.data._tail import first_random
-from fastcore.data._tree import copied, dressed, map_leaves
 
 
 @dataclass(frozen=True)
@@ -178,4 +178,4 @@ def _stack(found: list[View | None]) -> Tensor | None:
     meta = {key: _collated([own[key] for own in metas]) for key in metas[0] if key in shared}
     history = [map_leaves(copied, attributes["_applied_operations"]) or TraceKeys.NONE for attributes in each]
     batched = {"_meta": meta, "_applied_operations": history, "_pending_operations": [], "_is_batch": True}
-    return dressed(out, MetaTensor, each[0] | batched)
+    return wrap_as_subclass(out, MetaTensor, each[0] | batched)

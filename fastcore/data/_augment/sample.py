@@ -9,9 +9,9 @@ import numpy as np
 from monai.data import MetaTensor
 from torch import Tensor
 
+from fastcore._tree import as_plain_tensor, map_leaves
 from fastcore.data._augment.view import View
 from fastcore.data._storage import Stored, unpack
-from fastcore.data._tree import bare, map_leaves
 
 
 class Sample:
@@ -42,7 +42,7 @@ class Sample:
             return (
                 value.values.cpu().numpy()
                 if isinstance(value, Stored)
-                else np.asarray(bare(value).cpu())
+                else np.asarray(as_plain_tensor(value).cpu())
                 if isinstance(value, Tensor)
                 else value
             )

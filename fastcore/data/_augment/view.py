@@ -14,8 +14,8 @@ from monai.utils import MetaKeys, TraceKeys, TraceStatusKeys
 from torch import Tensor
 
 from fastcore._backends.gather import COPY, Hole, Plan, gather
+from fastcore._tree import as_plain_tensor, copied, map_leaves, wrap_as_subclass
 from fastcore.data._storage import UNSIGNED, Stored
-from fastcore.data._tree import bare, copied, dressed, map_leaves
 
 _NO_INVERSE = "fastcore fused this transform, which keeps no record to invert it by; pass fuse=False to the loader"
 # The columns of a 3 x 4 matrix. At this size, tuples are several times faster than NumPy.
@@ -44,7 +44,7 @@ class View(Plan):
         stored = value if isinstance(value, Stored) else None
         if stored is None and type(value) not in (Tensor, MetaTensor):
             return None
-        source, attributes = (stored.values, stored.attributes) if stored else (bare(value), vars(value))
+        source, attributes = (stored.values, stored.attributes) if stored else (as_plain_tensor(value), vars(value))
         spatial = source.dim() - 1
         if spatial not in (2, 3) or not source.numel() or source.requires_grad or source.layout != torch.strided:
             return None
@@ -164,7 +164,7 @@ class View(Plan):
         """What MONAI would have at this point."""
         if self.kind is np.ndarray:
             return self.values().numpy()
-        return dressed(self.values(), self.kind, map_leaves(copied, self.metadata()))
+        return wrap_as_subclass(self.values(), self.kind, map_leaves(copied, self.metadata()))
 
     def metadata(self) -> dict[str, Any]:
         """A MetaTensor's attributes. They may share memory with the cache."""

@@ -15,11 +15,18 @@ from monai.transforms import Transform
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torch.utils.data._utils import worker as torch_worker
 
+from fastcore._tree import unchanged
 from fastcore.data._augment.batch import Fuser
-from fastcore.data._graph import private_copy, walk
-from fastcore.data._random_state import Sources, diverge, get_globals, global_generators, is_stateful, set_globals
-from fastcore.data._transfer import SideStream
-from fastcore.data._tree import unchanged
+from fastcore.data._loading.transfer import SideStream
+from fastcore.data._resuming.object_graph import private_copy, walk
+from fastcore.data._resuming.random_state import (
+    Sources,
+    diverge,
+    get_globals,
+    global_generators,
+    is_stateful,
+    set_globals,
+)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
 from fastcore.data._augment.batch import sources
-from fastcore.data._random_state import Counted, diverge, is_stateful
+from fastcore.data._resuming.random_state import Counted, diverge, is_stateful
 from fastcore.data._shard import Share, in_group
 
 

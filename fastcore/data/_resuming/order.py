@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from fastcore.data._graph import walk
-from fastcore.data._random_state import Sources, get_globals, get_state, set_globals
-from fastcore.data._ranks import count_epoch, samplers_of
+from fastcore.data._loading.ranks import count_epoch, samplers_of
+from fastcore.data._resuming.object_graph import walk
+from fastcore.data._resuming.random_state import Sources, get_globals, get_state, set_globals
 
 
 def order_sources(loader: DataLoader[Any]) -> Sources:

@@ -15,7 +15,7 @@ import torch
 from monai.transforms import Randomizable, ThreadUnsafe, Transform
 from torch.utils.data import Dataset
 
-from fastcore.data._fingerprint import library_version, surroundings
+from fastcore.data._caching.fingerprint import library_version, surroundings
 
 GENERATORS = (np.random.RandomState, np.random.Generator, torch.Generator, random.Random)
 

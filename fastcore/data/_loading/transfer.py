@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcore.data._tree import bare, dressed, leaves, map_leaves, unchanged
+from fastcore._tree import as_plain_tensor, leaves, map_leaves, unchanged, wrap_as_subclass
 
 
 def moved(batch: Any, device: torch.device) -> Any:
@@ -43,7 +43,7 @@ class SideStream:
                 seen.add(id(leaf))
                 found += leaves(dict(vars(leaf)))  # a batch may be of the user's own class
             if isinstance(leaf, Tensor) and leaf.device == self.device and leaf.layout == torch.strided:
-                bare(leaf).record_stream(current)
+                as_plain_tensor(leaf).record_stream(current)
 
     def _produce(self, source: Iterator[tuple[Any, Any]], copying: bool) -> Iterator[tuple[Any, Any, Any]]:
         while True:
@@ -59,4 +59,6 @@ class SideStream:
     def _copy(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor) or not leaf.is_cpu or leaf.layout != torch.strided:
             return leaf  # the consumer moves what is left
-        return dressed(bare(leaf).pin_memory().to(self.device, non_blocking=True), type(leaf), vars(leaf))
+        return wrap_as_subclass(
+            as_plain_tensor(leaf).pin_memory().to(self.device, non_blocking=True), type(leaf), vars(leaf)
+        )

@@ -17,17 +17,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from fastcore.data._order import Order
-from fastcore.data._random_state import (
-    diverge,
-    get_globals,
-    get_state,
-    global_generators,
-    is_stateful,
-    set_globals,
-    set_state,
-)
-from fastcore.data._workers import (
+from fastcore.data._loading.workers import (
     Fetcher,
     Note,
     Options,
@@ -37,6 +27,16 @@ from fastcore.data._workers import (
     data_sources,
     diverge_data,
     start_iterable_worker,
+)
+from fastcore.data._resuming.order import Order
+from fastcore.data._resuming.random_state import (
+    diverge,
+    get_globals,
+    get_state,
+    global_generators,
+    is_stateful,
+    set_globals,
+    set_state,
 )
 
 

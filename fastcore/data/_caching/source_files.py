@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from fastcore.data._tree import leaves
+from fastcore._tree import leaves
 
 # Formats whose voxels are in a second file, named like the header.
 _COMPANIONS = {".mhd": (".raw", ".zraw"), ".nhdr": (".raw", ".raw.gz"), ".hdr": (".img", ".img.gz"), ".img": (".hdr",)}

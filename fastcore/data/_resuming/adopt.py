@@ -7,10 +7,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from fastcore.data._order import order_sources
-from fastcore.data._random_state import Sources, get_globals
-from fastcore.data._ranks import distributed_samplers
-from fastcore.data._workers import data_sources, diverge_data
+from fastcore.data._loading.ranks import distributed_samplers
+from fastcore.data._loading.workers import data_sources, diverge_data
+from fastcore.data._resuming.order import order_sources
+from fastcore.data._resuming.random_state import Sources, get_globals
 
 
 def adopt(state: dict[str, Any], loader: DataLoader[Any], rank: int) -> None:

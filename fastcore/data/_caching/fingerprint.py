@@ -20,7 +20,7 @@ import torch
 import xxhash
 from monai.data import ImageReader
 
-from fastcore.data._tree import bare
+from fastcore._tree import as_plain_tensor
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, range, type(...), torch.dtype, torch.device, torch.Size}
 _SETTINGS = _ATOMS | {list, tuple, dict}  # what counts of a module of the user's, beside its source
@@ -144,7 +144,7 @@ class _Walk:
         if isinstance(value, Enum):
             return [type(value).__qualname__, value.name, value.value]
         if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
-            raw = bare(value).detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+            raw = as_plain_tensor(value).detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
             return [value.dtype, value.shape, xxhash.xxh3_128_hexdigest(raw.data), vars(value)]
         if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject and not np.ma.isMaskedArray(value):
             raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8) if value.nbytes else np.empty(0, np.uint8)

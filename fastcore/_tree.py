@@ -64,14 +64,14 @@ def copied(value: Any) -> Any:
     return value.clone() if type(value) is Tensor and not value.requires_grad else copy.deepcopy(value)
 
 
-def bare(tensor: Tensor) -> Tensor:
+def as_plain_tensor(tensor: Tensor) -> Tensor:
     """Without its subclass, on which each op would copy the metadata."""
     with torch._C.DisableTorchFunctionSubclass():
         return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
 
 
-def dressed(tensor: Tensor, kind: type[Tensor], attributes: dict[str, Any]) -> Tensor:
-    """A bare tensor as a `kind`, such as MetaTensor, with these attributes."""
+def wrap_as_subclass(tensor: Tensor, kind: type[Tensor], attributes: dict[str, Any]) -> Tensor:
+    """A plain tensor as a `kind`, such as MetaTensor, with these attributes."""
     if kind is not Tensor:
         tensor = tensor.as_subclass(kind)
     vars(tensor).update(attributes)
