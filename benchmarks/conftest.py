@@ -3,6 +3,8 @@
 A benchmark takes the `race` fixture and is parametrised by `entry`. A case's contenders are timed one after
 another, and that is repeated for TURNS turns, so that a slow spell of the machine falls on all of them.
 The first contender is fastcore, the second is the stock default, and the one named "floor" is the hardware's.
+`race` also records each contender's peak memory beside its time. `report` takes any other figure, such as a whole
+process's memory from `measure.process_peak_bytes`.
 """
 
 import json

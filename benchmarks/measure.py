@@ -1,7 +1,9 @@
-"""The peak memory of one call."""
+"""The peak memory of one call, and of a whole process that makes one call."""
 
 import ctypes
+import multiprocessing
 import re
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -39,3 +41,16 @@ def peak_bytes(run, device):
     peak = max(resident("VmHWM"), resident("VmRSS")) - before
     del result
     return max(peak, 0)
+
+
+def _peak_after(function, args):
+    result = function(*args)  # held, as in peak_bytes
+    peak = max(resident("VmHWM"), resident("VmRSS"))
+    del result
+    return peak
+
+
+def process_peak_bytes(function, *args):
+    """The most resident memory of a new process that imports the function's module and calls it. Linux only."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_peak_after, function, args).result()
