@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import monai.metrics
 import torch
-import torch.distributed as dist
 from monai.utils import MetricReduction
 from torch import Tensor
 
+from fastcore import _distributed
 from fastcore._backends import dice_metric as _op
 from fastcore._backends import select as _select
 from fastcore._backends import volume as _volume
@@ -65,7 +65,7 @@ class DiceMetric(monai.metrics.DiceMetric):
 
     def _sync(self) -> None:
         # In MONAI's, a rank without cases skips the gathering, and the others wait for it for ever.
-        if self._synced or not (dist.is_available() and dist.is_initialized()):
+        if self._synced or not _distributed.in_group():
             super()._sync()
         elif (scores := _gathered(self._buffers[0] if self._buffers else [])) is not None:
             self._synced_tensors, self._synced = [scores], True
@@ -114,26 +114,14 @@ class DiceMetric(monai.metrics.DiceMetric):
 
 def _gathered(rows: list[Tensor]) -> Tensor | None:
     """Every rank's scores, in the order of the ranks, or None if there are none."""
-    on_host = "gloo" in dist.get_backend() or not torch.cuda.is_available()
-    device = torch.device("cpu") if on_host else torch.device("cuda", torch.cuda.current_device())
-
-    def from_all(own: Tensor) -> list[Tensor]:
-        each = [torch.empty_like(own) for _ in range(dist.get_world_size())]
-        dist.all_gather(each, own)
-        return each
-
-    scores = torch.stack(rows) if rows else torch.empty(0, 0, device=device)
-    layout = torch.tensor([*scores.shape, scores.dtype == torch.float64], device=device)
-    counts, widths, doubles = torch.stack(from_all(layout)).T.tolist()
-    if not any(counts):
+    scores = torch.stack(rows) if rows else torch.empty(0, 0)
+    parts = _distributed.all_gather_values(scores)
+    if not (scored := [part for part in parts if len(part)]):
         return None
-    if len({width for count, width in zip(counts, widths, strict=True) if count}) > 1:
+    if len({part.shape[1] for part in scored}) > 1:
+        widths = [part.shape[1] for part in parts]
         raise ValueError(f"the ranks scored different numbers of classes, {widths}; give each the same num_classes")
-    padded = torch.zeros(
-        max(counts), max(widths), dtype=torch.float64 if any(doubles) else torch.float32, device=device
-    )
-    padded[: scores.shape[0], : scores.shape[1]] = scores
-    return torch.cat([part[:count] for part, count in zip(from_all(padded), counts, strict=True)]).to(scores.device)
+    return torch.cat(scored).to(scores.device if rows else _distributed.collective_device_type())
 
 
 def _discrete(y_pred: Tensor, reading: int) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import signal
 import threading
@@ -15,6 +14,7 @@ import torch.distributed as dist
 
 from fastcore.backend import BackendError
 from fastcore.cli._errors import Ending, UserError, one_line
+from fastcore.training import all_gather_values
 
 EXPECTED = (UserError, BackendError, OSError)
 
@@ -74,16 +74,16 @@ class Job:
         dist.all_reduce(sums)
         return sums.tolist()
 
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's value. It travels as JSON, where `all_gather_object` would unpickle what arrives."""
-        text = json.dumps(value).encode()
+    def maximum(self, number: int) -> int:
+        """The largest of the ranks' numbers."""
         if self.size == 1:
-            return [json.loads(text)]
-        longest = int(max(self.total([len(text) * (rank == self.rank) for rank in range(self.size)])))
-        own = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
-        each = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(each, own)
-        return [json.loads(part.numpy().tobytes()) for part in each]
+            return number
+        dist.all_reduce(largest := torch.tensor(number), dist.ReduceOp.MAX)
+        return int(largest)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, in rank order."""
+        return [value] if self.size == 1 else all_gather_values(value)
 
     @contextmanager
     def together(self) -> Iterator[None]:

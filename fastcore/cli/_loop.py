@@ -146,7 +146,7 @@ class Trainer:
             if job.leads:
                 outputs.checkpoint(states | {"config": self.config, "progress": progress})
         self.watch.lap("other")
-        if number := max(job.gather(int(job.signal))):
+        if number := job.maximum(int(job.signal)):
             steps = self.config["epochs"] * len(parts.loader)
             advice = "to carry on, repeat the command with --resume"
             raise Ending(f"interrupted after step {done} of {steps}; {advice}", 128 + number)

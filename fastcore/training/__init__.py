@@ -1,5 +1,6 @@
 """What a training script needs around its loop: checkpoints, logs, devices and batch budgets."""
 
+from fastcore._distributed import all_gather_values
 from fastcore.training._budgets import MisconfigurationException
 from fastcore.training._device import select_device, time_synchronized
 from fastcore.training._files import read_checkpoint, write_checkpoint
@@ -13,6 +14,7 @@ from fastcore.training._save import create_checkpoint, save_checkpoint
 __all__ = [
     "MisconfigurationException",
     "TrainerDataLoadingMixin",
+    "all_gather_values",
     "clean_str",
     "create_checkpoint",
     "create_logger",

@@ -8,7 +8,7 @@ import time
 
 import torch
 
-from fastcore.training._ranks import in_group
+from fastcore._distributed import in_group
 
 
 def select_device(

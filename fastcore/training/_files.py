@@ -12,10 +12,10 @@ from typing import Any, BinaryIO
 
 import torch
 
+from fastcore._distributed import get_rank
 from fastcore.training._atomic import replacing
 from fastcore.training._numpy_pickles import STAND_INS
 from fastcore.training._plain import Plain
-from fastcore.training._ranks import own_rank
 
 VERSION_KEY, VERSION = "fastcore_version", 1
 
@@ -30,7 +30,7 @@ def write_checkpoint(checkpoint: Mapping[str, Any], path: PathLike) -> None:
     """
     if not isinstance(checkpoint, Mapping):
         raise TypeError(f"checkpoint must be a dict; got a {type(checkpoint).__name__}")
-    if own_rank() != 0:
+    if get_rank() != 0:
         return
     contents = Plain(copy=False)(checkpoint, "checkpoint")
     checksums = torch.serialization.get_crc32_options()

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fastcore._distributed import get_rank, get_world_size
 from fastcore.training._files import PathLike, check_version, read_checkpoint
 from fastcore.training._modules import unwrapped
 from fastcore.training._plain import Plain, revived
 from fastcore.training._random import get_random_states, set_random_states
-from fastcore.training._ranks import own_rank, world_size
 from fastcore.training._save import check_resumable
 from fastcore.training._weights import fitted
 
@@ -115,12 +115,12 @@ def _position(checkpoint: Mapping[str, Any], loader: Any, name: str) -> dict[str
     check_resumable(loader)
     if not all(isinstance(checkpoint.get(key), list) for key in ("loader", "random")):
         raise ValueError(f"{name} was saved without loader=; leave out loader= to load the rest")
-    if len(checkpoint["loader"]) != world_size():
+    if len(checkpoint["loader"]) != get_world_size():
         raise ValueError(
-            f"{name} was saved with a world size of {len(checkpoint['loader'])}, but this job's is {world_size()}; "
+            f"{name} was saved with a world size of {len(checkpoint['loader'])}, but this job's is {get_world_size()}; "
             "start as many processes, or leave out loader= to load the rest and begin a new epoch"
         )
-    return {key: checkpoint[key][own_rank()] for key in ("loader", "random")}
+    return {key: checkpoint[key][get_rank()] for key in ("loader", "random")}
 
 
 def _load_model(model: nn.Module, saved: Mapping[str, Any], strict: bool, undo: ExitStack) -> None:

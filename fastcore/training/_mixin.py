@@ -15,7 +15,7 @@ from fastcore.training._budgets import (
     share,
     validation_period,
 )
-from fastcore.training._ranks import together
+from fastcore.training._ranks import raise_on_all_ranks
 
 
 class TrainerDataLoadingMixin:
@@ -70,7 +70,7 @@ class TrainerDataLoadingMixin:
 
     def get_dataloaders(self, model: Any) -> None:
         """Run the three ``init_`` methods. Under DDP all ranks then wait for each other, and raise if one failed."""
-        with together("building its loaders") if self.use_ddp or self.use_ddp2 else nullcontext():
+        with raise_on_all_ranks("building its loaders") if self.use_ddp or self.use_ddp2 else nullcontext():
             self.init_train_dataloader(model)
             self.init_val_dataloader(model)
             self.init_test_dataloader(model)

@@ -11,10 +11,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fastcore._distributed import all_gather_values, get_rank
 from fastcore.training._files import VERSION, VERSION_KEY, PathLike, write_checkpoint
 from fastcore.training._plain import Plain
 from fastcore.training._random import get_random_states
-from fastcore.training._ranks import gathered, own_rank, together
+from fastcore.training._ranks import raise_on_all_ranks
 from fastcore.training._weights import weights_of
 
 _OWN_KEYS = (VERSION_KEY, "epoch", "model", "state_dict", "optimizer", "scheduler", "scaler", "loader", "random")
@@ -34,7 +35,7 @@ def create_checkpoint(
     ``loader`` adds its position and the random states. In a process group every rank must then call this, and each
     gets the states of all.
     """
-    with together("taking a checkpoint") if loader is not None else nullcontext():
+    with raise_on_all_ranks("taking a checkpoint") if loader is not None else nullcontext():
         checkpoint = _states(model, optimizer, epoch, scheduler, scaler, copy=True)
     return checkpoint | _positions(loader)
 
@@ -61,8 +62,8 @@ def save_checkpoint(
     if taken := [key for key in extra or () if key in _OWN_KEYS]:
         raise ValueError(f"extra has the key {taken[0]!r}, which the checkpoint uses itself; choose another name")
     positions = _positions(loader)
-    with together("writing a checkpoint") if loader is not None else nullcontext():
-        if own_rank() == 0:
+    with raise_on_all_ranks("writing a checkpoint") if loader is not None else nullcontext():
+        if get_rank() == 0:
             states = _states(model, optimizer, epoch, scheduler, scaler, copy=False)
             named = {"model": name, "state_dict": states["model"]}
             path, best = Path(output_dir, filename), Path(output_dir, "model_best.pth")
@@ -110,8 +111,8 @@ def _positions(loader: Any) -> dict[str, list[Any]]:
     """Every rank's loader and random states."""
     if loader is None:
         return {}
-    with together("saving its loader's position"):
+    with raise_on_all_ranks("saving its loader's position"):
         check_resumable(loader)
         own = {"loader": Plain()(loader.state_dict(), "loader.state_dict()"), "random": get_random_states()}
-    ranks = gathered(own)
+    ranks = all_gather_values(own)
     return {key: [rank[key] for rank in ranks] for key in own}

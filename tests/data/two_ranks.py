@@ -20,7 +20,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from fastcore.data import CacheDataset, DataLoader, DataLoaderX, ThreadDataLoader, ValidationSampler, shard
 from fastcore.metrics import DiceMetric
-from fastcore.training._ranks import gathered
+from fastcore.training import all_gather_values
 from tests.data.test_resume import THREADS, augmented, check, seed, stored
 
 LOADERS = (DataLoader, ThreadDataLoader, DataLoaderX)
@@ -163,7 +163,7 @@ def check_rank_0s_state_serves_every_rank():
         list(loader)
         batches = iter(loader)
         done = len(list(itertools.islice(batches, stop)))  # 7 ends the epoch
-        first, _ = gathered(loader.state_dict())
+        first, _ = all_gather_values(loader.state_dict())
         expected = torch.tensor([batch.item() for batch in (*batches, *loader)])
         resumed = build(kind, options, sharded)
         with pytest.warns(UserWarning, match="saved on rank 0, so rank 1") if dist.get_rank() else nullcontext():

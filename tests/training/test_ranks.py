@@ -6,10 +6,12 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from fastcore import _distributed
 from fastcore.data import DataLoaderX
 from fastcore.training import (
     TrainerDataLoadingMixin,
     _ranks,
+    all_gather_values,
     create_checkpoint,
     is_parallel,
     load_checkpoint,
@@ -82,6 +84,11 @@ def check_a_loader_that_cannot_be_saved_raises_everywhere(rank, folder):
     assert not folder.exists()
 
 
+def check_values_of_any_size_are_gathered(rank, folder):
+    values = [None, {"scores": torch.arange(900.0).view(300, 3), "name": "b", "shape": (1, 2)}]
+    assert_identical(all_gather_values(values[rank]), values)
+
+
 def check_rank_0_goes_first(rank, folder):
     with torch_distributed_zero_first(rank):
         assert folder.exists() == (rank == 1)
@@ -120,11 +127,36 @@ def test_without_a_process_group_the_block_just_runs(rank):
         raise KeyError
 
 
-def test_under_nccl_a_rank_waits_on_its_own_gpu_before_the_script_has_chosen_one(monkeypatch):
-    monkeypatch.setattr(_ranks, "world_size", lambda: 2)
-    monkeypatch.setattr(_ranks, "gathered", gathered := mock.Mock(return_value=[None, None]))
-    monkeypatch.setattr(dist, "get_backend", lambda: "nccl")
+@pytest.mark.parametrize("backend", ["nccl", "undefined"])
+def test_under_nccl_a_rank_waits_on_its_own_gpu_before_the_script_has_chosen_one(monkeypatch, backend):
+    monkeypatch.setattr(_ranks, "get_world_size", lambda: 2)
+    monkeypatch.setattr(_ranks, "all_gather_values", gather := mock.Mock(return_value=[None, None]))
+    monkeypatch.setattr(dist, "get_backend", lambda: backend)
+    monkeypatch.setattr(dist, "get_backend_config", lambda: "cuda:nccl")
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with torch_distributed_zero_first(1):
-        gathered.assert_called_once_with(None, 1)
+        gather.assert_called_once_with(None, 1)
+
+
+@pytest.mark.parametrize(
+    ("backend", "accelerator", "expected"),
+    [
+        ("undefined", "cuda", "cuda:1"),  # a bare init_process_group()
+        ("undefined", "cpu", "cpu"),
+        ("nccl", "cuda", "cuda:1"),
+        ("gloo", "cuda", "cpu"),
+        ("cuda:nccl,cpu:gloo", "cuda", "cpu"),
+        ("cuda:gloo", "cuda", "cuda:1"),
+    ],
+)
+def test_values_travel_on_a_device_that_the_group_has_a_backend_for(monkeypatch, backend, accelerator, expected):
+    monkeypatch.setattr(torch._C, "_get_accelerator", lambda: torch.device(accelerator))
+    monkeypatch.setattr(dist, "get_backend_config", lambda: str(dist.BackendConfig(backend)))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    monkeypatch.setattr(_distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(_distributed, "_all_gather", lambda tensor: [tensor, tensor])
+    devices = set()
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: devices.add(str(device)) or tensor)
+    assert all_gather_values("text") == ["text", "text"]
+    assert devices == {expected}
