@@ -21,6 +21,7 @@ from monai.data.utils import pickle_hashing
 from monai.utils import optional_import
 
 from fastcore.data._budget import HOST, Budget, arrays_of, is_out_of_memory, resolve_device
+from fastcore.data._cuda_threads import cuda_thread_initializer
 from fastcore.data._storage import pack
 from fastcore.data._tail import run_tail
 
@@ -146,7 +147,7 @@ class CacheDataset(monai.data.CacheDataset):
         workers = self.num_workers or os.cpu_count() or 1
         waiting: Iterator[int] = iter(indices)
         pending: deque[Future[Any]] = deque()
-        pool = ThreadPoolExecutor(workers, "fastcore-cache")
+        pool = ThreadPoolExecutor(workers, "fastcore-cache", cuda_thread_initializer(self.device))
         try:
             for index in indices:
                 pending.extend(
