@@ -8,7 +8,7 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import BaseError, CCompilerError, CompileError
 
@@ -80,4 +80,7 @@ def extensions() -> list[Extension]:
     ]
 
 
-setup(ext_modules=extensions(), cmdclass={"build_ext": BuildExtension})
+# kernels/ installs as fastcore.kernels, because its top-level name is Hugging Face's.
+PACKAGES = sorted({*find_packages(include=["fastcore", "fastcore.*"]), "fastcore.kernels"})
+
+setup(packages=PACKAGES, ext_modules=extensions(), cmdclass={"build_ext": BuildExtension})

@@ -1,18 +1,22 @@
-// The module fastcore._C. Its stub is fastcore/_C.pyi.
+// The module fastcore._C. Each op adds its own functions, through a `Binding`.
 #include <pybind11/stl.h>
 
 #include "isa.h"
 #include "tensor.h"
 
 namespace fastcore {
-void bind_box_convert(py::module_& m);
-void bind_box_overlap(py::module_& m);
-void bind_nms(py::module_& m);
-void bind_gather(py::module_& m);
-void bind_narrow(py::module_& m);
-void bind_step(py::module_& m);
-void bind_dice(py::module_& m);
-void bind_dice_metric(py::module_& m);
+namespace {
+
+// A function's static, so that it exists whichever file's constants are constructed first.
+std::vector<void (*)(py::module_&)>& bindings() {
+  static std::vector<void (*)(py::module_&)> all;
+  return all;
+}
+
+}  // namespace
+
+Binding::Binding(void (*define)(py::module_&)) { bindings().push_back(define); }
+
 }  // namespace fastcore
 
 PYBIND11_MODULE(_C, m) {
@@ -26,12 +30,5 @@ PYBIND11_MODULE(_C, m) {
 #else
   m.attr("threaded") = false;
 #endif
-  bind_box_convert(m);
-  bind_box_overlap(m);
-  bind_nms(m);
-  bind_gather(m);
-  bind_narrow(m);
-  bind_step(m);
-  bind_dice(m);
-  bind_dice_metric(m);
+  for (const auto define : bindings()) define(m);
 }

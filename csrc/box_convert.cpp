@@ -33,7 +33,7 @@ bool read(PyObject* field, int width, T* to, T fallback) {
   return given;
 }
 
-// Plan in fastcore/_backends/box_convert.py.
+// Plan in fastcore/_ops/box_convert/spec.py.
 BoxPlan read_plan(py::handle fields) {
   require(PyTuple_Check(fields.ptr()) && PyTuple_GET_SIZE(fields.ptr()) == 10, "expected a Plan");
   auto next = [&, i = 0]() mutable { return PyTuple_GET_ITEM(fields.ptr(), i++); };
@@ -126,9 +126,9 @@ py::object convert_array(py::handle boxes, py::handle fields, py::handle threads
 
 }  // namespace
 
-void bind_box_convert(py::module_& m) {
+const Binding binding([](py::module_& m) {
   m.def("box_convert", convert);
   m.def("box_convert_array", convert_array);
-}
+});
 
 }  // namespace fastcore

@@ -1,4 +1,4 @@
-// What the box conversion's driver and its vector loop share. fastcore/_backends/box_convert.py describes a plan.
+// What the box conversion's driver and its vector loop share. fastcore/_ops/box_convert/spec.py describes a plan.
 #pragma once
 
 #include <cstdint>

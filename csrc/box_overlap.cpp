@@ -64,6 +64,6 @@ int overlap(py::handle first_in, py::handle second_in, int measure, bool paired,
 
 }  // namespace
 
-void bind_box_overlap(py::module_& m) { m.def("box_overlap", overlap); }
+const Binding binding([](py::module_& m) { m.def("box_overlap", overlap); });
 
 }  // namespace fastcore

@@ -1,4 +1,4 @@
-// What the overlap driver and its vector loops share. fastcore/_backends/reference/box_overlap.py defines the maths.
+// What the overlap driver and its vector loops share. fastcore/_ops/box_overlap/reference.py defines the maths.
 #pragma once
 
 #include <cstdint>

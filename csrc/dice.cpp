@@ -18,7 +18,7 @@ Enum member(py::handle value, Enum last) {
   return static_cast<Enum>(index);
 }
 
-// DiceSpec in fastcore/_backends/dice.py.
+// DiceSpec in fastcore/_ops/dice/spec.py.
 struct Spec {
   DiceMath math;
   LabelRule rule;
@@ -185,10 +185,10 @@ void backward(py::handle logits, py::handle labels, py::handle pos_weights, cons
 
 }  // namespace
 
-void bind_dice(py::module_& m) {
+const Binding binding([](py::module_& m) {
   m.def("dice_sums", sums);
   m.def("dice_forward", forward);
   m.def("dice_backward", backward);
-}
+});
 
 }  // namespace fastcore

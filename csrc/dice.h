@@ -1,4 +1,4 @@
-// What the Dice driver and its vector loops share. fastcore/_backends/reference/dice.py defines the maths.
+// What the Dice driver and its vector loops share. fastcore/_ops/dice/reference.py defines the maths.
 #pragma once
 
 #include "isa.h"
@@ -10,7 +10,7 @@ enum class Activation { identity, sigmoid, softmax };
 enum class DiceForm { plain, squared, soft };
 enum class Term { none, binary, categorical, focal };
 
-// The fields of DiceSpec in fastcore/_backends/dice.py that act on each voxel.
+// The fields of DiceSpec in fastcore/_ops/dice/spec.py that act on each voxel.
 struct DiceMath {
   Activation activation;
   DiceForm form;

@@ -40,6 +40,6 @@ void count(py::handle prediction, py::handle labels, int reading_index, py::hand
 
 }  // namespace
 
-void bind_dice_metric(py::module_& m) { m.def("dice_count", count); }
+const Binding binding([](py::module_& m) { m.def("dice_count", count); });
 
 }  // namespace fastcore

@@ -1,4 +1,4 @@
-// What the Dice metric's driver and its vector loop share. fastcore/_backends/reference/dice_metric.py defines it.
+// What the Dice metric's driver and its vector loop share. fastcore/_ops/dice_metric/reference.py defines it.
 #pragma once
 
 #include "isa.h"

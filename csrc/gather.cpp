@@ -85,6 +85,6 @@ void gather_batch(const py::list& sources, const py::bytes& table, const py::byt
 
 }  // namespace
 
-void bind_gather(py::module_& m) { m.def("gather", gather_batch); }
+const Binding binding([](py::module_& m) { m.def("gather", gather_batch); });
 
 }  // namespace fastcore

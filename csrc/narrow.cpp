@@ -71,6 +71,6 @@ bool narrow(py::handle input, py::handle output) {
 
 }  // namespace
 
-void bind_narrow(py::module_& m) { m.def("narrow", narrow); }
+const Binding binding([](py::module_& m) { m.def("narrow", narrow); });
 
 }  // namespace fastcore

@@ -139,6 +139,6 @@ int64_t suppress(py::handle boxes_in, py::handle scores_in, py::handle labels_in
 
 }  // namespace
 
-void bind_nms(py::module_& m) { m.def("nms", suppress); }
+const Binding binding([](py::module_& m) { m.def("nms", suppress); });
 
 }  // namespace fastcore

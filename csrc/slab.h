@@ -5,7 +5,7 @@
 
 namespace fastcore {
 
-// How to read labels. fastcore/_backends/reference/labels.py defines it.
+// How to read labels. fastcore/_ops/labels.py defines it.
 struct LabelRule {
   bool indices;
   bool ignoring;

@@ -127,7 +127,7 @@ bool step(const py::list& groups, py::handle state, py::handle schedule_source, 
 }
 
 // The same walk for a GPU step, where in Python it would take longer than the kernels.
-// Returns what `_tables` in fastcore/_backends/cuda/step_tables.py does.
+// Returns what `_tables` in fastcore/_ops/step/tables.py does.
 py::object tables(const py::list& groups, py::handle state, int device) {
   Items all;
   if (!all.collect(groups, state, device)) return py::none();
@@ -147,9 +147,9 @@ py::object tables(const py::list& groups, py::handle state, int device) {
 
 }  // namespace
 
-void bind_step(py::module_& m) {
+const Binding binding([](py::module_& m) {
   m.def("step", step);
   m.def("step_tables", tables);
-}
+});
 
 }  // namespace fastcore

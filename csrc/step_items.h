@@ -9,7 +9,7 @@
 
 namespace fastcore {
 
-// Group in fastcore/_backends/step.py, whose first three fields are the parameters, the moments' keys and the rate.
+// Group in fastcore/_ops/step/spec.py, whose first three fields are the parameters, the moments' keys and the rate.
 struct Group {
   bool adam, maximize, decoupled, nesterov;
   double beta1, beta2, eps, weight_decay, dampening;

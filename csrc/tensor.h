@@ -40,6 +40,11 @@ float* floats(py::handle tensor, int64_t numel, const char* name);
 // Asks for huge pages under a large output that is about to be written for the first time.
 void prepare_output(const Tensor& tensor);
 
+// Adds functions to fastcore._C when it is imported. Each op's file defines one, as a constant.
+struct Binding {
+  explicit Binding(void (*define)(py::module_&));
+};
+
 // Looks up torch's DLPack table. Called once, on import.
 void connect_to_torch();
 

@@ -10,8 +10,10 @@ from contextlib import AbstractContextManager, ExitStack
 
 import torch
 
-from fastcore._backends import select as _select
-from fastcore._backends.select import BackendError, BackendWarning, Choice
+from fastcore._ops import select as _select
+from fastcore._ops.errors import BackendError, BackendWarning
+from fastcore._ops.registry import OPS as _OPS
+from fastcore._ops.select import Choice
 
 __all__ = ["BackendError", "BackendWarning", "Choice", "explain", "instruction_set", "threads", "use"]
 
@@ -29,7 +31,7 @@ def use(name: str) -> AbstractContextManager[object]:
 
 def explain(device: torch.device | str = "cpu") -> dict[str, Choice]:
     """The backend that each op would use for ordinary tensors on ``device``, with the reason."""
-    return {op: _select.choose(op, torch.device(device)) for op in _select.OPS}
+    return {op: _select.choose(op, torch.device(device)) for op in _OPS}
 
 
 def instruction_set() -> str | None:

@@ -10,9 +10,10 @@ from monai.utils import MetricReduction
 from torch import Tensor
 
 from fastcore import _distributed
-from fastcore._backends import dice_metric as _op
-from fastcore._backends import select as _select
-from fastcore._backends import volume as _volume
+from fastcore._ops import dice_metric as _counts
+from fastcore._ops import select as _select
+from fastcore._ops import volume as _volume
+from fastcore._ops.dice_metric import spec as _op
 
 __all__ = ["DiceMetric"]
 
@@ -105,7 +106,7 @@ class DiceMetric(monai.metrics.DiceMetric):
             _select.select("dice_metric", y.device, "labels with another number of classes")
             return super()._compute_tensor(_discrete(y_pred, reading), y)
 
-        both, predicted, labelled = _op.dice_counts(y_pred, y, reading, found, self.ignore_index).unbind(2)
+        both, predicted, labelled = _counts.dice_counts(y_pred, y, reading, found, self.ignore_index).unbind(2)
         empty = torch.nan if self.ignore_empty else (labelled + predicted <= 0).to(both.dtype)
         scores = torch.where(labelled > 0, 2 * both / (labelled + predicted), empty)
         first = int(needed > classes or (classes > 1 and not self.include_background))

@@ -1,1 +1,1 @@
-"""GPU kernels, installed as `fastcore.kernels`. They are internal: `fastcore._backends.cuda` launches them."""
+"""GPU kernels, installed as `fastcore.kernels`. They are internal: `fastcore._ops` launches them."""

@@ -1,4 +1,4 @@
-"""Device functions with the maths of the Dice family. fastcore/_backends/reference/dice.py defines it."""
+"""Device functions with the maths of the Dice family. fastcore/_ops/dice/reference.py defines it."""
 
 import triton
 import triton.language as tl
@@ -105,7 +105,7 @@ def summands(
     TERM: tl.constexpr,
     IGNORING: tl.constexpr,
 ) -> tuple:
-    """Each element's overlap, miss and term. `numbers` is laid out by fastcore/_backends/cuda/dice.py."""
+    """Each element's overlap, miss and term. `numbers` is laid out by fastcore/_ops/dice/cuda.py."""
     p, not_p, t, error = _guess(x, t, keep, real, ACTIVATION, IGNORING)
     if FORM == SOFT:
         excess = tl.where((p >= 0) & (t >= 0), error, tl.abs(p) - tl.abs(t))

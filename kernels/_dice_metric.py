@@ -1,4 +1,4 @@
-"""The Triton kernel of the Dice metric. fastcore/_backends/reference/dice_metric.py defines it."""
+"""The Triton kernel of the Dice metric. fastcore/_ops/dice_metric/reference.py defines it."""
 
 import triton
 import triton.language as tl

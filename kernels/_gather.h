@@ -1,5 +1,5 @@
 // What happens to one voxel of a fused augmentation. It includes nothing, so that both NVRTC and the host's compiler
-// take it. fastcore/_backends/reference/gather.py defines the maths, and fastcore/_backends/gather.py the tables.
+// take it. fastcore/_ops/gather/reference.py defines the maths, and fastcore/_ops/gather/spec.py the tables.
 #ifndef FASTCORE_GATHER_H
 #define FASTCORE_GATHER_H
 

@@ -99,7 +99,7 @@ def across(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def kept(labels: tl.tensor, c: tl.tensor, channels: tl.tensor, ignore_index: tl.tensor) -> tl.tensor:
-    """Each voxel's share in the sums. fastcore/_backends/reference/labels.py defines it."""
+    """Each voxel's share in the sums. fastcore/_ops/labels.py defines it."""
     if labels.shape[0] == 1:
         share = tl.where(labels != ignore_index, 1.0, 0.0)
     else:

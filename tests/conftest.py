@@ -12,7 +12,8 @@ if not torch.cuda.is_available():
 os.environ.pop("FASTCORE_BACKEND", None)
 
 from fastcore import backend as backends
-from fastcore._backends import select
+from fastcore._ops import select
+from fastcore._ops.registry import OPS
 
 settings.register_profile(
     "quick",
@@ -27,14 +28,6 @@ settings.load_profile("quick")
 # Without that switch, a missing extension fails the tests.
 if os.environ.get("FASTCORE_NO_EXTENSION"):
     select._warned.add("cpp")
-
-ENTRY_POINTS = {
-    "dice": ("forward", "sums", "backward"),
-    "dice_metric": ("count",),
-    "gather": ("gather",),
-    "adam": ("step",),
-}
-ENTRY_POINTS |= {"box_convert": ("convert",), "box_overlap": ("overlap", "gradient"), "nms": ("suppress",)}
 
 
 @dataclass
@@ -55,28 +48,32 @@ def variants():
     return [f"cpp-{isa}" for isa in (extension.supported_isas() if extension else ["missing"])] + ["cuda", "reference"]
 
 
-def record(monkeypatch, name, calls):
-    for op, functions in ENTRY_POINTS.items():
-        module = select.module(op, name)
-        for function in functions:
-            real = getattr(module, function)
+def record(request, monkeypatch, name, calls):
+    """Appends (backend, function) to `calls` for each call that the backend `name`, or `reference`, serves."""
+    # Filling any cache calls `narrow`, which the tests of other ops would have to filter out.
+    left_out = () if request.node.get_closest_marker("records_narrow") else ("narrow",)
+    for op_name, op in {op.module: (op_name, op) for op_name, op in OPS.items() if op_name not in left_out}.values():
+        for served_by in {name, "reference"} & set(op.backends):
+            target = select.implementation(op_name, served_by)
+            for function in op.entry_points:
+                # Where an op lacks the backend, `reference` is the right one to run, and counts as that backend.
+                entry = (served_by if name in op.backends else name, function)
 
-            def spy(*args, real=real, entry=(name, function)):
-                result = real(*args)
-                if result is not False:  # an optimizer's backend may turn down its input, having done nothing
-                    calls.append(entry)
-                return result
+                def spy(*args, real=getattr(target, function), entry=entry, may_decline=op.module == "step"):  # noqa: B008
+                    result = real(*args)
+                    if not (may_decline and result is False):  # it turned down its input, having done nothing
+                        calls.append(entry)
+                    return result
 
-            monkeypatch.setattr(module, function, spy)
+                monkeypatch.setattr(target, function, spy)
 
 
 @pytest.fixture
-def calls(monkeypatch):
+def calls(request, monkeypatch):
     """Records (backend, function) for each call into the CPU backends, without forcing one."""
     pytest.importorskip("fastcore._C")
     seen = []
-    for name in ("cpp", "reference"):
-        record(monkeypatch, name, seen)
+    record(request, monkeypatch, "cpp", seen)
     return seen
 
 
@@ -92,11 +89,10 @@ def backend(request, monkeypatch):
     with backends.use(name):
         # The first-use checks are not the test's calls. They run once for each device, and "cuda" is not "cuda:0".
         device = torch.empty(0, device=active.device).device
-        for op in ENTRY_POINTS:
+        for op in OPS:
             with contextlib.suppress(backends.BackendError):  # only the tests of that op need fail
                 select.choose(op, device)
-        for recorded in {name, "reference"}:
-            record(monkeypatch, recorded, active.calls)
+        record(request, monkeypatch, name, active.calls)
         before = backends.instruction_set()
         if isa:
             select.extension().set_isa(isa)
@@ -106,6 +102,7 @@ def backend(request, monkeypatch):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "records_narrow: `backend` and `calls` also record the op `narrow`")
     config.addinivalue_line("markers", "gpu: runs on a GPU if there is one; `make gpu-check` selects these")
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from fastcore import backend
-from fastcore._backends import select
-from fastcore._backends.dice import DiceSpec
+from fastcore._ops import select
+from fastcore._ops.dice.spec import DiceSpec
 from fastcore.losses import DiceBceMultilabelLoss
 from fastcore.optim import Adam
 from tests.support import python
@@ -28,9 +28,11 @@ def fresh(monkeypatch):
     """Selection as in a new process."""
     for name in ("_faults", "_forced", "_warned"):
         monkeypatch.setattr(select, name, type(getattr(select, name))())
-    select.module.cache_clear()
+    select.implementation.cache_clear()
+    select._import_extension.cache_clear()
     yield
-    select.module.cache_clear()
+    select.implementation.cache_clear()
+    select._import_extension.cache_clear()
 
 
 def ran(calls):
@@ -96,7 +98,9 @@ def test_a_forced_backend_never_falls_back(monkeypatch):
 def test_a_missing_extension_warns_once_or_raises_if_forced(fresh, monkeypatch):
     with backend.use("reference"):
         expected = step()
-    for name in [name for name in sys.modules if name.startswith("fastcore._backends.cpp")]:
+    for name in [
+        name for name in sys.modules if name.startswith("fastcore._ops") and name.endswith((".cpu", ".extension"))
+    ]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "fastcore._C", None)
     with warnings.catch_warnings(record=True) as caught:
@@ -120,14 +124,14 @@ def test_a_gpu_kernel_that_disagrees_is_not_used(fresh, monkeypatch, op, kernel)
         def __getitem__(self, grid):
             return lambda *args, **options: [a.zero_() for a in args[4:5]]
 
-    monkeypatch.setattr(select.module(op, "cuda").kernels, kernel, Idle())
+    monkeypatch.setattr(select.implementation(op, "cuda").kernels, kernel, Idle())
     monkeypatch.setitem(select._NATIVE, "cpu", "cuda")
     monkeypatch.setenv("FASTCORE_BACKEND", "auto")  # or the shortcut for CPU tensors would not look at that table
     sharing = {"adam", "sgd"} if op == "adam" else {op}
     random_state = torch.get_rng_state()
     with pytest.warns(backend.BackendWarning, match=f"{op} kernels failed their first-use check"):
         step()
-    assert {name for name, choice in backend.explain().items() if choice.backend == "reference"} == sharing
+    assert {name for name, choice in backend.explain().items() if "unavailable" in choice.reason} == sharing
     assert torch.equal(torch.get_rng_state(), random_state)
 
 

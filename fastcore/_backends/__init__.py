@@ -1,1 +1,1 @@
-"""The implementations of each op. `dice` and `adam` say what a backend is given; `select` picks one."""
+"""Module paths that stored pickles name. They must stay importable."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastcore._backends.select import unrecorded
+from fastcore._compat.tracing import is_plain_eager
 
 Array = Tensor | np.ndarray | Sequence[Any]
 
@@ -80,7 +80,7 @@ def narrowed(result: Tensor, dtype: torch.dtype) -> Tensor:
     """Cast back to the input's dtype. Overflow raises, where a look costs neither a sync nor a graph break."""
     if result.dtype is dtype:
         return result
-    if dtype is not torch.bool and result.numel() and result.is_cpu and unrecorded(result):
+    if dtype is not torch.bool and result.numel() and result.is_cpu and is_plain_eager(result):
         limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
         low, high = map(float, result.detach().aminmax())
         if low < limits.min or high > limits.max:

@@ -9,8 +9,10 @@ from numpy import ndarray
 from torch import Tensor, equal, float32, float64, strided
 from torch.compiler import is_dynamo_compiling
 
-from fastcore._backends.box_convert import Plan, convert
-from fastcore._backends.select import native, threads, unrecorded
+from fastcore._compat.tracing import is_plain_eager
+from fastcore._ops.box_convert import convert
+from fastcore._ops.box_convert.spec import Plan
+from fastcore._ops.select import cpu_implementation, threads
 from fastcore.boxes import _arrays as arrays
 from fastcore.boxes._arrays import Array
 from fastcore.boxes._formats import PLANS
@@ -65,16 +67,16 @@ def _size(w: float, h: float) -> tuple[float, float]:
 
 
 def _usual(boxes: Tensor) -> bool:
-    plain = boxes.is_cpu and not boxes.requires_grad and unrecorded(boxes) and boxes.layout is strided
+    plain = boxes.is_cpu and not boxes.requires_grad and is_plain_eager(boxes) and boxes.layout is strided
     return plain and boxes.dtype in (float32, float64) and boxes.dim() > 0 and boxes.size(-1) >= 4
 
 
 def _run(given: Array, plan: Plan) -> Any:
     if type(given) is ndarray:
-        backend = not is_dynamo_compiling() and native("box_convert")
+        backend = not is_dynamo_compiling() and cpu_implementation("box_convert")
         if backend and (result := backend.convert_array(given, plan, threads)) is not None:
             return result
-    elif type(given) is Tensor and _usual(given) and (backend := native("box_convert")):
+    elif type(given) is Tensor and _usual(given) and (backend := cpu_implementation("box_convert")):
         return backend.convert(given, plan)[0]  # the general way down costs a third more on 100 boxes
     boxes = arrays.tensor(given, "boxes")
     shape, dtype = boxes.shape, boxes.dtype
@@ -83,7 +85,7 @@ def _run(given: Array, plan: Plan) -> Any:
             raise ValueError(f"boxes must have shape (..., 4), or more columns to pass through; got {tuple(shape)}")
         boxes = boxes.reshape(0, 4)
     result = arrays.cast(convert(arrays.exact(boxes), plan)[0], arrays.fractional(boxes, given))
-    checkable = not dtype.is_floating_point and boxes.shape[-1] > 4 and boxes.is_cpu and unrecorded(boxes)
+    checkable = not dtype.is_floating_point and boxes.shape[-1] > 4 and boxes.is_cpu and is_plain_eager(boxes)
     if checkable and not equal(result[..., 4:].to(dtype), boxes[..., 4:]):
         raise ValueError(
             f"a column past the fourth holds an integer that {result.dtype} would round; convert only boxes[..., :4]"

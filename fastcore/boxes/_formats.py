@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from fastcore._backends.box_convert import Plan
+from fastcore._ops.box_convert.spec import Plan
 
 Matrix = tuple[tuple[float, float], tuple[float, float]]
 

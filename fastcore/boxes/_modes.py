@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from fastcore._backends.box_convert import convert
-from fastcore._backends.box_overlap import INVERTED
+from fastcore._ops.box_convert import convert
+from fastcore._ops.box_overlap.spec import INVERTED
 from fastcore.boxes import _arrays as arrays
 from fastcore.boxes._arrays import Array
 from fastcore.boxes._formats import CENTRE_SIZE, FORMATS, MONAI_PLANS, PLANS

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastcore._backends.select import module, select
+from fastcore._ops.select import implementation, select
 from fastcore.boxes import _arrays as arrays
 from fastcore.boxes._arrays import Array
 from fastcore.boxes._overlap import box_iou
@@ -59,11 +59,11 @@ def _suppress(boxes: Array, scores: Array, labels: Array | None, limit: float, m
     if not len(rows):
         kept = rows.new_empty(0, dtype=torch.int64)
     elif _is_iou(metric):
-        suppress = module("nms", select("nms", rows.device)).suppress
+        suppress = implementation("nms", select("nms", rows.device)).suppress
         limit = _as_compared(limit, rows.dtype if labels is None else torch.float32)
         kept = suppress(arrays.cast(rows, torch.float32), ranks, groups, limit, most)
     else:
-        kept = module("nms", "reference").by_metric(metric, rows, ranks, groups, limit, most)
+        kept = implementation("nms", "reference").by_metric(metric, rows, ranks, groups, limit, most)
     return arrays.like(kept, boxes)
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcore._backends.box_overlap import AREA, GIOU, IOU, overlap
+from fastcore._ops.box_overlap import overlap
+from fastcore._ops.box_overlap.spec import AREA, GIOU, IOU
 from fastcore.boxes import _arrays as arrays
 from fastcore.boxes._arrays import Array
 

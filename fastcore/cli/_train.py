@@ -33,7 +33,10 @@ def train(args: Namespace, job: Job) -> None:
         with job.together():
             device = job.device(args.device)
             # A forced backend that cannot run stops here, before any work.
-            used = {"stock"} if args.stock else {choice.backend for choice in backend.explain(device).values()}
+            choices = backend.explain(device)  # which also lists ops that have no GPU kernel
+            used = (
+                {"stock"} if args.stock else {choices[op].backend for op in ("adam", "dice", "dice_metric", "gather")}
+            )
             saved = read_resumable(outputs.checkpoint_path) if args.resume else None
             if job.leads:
                 outputs.claim(replace=args.overwrite or args.resume)

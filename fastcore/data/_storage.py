@@ -10,7 +10,7 @@ import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
-from fastcore._backends.narrow import narrowest
+from fastcore._ops.narrow import narrowest
 from fastcore._tree import as_plain_tensor, copied, map_leaves, wrap_as_subclass
 
 _NUMPY = {np.dtype(name) for name in "? u1 i1 u2 i2 u4 i4 u8 i8 f2 f4 f8".split()}  # noqa: SIM905

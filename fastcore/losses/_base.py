@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.modules.loss import _Loss
 
-from fastcore._backends.dice import PLAIN, SOFT, SQUARED, DiceSpec, Weights, dice_loss
+from fastcore._ops.dice import dice_loss
+from fastcore._ops.dice.spec import PLAIN, SOFT, SQUARED, DiceSpec, Weights
 
 
 class FusedLoss(_Loss):
@@ -25,7 +26,7 @@ class FusedLoss(_Loss):
     def _run(self, logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec, mean: bool = False) -> Tensor:
         """`mean` says that the spec's `term_count` grows with the batch."""
         if self._syncs():
-            from fastcore._backends.dice_pooled import pooled_loss
+            from fastcore._ops.dice.pooled import pooled_loss
 
             if not spec.batch:
                 raise ValueError("sync_batch=True needs batch=True, which was switched off after construction")

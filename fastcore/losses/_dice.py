@@ -9,8 +9,8 @@ from enum import Enum
 import torch
 from torch import Tensor
 
-from fastcore._backends import dice as op
-from fastcore._backends.volume import check_device, plain
+from fastcore._ops.dice import spec as op
+from fastcore._ops.volume import check_device, plain
 from fastcore.losses._base import FusedLoss, form_of, placed
 
 Weights = Tensor | Sequence[float] | float

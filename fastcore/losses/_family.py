@@ -11,8 +11,9 @@ import monai.losses as stock
 import torch
 from torch import Tensor, nn
 
-from fastcore._backends.dice import BINARY, CATEGORICAL, FOCAL, NO_TERM, DiceSpec, Weights, focal_map
-from fastcore._backends.select import select
+from fastcore._ops.dice import focal_map
+from fastcore._ops.dice.spec import BINARY, CATEGORICAL, FOCAL, NO_TERM, DiceSpec, Weights
+from fastcore._ops.select import select
 from fastcore.losses import _options as options
 from fastcore.losses._base import FusedLoss, form_of, placed
 

@@ -8,8 +8,8 @@ import monai.losses as stock
 import torch
 from torch import Tensor
 
-from fastcore._backends.dice import IDENTITY, SIGMOID, SOFTMAX, DiceSpec
-from fastcore._backends.volume import check_device, plain
+from fastcore._ops.dice.spec import IDENTITY, SIGMOID, SOFTMAX, DiceSpec
+from fastcore._ops.volume import check_device, plain
 from fastcore.losses._base import form_of, placed
 
 Overlap = stock.DiceLoss | stock.TverskyLoss

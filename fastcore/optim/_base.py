@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from fastcore._backends.schedule import Schedule
-from fastcore._backends.step import Group, Guard, shape_mismatch, take_step
+from fastcore._ops.step import shape_mismatch, take_step
+from fastcore._ops.step.spec import Group, Guard
 
 SCHEDULE_KEY = "fused_schedule"
 SCHEDULE_VERSION = 1

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fastcore._backends.step import Group
+from fastcore._ops.step.spec import Group
 from fastcore.optim._base import FusedOptimizer
 
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from fastcore import backend as backends
 from fastcore import boxes as fast
-from fastcore._backends import select
+from fastcore._ops import select
 from tests.boxes.samples import array_layouts, corners, layouts
 from tests.support import python
 
@@ -100,7 +100,9 @@ def test_many_boxes_on_threads(calls):
 def test_a_float_array_goes_straight_to_the_extension(calls):
     pytest.importorskip("fastcore._C")
     boxes = corners(9).numpy()
-    assert select.native("box_convert").convert_array(boxes[::-1], fast._convert._TO_CENTRE, None) is not None
+    assert (
+        select.cpu_implementation("box_convert").convert_array(boxes[::-1], fast._convert._TO_CENTRE, None) is not None
+    )
     quick = fast.xyxy2xywh(boxes)
     assert calls == []
     with backends.use("reference"):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from monai.data import box_utils as stock
 
 from fastcore import boxes as fast
-from fastcore._backends.reference import nms as reference
+from fastcore._ops.nms import reference
 from tests.boxes.samples import array_layouts, corners, layouts
 
 

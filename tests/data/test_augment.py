@@ -133,7 +133,7 @@ def test_the_background_of_a_uint8_label_is_monais(backend, wrap):
 @pytest.mark.parametrize("column", range(13))
 @pytest.mark.parametrize("change", [-(2**40), 2**20 + 1])
 def test_the_extension_checks_each_plan(column, change):
-    from fastcore._backends.gather import Plan, tables
+    from fastcore._ops.gather.spec import Plan, tables
 
     source, out = torch.ones(2, 3, 4, 5), torch.empty(1, 2, 3, 4, 5)
     rows, numbers = tables([Plan(source)], 2)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from monai import transforms
 
-from fastcore._backends import narrow
+from fastcore._ops import narrow
 from fastcore.data import CacheDataset, DataLoader, ThreadDataLoader, _budget, _storage
 from tests.data.samples import KEYS, assert_same, cases, pipeline
 
@@ -192,7 +192,7 @@ def test_bad_arguments(options, message):
         CacheDataset([1], **options)
 
 
-def only_for_half(wide, out, cast=narrow._cast):
+def only_for_half(wide, out, cast=narrow.reference_cast):
     assert wide.dtype == torch.float16
     return cast(wide, out)
 
@@ -208,9 +208,9 @@ def only_for_half(wide, out, cast=narrow._cast):
 @pytest.mark.parametrize("native", [True, False] if narrow.extension() else [False])
 def test_storage_is_lossless(monkeypatch, native, dtype, top, odd, where, as_tensor):
     if native:
-        monkeypatch.setattr(narrow, "_cast", only_for_half)
+        monkeypatch.setattr(narrow.implementation("narrow", "reference"), "cast", only_for_half)
     else:
-        monkeypatch.setattr(narrow, "extension", lambda: None)
+        monkeypatch.setenv("FASTCORE_BACKEND", "reference")
     values = np.linspace(0, top, 2000).round()
     values[where] = odd
     with np.errstate(all="ignore"):

@@ -10,7 +10,7 @@ from monai import transforms as T
 from monai.data import decollate_batch
 
 from fastcore import backend as backends
-from fastcore._backends import select
+from fastcore._ops import select
 from fastcore.data import CacheDataset, DataLoader, DataLoaderX, ThreadDataLoader
 from tests.data.pipelines import ANY, EXACT, both, compare, volumes
 from tests.data.samples import KEYS, assert_same

@@ -9,7 +9,7 @@ import torch
 from hypothesis import strategies as st
 
 from fastcore import backend as backends
-from fastcore._backends import select
+from fastcore._ops import select
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 ALL = [*FLOATS, torch.float64, torch.uint8, torch.bool, torch.int8, torch.int16, torch.int32, torch.int64]

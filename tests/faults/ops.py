@@ -1,17 +1,12 @@
 """One public call for each op of the extension, as a function of plain tensors."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import importlib
 
 import torch
 
 from fastcore import boxes, losses, optim
-
-
-class Op(NamedTuple):
-    inputs: Callable  # from a length
-    run: Callable  # gives a list of tensors, and changes no input
-    large: int  # a length that the op spreads over threads, if it uses any
+from fastcore._ops import registry
+from tests.faults.case import FaultCase
 
 
 def volume(length):
@@ -60,24 +55,22 @@ def gather(image):
     return [next(iter(DataLoader(dataset)))["x"].as_subclass(torch.Tensor)]
 
 
-def narrow(label):
-    from fastcore.data import CacheDataset
-
-    return [CacheDataset([{"x": label}], progress=False)[0]["x"]]
-
-
 OPS = {
-    "dice": Op(volume, dice, 20_000),
-    "dice_metric": Op(volume, dice_metric, 20_000),
-    "adam": Op(lambda n: [torch.randn(n, 2)], stepper(optim.Adam), 20_000),
-    "sgd": Op(lambda n: [torch.randn(n, 2)], stepper(optim.SGD, momentum=0.9), 20_000),
-    "gather": Op(lambda n: [torch.randn(1, 2, 8, n)], gather, 4000),
-    "narrow": Op(lambda n: [torch.randint(3, (2, 32, n)).float()], narrow, 1000),
-    "box_convert": Op(lambda n: [corners(n)], lambda x: with_gradient(boxes.xyxy2xywh, x), 40_000),
-    "box_overlap": Op(lambda n: [corners(n), corners(n)], lambda *x: with_gradient(boxes.box_giou, *x), 300),
-    "nms": Op(
+    "dice": FaultCase(volume, dice, 20_000),
+    "dice_metric": FaultCase(volume, dice_metric, 20_000),
+    "adam": FaultCase(lambda n: [torch.randn(n, 2)], stepper(optim.Adam), 20_000),
+    "sgd": FaultCase(lambda n: [torch.randn(n, 2)], stepper(optim.SGD, momentum=0.9), 20_000),
+    "gather": FaultCase(lambda n: [torch.randn(1, 2, 8, n)], gather, 4000),
+    "box_convert": FaultCase(lambda n: [corners(n)], lambda x: with_gradient(boxes.xyxy2xywh, x), 40_000),
+    "box_overlap": FaultCase(lambda n: [corners(n), corners(n)], lambda *x: with_gradient(boxes.box_giou, *x), 300),
+    "nms": FaultCase(
         lambda n: [corners(n), torch.randn(n), torch.randint(3, (n,)).float()],
         lambda *x: [boxes.batched_nms(*x, 0.3)],
         1000,
     ),
 }
+
+# Any other op brings its own case, as FAULT_CASE in tests/ops/test_<op>.py.
+for name, entry in registry.OPS.items():
+    if name not in OPS and "cpp" in entry.backends:
+        OPS[name] = importlib.import_module(f"tests.ops.test_{name}").FAULT_CASE

@@ -8,7 +8,7 @@ from monai.data import MetaTensor
 from torch.testing import assert_close
 
 from fastcore import boxes, losses, optim
-from fastcore._backends import select
+from fastcore._ops import select
 from fastcore.metrics import DiceMetric
 from tests.faults.memory import Layout, by_reference, on_each_isa, on_the_best_isa
 from tests.faults.ops import OPS, corners, dice, volume
@@ -34,7 +34,7 @@ def outcome(function, *inputs):
 
 
 def test_every_op_is_in_the_table():
-    assert set(OPS) == {*select.OPS, "narrow"}
+    assert set(OPS) == {name for name, op in select.OPS.items() if "cpp" in op.backends}
 
 
 VIEWS = {

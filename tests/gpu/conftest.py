@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fastcore import backend as backends
-from fastcore._backends import select
+from fastcore._ops import select
 
 
 class Gpu:

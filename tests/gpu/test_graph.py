@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from fastcore import optim
-from fastcore._backends.cuda import step_tables
+from fastcore._ops.step import tables as step_tables
 from fastcore.losses import DiceCELoss
 from fastcore.optim.lr_scheduler import WarmupCosineSchedule
 
@@ -82,7 +82,7 @@ def test_a_schedule_that_has_not_stepped_refuses_capture(gpu, monkeypatch):
         with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="once before capturing"):
             optimizer.step()
     else:
-        monkeypatch.setattr("fastcore._backends.cuda.step.capturing", lambda device: True)
+        monkeypatch.setattr("fastcore._ops.step.cuda.capturing", lambda device: True)
         with pytest.raises(RuntimeError, match="once before capturing"):
             optimizer.step()
     assert param.tolist() == [0.5] * 3

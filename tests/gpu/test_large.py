@@ -10,8 +10,8 @@ import torch
 from torch.testing import assert_close
 
 from fastcore import boxes, losses, optim
-from fastcore._backends.cuda.gather import gather
-from fastcore._backends.gather import Plan
+from fastcore._ops.gather.cuda import gather
+from fastcore._ops.gather.spec import Plan
 from fastcore.metrics import DiceMetric
 from tests.boxes.samples import corners
 from tests.losses.contract import TOLERANCE, assert_gradient, sample, stock_loss, with_gradient

@@ -39,7 +39,7 @@ def rows(report, request):
 def test_every_kernel_compiles(rows):
     modules = [importlib.import_module(f"fastcore.kernels.{path.stem}") for path in (ROOT / "kernels").glob("_*.py")]
     functions = [f.fn for m in modules for f in vars(m).values() if isinstance(f, triton.runtime.KernelInterface)]
-    launches = "".join(path.read_text() for path in (ROOT / "fastcore/_backends/cuda").glob("*.py"))
+    launches = "".join(path.read_text() for path in (ROOT / "fastcore/_ops").rglob("*.py"))
     launched = {function.__name__ for function in functions if f"kernels.{function.__name__}[" in launches}
     assert {row["kernel"] for row in rows} == launched | {"gather_batch"}
 
@@ -86,7 +86,7 @@ def test_the_table_has_a_line_for_each_kernel_of_each_case(report):
 
 def test_a_spill_would_show():
     code = """
-from fastcore._backends.cuda import gather
+from fastcore._ops.gather import cuda as gather
 from tools.kernel_report import compilers, usage
 gather.OPTIONS += ("--maxrregcount=24",)
 print(usage.usage(compilers.gather_kernel(80)).spilled)"""

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from fastcore import backend as backends
 from fastcore import boxes as fast
-from fastcore._backends.cuda import gather
+from fastcore._ops.gather import cuda as gather
 from fastcore.losses import DiceBceMultilabelLoss
 from fastcore.metrics import DiceMetric
 from fastcore.optim import SGD
@@ -49,7 +49,7 @@ def test_a_lazily_negated_view_keeps_its_sign(backend):
 
 @only_cuda
 def test_a_step_without_the_extension_reads_no_null_gradient(backend, monkeypatch):
-    from fastcore._backends.cuda import step_tables
+    from fastcore._ops.step import tables as step_tables
 
     monkeypatch.setattr(step_tables, "extension", lambda: None)
     param = torch.ones(3, device=backend.device, requires_grad=True)

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fastcore.losses
 from fastcore import backend as backends
-from fastcore._backends import dice as op
+from fastcore._ops.dice import spec as op
 from fastcore.losses import DiceBceMultilabelLoss, DiceCELoss, DiceLoss
 from tests.losses.contract import LAYOUTS, OLD_MONAI, sample, with_gradient
 from tests.support import using_threads

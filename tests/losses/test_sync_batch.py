@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import fastcore.losses
 from fastcore import backend
-from fastcore._backends import select
+from fastcore._ops import select
 from tests.losses.contract import TOLERANCE, assert_gradient, sample, stock_loss, with_gradient
 from tests.training import ranks
 
@@ -57,7 +57,7 @@ def compare(rank, name, labels, options, split, dtype=torch.float32):
 
 def check_every_loss_on_every_backend_with_unequal_batches(rank, _):
     for name in backends():
-        module = select.module("dice", name)
+        module = select.implementation("dice", name)
         with backend.use(name), mock.patch.object(module, "sums", wraps=module.sums) as sums:
             for case in [*CASES, ("DiceBceMultilabelLoss", "masks", {})]:
                 compare(rank, *case, split=1)

@@ -180,7 +180,7 @@ def test_launches_depend_on_the_dtypes_alone(cuda_backend, monkeypatch, max_grad
 
 @kinds
 def test_the_kernels_run_without_the_extension(cuda_backend, monkeypatch, options):
-    from fastcore._backends.cuda import step_tables
+    from fastcore._ops.step import tables as step_tables
 
     monkeypatch.setattr(step_tables, "extension", lambda: None)
     pair = Pair(tensors(cuda_backend), **options | ({"dampening": 0.5} if "momentum" in options else {}), lr=0.1)

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.testing import assert_close
 
-from fastcore._backends import box_overlap as measures
-from fastcore._backends import dice as family
-from fastcore._backends import dice_metric as readings
-from fastcore._backends import gather as plans
-from fastcore._backends.box_convert import Plan
-from fastcore._backends.gather import OUTPUTS as CODES
-from fastcore._backends.select import module
-from fastcore._backends.step import Group, Guard
+from fastcore._ops.box_convert.spec import Plan
+from fastcore._ops.box_overlap import spec as measures
+from fastcore._ops.dice import spec as family
+from fastcore._ops.dice_metric import spec as readings
+from fastcore._ops.gather import spec as plans
+from fastcore._ops.gather.spec import OUTPUTS as CODES
+from fastcore._ops.select import implementation
+from fastcore._ops.step.spec import Group, Guard
 from fastcore.boxes._formats import MONAI_PLANS, PLANS
 
 Call = Callable[[Sequence[Any], Sequence[Tensor]], None]
@@ -41,7 +41,7 @@ def _slab(values: Tensor, labels: Tensor, classes: int, ignore_index: int | None
 
 def dice(call: Call, spec: family.DiceSpec, types: tuple[torch.dtype, torch.dtype], channels_last: int) -> None:
     """`channels_last` is a number of channels, or 0 for five in the usual order."""
-    reference, classes = module("dice", "reference"), channels_last or 5
+    reference, classes = implementation("dice", "reference"), channels_last or 5
     logits = (3 * torch.randn(1, VOXELS, classes)).to(types[0]).mT
     logits, labels = logits if channels_last else logits.contiguous(), _labels(classes, spec.indices, types[1])
     weights, exact = family.Weights(positive=torch.rand(classes) + 0.5), logits.double().requires_grad_()
@@ -65,7 +65,7 @@ def dice_metric(call: Call, reading: int, dtype: torch.dtype, indices: bool, ign
     prediction = _labels(4, reading == readings.INDICES, dtype) if discrete else torch.randn(1, 4, VOXELS)
     labels, counts = _labels(4, indices, dtype), torch.zeros(1, 4, 3, dtype=torch.float64)
     call([*_slab(prediction, labels, 4, ignore_index), reading], [prediction, labels, counts])
-    expected = module("dice_metric", "reference").count(prediction, labels, reading, 4, ignore_index)
+    expected = implementation("dice_metric", "reference").count(prediction, labels, reading, 4, ignore_index)
     assert_close(counts, expected, rtol=0, atol=0)
 
 
@@ -78,7 +78,7 @@ def step(call: Call, moments: tuple[str, ...], dtype: torch.dtype) -> None:
     nesterov = len(moments) == 1
     group = Group(theirs[:1], moments, rate, adam, False, False, nesterov, beta1 * bool(moments), beta2, eps, decay)
     state = {theirs[0]: dict(zip(moments, theirs[2:], strict=True)) | {"step": torch.tensor(2.0)}}
-    module("adam", "reference").step([group], state, None, Guard(), theirs[0].device)
+    implementation("adam", "reference").step([group], state, None, Guard(), theirs[0].device)
     rate, share = (rate / (1 - beta1**3), 1 - beta1) if adam else (rate, 1)
     scalars = [1, 1, decay, 1, rate, beta1, share, beta2, eps, (1 - beta2**3) ** -0.5, nesterov]
     squared = torch.zeros((), dtype=torch.float64)
@@ -102,7 +102,7 @@ def gather(call: Call, mode: int, padding: int, dtype: torch.dtype, result: torc
         plan.steps = (quarters[0] - 2.125, *quarters[1:])
     out = torch.zeros(1, *source.shape, dtype=result)
     expected = torch.zeros_like(out)
-    module("gather", "reference").gather([plan], expected)
+    implementation("gather", "reference").gather([plan], expected)
     tables = [torch.frombuffer(bytearray(table), dtype=torch.uint8) for table in plans.tables([plan], 2)]
     call([plan.offset * source.itemsize, *source.shape, CODES[result]], [source, *tables, out])
     assert_close(out, expected, rtol=0, atol=1e-4 if mode == plans.LINEAR else 0)
@@ -121,13 +121,15 @@ def box_convert(call: Call, plan: Plan, dtype: torch.dtype, extra: int) -> None:
     fields += [given or [n] * width for given, n in zip(plan[5:], (-math.inf, math.inf, 1, 1, -0.0), strict=True)]
     rows = [dtype is torch.float64, *boxes.shape, *boxes.stride()]
     call([*rows, width, any(plan[4:]), *(number for field in fields for number in field)], [boxes, out, inverted])
-    assert_close((out, inverted.item()), module("box_convert", "reference").convert(boxes, plan))
+    assert_close((out, inverted.item()), implementation("box_convert", "reference").convert(boxes, plan))
 
 
 def box_overlap(call: Call, measure: int, paired: bool, axes: int, dtype: torch.dtype) -> None:
     first, second = _corners(37, axes, dtype), _corners(37 if paired else 531, axes, dtype)
     exact = first.double().requires_grad_()
-    expected = module("box_overlap", "reference").definition(exact[None], second.double()[None], measure, paired)[0]
+    expected = implementation("box_overlap", "reference").definition(
+        exact[None], second.double()[None], measure, paired
+    )[0]
     values, upstream = torch.zeros(expected.shape, dtype=dtype), torch.rand(expected.shape, dtype=dtype)
     numbers = [number for t in (first, second, values) for number in (len(t), *t.stride())]
     numbers += [measure, axes, paired, dtype is torch.float64]
@@ -146,7 +148,9 @@ def nms(call: Call, axes: int, limit: float) -> None:
     blocks[:37] = rows[200:]
     found = torch.zeros(200, dtype=torch.bool)
     call([axes, 37, limit], [rows, blocks.view(3, NMS_BLOCK, -1).mT.contiguous(), found])
-    iou = module("box_overlap", "reference").definition(boxes[None, :200], boxes[None, 200:], measures.IOU, False)[0]
+    iou = implementation("box_overlap", "reference").definition(
+        boxes[None, :200], boxes[None, 200:], measures.IOU, False
+    )[0]
     assert_close(found, ((iou > limit) & (labels[:200] == labels[200:].T)).any(1))
 
 

@@ -9,20 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcore._backends import dice as op
-from fastcore._backends.box_convert import Plan
-from fastcore._backends.box_overlap import AREA, GIOU, IOU
-from fastcore._backends.cuda import box_convert, box_overlap, dice, dice_metric, step
-from fastcore._backends.dice_metric import ARGMAX, INDICES, MASKS, THRESHOLD
 from fastcore._backends.schedule import Schedule
-from fastcore._backends.step import Group, Guard
+from fastcore._ops.box_convert import cuda as box_convert
+from fastcore._ops.box_convert.spec import Plan
+from fastcore._ops.box_overlap import cuda as box_overlap
+from fastcore._ops.box_overlap.spec import AREA, GIOU, IOU
+from fastcore._ops.dice import _outputs
+from fastcore._ops.dice import cuda as dice
+from fastcore._ops.dice import spec as op
+from fastcore._ops.dice_metric import cuda as dice_metric
+from fastcore._ops.dice_metric.spec import ARGMAX, INDICES, MASKS, THRESHOLD
+from fastcore._ops.step import cuda as step
+from fastcore._ops.step.spec import Group, Guard
 from fastcore.boxes._formats import MONAI_PLANS, PLANS
 
 
 def _masks(logits: Tensor, labels: Tensor, weighted: bool = False, **fields: Any) -> None:
     fields = {"indices": labels.shape[1] < logits.shape[1], "form": op.SQUARED, "term": op.BINARY} | fields
     spec = op.DiceSpec(**fields)
-    loss, slopes = op._outputs(logits, spec)
+    loss, slopes = _outputs(logits, spec)
     weights = op.Weights(*[torch.ones(logits.shape[1])] * 3 * weighted)
     dice.forward(logits, labels, weights, spec, loss, slopes)
     dice.backward(logits, labels, weights.positive, spec, slopes, loss, torch.empty_like(logits))

@@ -12,7 +12,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fastcore._backends.cuda import gather
+from fastcore._ops.gather import cuda as gather
 
 
 class Binary(NamedTuple):

@@ -15,7 +15,7 @@ from monai.utils import TraceKeys
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from fastcore._backends.gather import gather
+from fastcore._ops.gather import gather
 from fastcore._tree import copied, map_leaves, wrap_as_subclass
 from fastcore.data._augment.pipeline import Pipeline, compose_obstacle, flattened, made, obstacle
 from fastcore.data._augment.rules import centres_of

@@ -11,7 +11,7 @@ import torch
 from monai import transforms as T
 from monai.data import MetaTensor
 
-from fastcore._backends.select import optional
+from fastcore._ops.select import select_if_compiled
 from fastcore.data._augment.rules import RULES, Views
 from fastcore.data._augment.sample import Sample
 
@@ -23,7 +23,7 @@ class Backends(dict[torch.device, str]):
     """Each device's backend, or "" where transforms are better run as written."""
 
     def __missing__(self, device: torch.device) -> str:
-        self[device] = optional("gather", device) or ""
+        self[device] = select_if_compiled("gather", device) or ""
         return self[device]
 
 

@@ -16,7 +16,7 @@ from monai.config import USE_COMPILED
 from monai.transforms.utils import map_spatial_axes
 from monai.utils import ensure_tuple_rep, fall_back_tuple, get_equivalent_dtype
 
-from fastcore._backends.gather import BORDER, LINEAR, NEAREST, OUTPUTS, REFLECTION, ZEROS
+from fastcore._ops.gather.spec import BORDER, LINEAR, NEAREST, OUTPUTS, REFLECTION, ZEROS
 from fastcore.data._augment.lookup import lookups
 from fastcore.data._augment.sample import Sample
 from fastcore.data._augment.view import View

@@ -13,7 +13,8 @@ from monai.data import MetaTensor, get_track_meta
 from monai.utils import MetaKeys, TraceKeys, TraceStatusKeys
 from torch import Tensor
 
-from fastcore._backends.gather import COPY, Hole, Plan, gather
+from fastcore._ops.gather import gather
+from fastcore._ops.gather.spec import COPY, Hole, Plan
 from fastcore._tree import as_plain_tensor, copied, map_leaves, wrap_as_subclass
 from fastcore.data._storage import UNSIGNED, Stored
 

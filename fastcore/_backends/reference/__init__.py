@@ -1,1 +1,0 @@
-"""Plain PyTorch: the definition of each op, and the fallback."""

@@ -1,0 +1,44 @@
+"""The box conversion in kernels/_box_convert.py: one launch, and no sync."""
+
+from __future__ import annotations
+
+import struct
+
+import torch
+import triton
+from torch import Tensor
+
+from fastcore._ops.box_convert import reference
+from fastcore._ops.box_convert.spec import Plan
+from fastcore._ops.launch import LAUNCH, on
+from fastcore._ops.memory import in_memory
+from fastcore.kernels import _box_convert as kernels
+
+_ROWS = 256
+
+
+def convert(boxes: Tensor, plan: Plan) -> tuple[Tensor, bool]:
+    rows = in_memory(boxes.detach()).reshape(-1, boxes.shape[-1]).contiguous()
+    result = torch.empty_like(boxes, memory_format=torch.contiguous_format)
+    if len(rows):
+        with on(boxes.device):
+            kernels.convert[(triton.cdiv(len(rows), _ROWS),)](
+                *(rows, result, len(rows), *map(_bits, plan[2:4] + plan[5:])),
+                FIRST=plan.first,
+                SECOND=plan.second,
+                COLUMNS=rows.shape[1],
+                ROWS=_ROWS,
+                **LAUNCH,
+            )
+    return result, False
+
+
+def _bits(numbers: tuple[float, ...] | None) -> tuple[int, ...] | None:
+    """Triton would round a float argument to fp32, and compile anew for each constant."""
+    return None if numbers is None else struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
+
+
+def self_check(device: torch.device) -> None:
+    boxes = torch.arange(4 * 300, dtype=torch.float32, device=device).view(-1, 4).sin()
+    plan = Plan((0, 1, 2, 3), (2, 3, 0, 1), (0.5, 0.5, 1.0, 1.0), (0.5, 0.5, -1.0, -1.0))
+    torch.testing.assert_close(convert(boxes, plan)[0], reference.definition(boxes, plan))

@@ -1,0 +1,73 @@
+"""The overlaps in kernels/_box_overlap.py: one launch each way, and no sync."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from fastcore._ops.box_overlap import reference
+from fastcore._ops.box_overlap.spec import AREA, GIOU
+from fastcore._ops.launch import LAUNCH, on
+from fastcore._ops.memory import in_memory
+from fastcore.kernels import _box_overlap as kernels
+
+_ROWS = 256  # of paired boxes: two for each thread, as three 128-bit loads in 3D
+
+
+def overlap(first: Tensor, second: Tensor, measure: int, paired: bool) -> Tensor:
+    values = first.new_empty((*first.shape[:2], 1 if paired else second.shape[1]))
+    if not values.numel():
+        return values
+    (batch, rows, columns), boxes, options = values.shape, _boxes(first, second, measure), _options(first, measure)
+    with on(first.device):
+        if paired:
+            kernels.paired[(triton.cdiv(batch * rows, _ROWS),)](*boxes, values, batch * rows, ROWS=_ROWS, **options)
+        else:
+            tile = _tile(columns, 4096 // values.itemsize)  # 1024 pairs in fp64 would take nearly every register
+            tiles = batch * triton.cdiv(rows, tile["ROWS"]) * triton.cdiv(columns, tile["COLUMNS"])
+            kernels.all_pairs[(tiles,)](*boxes, values, rows, columns, **tile, **options)
+    return values
+
+
+def gradient(first: Tensor, second: Tensor, measure: int, paired: bool, upstream: Tensor) -> Tensor:
+    if not upstream.numel():
+        return torch.zeros_like(first)
+    (batch, rows, columns), boxes, options = upstream.shape, _boxes(first, second, measure), _options(first, measure)
+    result, upstream = first.new_empty(first.shape), in_memory(upstream)
+    with on(first.device):
+        if paired:
+            pulls = upstream.reshape(-1)
+            kernels.paired_gradient[(triton.cdiv(len(pulls), _ROWS),)](
+                *boxes, pulls, pulls.stride(0), result, len(pulls), ROWS=_ROWS, **options
+            )
+        else:
+            tile = _tile(columns, 128)
+            kernels.all_pairs_gradient[(batch * triton.cdiv(rows, tile["ROWS"]),)](
+                *boxes, upstream, upstream.stride(), result, rows, columns, **tile, **options
+            )
+    return result
+
+
+def _boxes(first: Tensor, second: Tensor, measure: int) -> tuple[Tensor, Tensor | None]:
+    return in_memory(first).contiguous(), None if measure == AREA else in_memory(second).contiguous()
+
+
+def _options(boxes: Tensor, measure: int) -> dict[str, Any]:
+    # Without contraction the values are a CPU's, so a threshold falls the same way on both.
+    return {"MEASURE": measure, "AXES": boxes.shape[2] // 2, **LAUNCH, "enable_fp_fusion": False}
+
+
+def _tile(columns: int, pairs: int) -> dict[str, int]:
+    width = 16 if columns <= 16 else 128  # few shapes, since each is a compilation
+    return {"ROWS": pairs // width, "COLUMNS": width}
+
+
+def self_check(device: torch.device) -> None:
+    low = torch.arange(2 * 37, dtype=torch.float32, device=device).view(1, -1, 2).sin()
+    boxes = torch.cat([low, low + low.flip(1).abs() + 0.1], 2)
+    for paired in (False, True):
+        arguments = (boxes, boxes.roll(1, 1) + 0.01, GIOU, paired)
+        torch.testing.assert_close(overlap(*arguments), reference.definition(*arguments))

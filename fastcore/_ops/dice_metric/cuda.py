@@ -1,0 +1,37 @@
+"""The Dice metric's counts in kernels/_dice_metric.py: one launch, a small sum, and no sync."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fastcore._ops.dice_metric import reference
+from fastcore._ops.dice_metric.spec import ARGMAX, INDICES
+from fastcore._ops.launch import on
+from fastcore._ops.memory import in_memory
+from fastcore._ops.tiling import Tiling
+from fastcore.kernels import _dice_metric as kernels
+
+
+def count(prediction: Tensor, labels: Tensor, reading: int, classes: int, ignore_index: int | None) -> Tensor:
+    batch, channels, voxels = labels.shape
+    prediction, labels = in_memory(prediction), in_memory(labels)
+    coupled = reading in (INDICES, ARGMAX) or channels == 1 or ignore_index is not None
+    tiling = Tiling(classes, coupled, prediction, labels)
+    parts = labels.new_empty((batch, tiling.splits, classes, 3), dtype=torch.float32)
+    with on(labels.device):
+        kernels.count[(tiling.rows * tiling.splits,)](
+            *(*tiling.of(prediction), *tiling.of(labels), ignore_index, parts),
+            *(classes, voxels, tiling.splits, tiling.each),
+            READING=reading,
+            LABEL_INDICES=channels == 1,
+            maxnreg=128,  # left to itself, ptxas spills a register or two
+            **tiling.options,
+        )
+    return parts.sum(1, dtype=torch.float64)
+
+
+def self_check(device: torch.device) -> None:
+    ramp = torch.arange(3 * 1027, dtype=torch.float32, device=device).view(1, 3, -1)
+    arguments = (ramp.sin(), ramp[:, :1] % 3, ARGMAX, 3, None)
+    torch.testing.assert_close(count(*arguments), reference.count(*arguments), rtol=0, atol=0)

@@ -1,0 +1,19 @@
+"""Non-maximum suppression in csrc/nms.cpp. The arguments are those of reference.py."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fastcore._ops.box_overlap.spec import bad_boxes
+from fastcore._ops.extension import _C
+from fastcore._ops.memory import readable
+
+
+def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, limit: float, most: int) -> Tensor:
+    kept = torch.empty_like(scores, dtype=torch.int64)
+    labels = None if labels is None else readable(labels.contiguous())
+    count = _C.nms(readable(boxes), readable(scores.contiguous()), labels, limit, most, kept)
+    if count < 0:
+        raise bad_boxes(inverted=True)
+    return kept[:count].clone()

@@ -1,0 +1,32 @@
+"""The list of ops. Selection, `fastcore info`, the test fixtures, the fault tests and the kernel report read it.
+
+An op is a module or a package in `fastcore/_ops`. In a package, reference.py, cpu.py and cuda.py each define the entry
+points. In a single module they carry those names as prefixes, as `reference_cast` and `cpu_cast` do in narrow.py. A
+cuda backend also has `self_check(device)`, which runs before its first use and raises if its kernels are wrong.
+"""
+
+from typing import NamedTuple
+
+BACKEND_FILES = {"reference": "reference", "cpp": "cpu", "cuda": "cuda"}
+
+CPU_ONLY = ("reference", "cpp")  # CUDA tensors use `reference`, without a warning
+CPU_AND_GPU = ("reference", "cpp", "cuda")
+
+
+class Op(NamedTuple):
+    module: str  # within `fastcore._ops`
+    backends: tuple[str, ...]
+    entry_points: tuple[str, ...]  # the functions that each of its backends has, with the same arguments
+
+
+OPS = {
+    "adam": Op("step", CPU_AND_GPU, ("step",)),
+    "box_convert": Op("box_convert", CPU_AND_GPU, ("convert",)),
+    "box_overlap": Op("box_overlap", CPU_AND_GPU, ("overlap", "gradient")),
+    "dice": Op("dice", CPU_AND_GPU, ("forward", "sums", "backward")),
+    "dice_metric": Op("dice_metric", CPU_AND_GPU, ("count",)),
+    "gather": Op("gather", CPU_AND_GPU, ("gather",)),
+    "narrow": Op("narrow", CPU_ONLY, ("cast",)),
+    "nms": Op("nms", CPU_AND_GPU, ("suppress",)),
+    "sgd": Op("step", CPU_AND_GPU, ("step",)),
+}

@@ -1,0 +1,183 @@
+"""Picks the backend. No other module asks whether the extension, Triton or CuPy exists."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from fastcore._ops.errors import BackendError, BackendWarning
+from fastcore._ops.registry import BACKEND_FILES, OPS
+
+NAMES = ("auto", "cpp", "cuda", "reference")
+
+_NATIVE = {"cpu": "cpp", "cuda": "cuda"}
+_CURES = {
+    "cpp": "Reinstall fastcore-train with a C++17 compiler, and without FASTCORE_NO_EXTENSION",
+    "cuda": "Install the extra cuda12 or cuda13 of fastcore-train, to match torch's CUDA version",
+}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A backend's name, and why it is the one to run."""
+
+    backend: str
+    reason: str
+
+
+_forced: dict[object, str] = {}  # the latest entry rules; blocks on different threads may end in any order
+_faults: dict[tuple[object, ...], str | None] = {}
+_warned: set[str] = set()
+_first_process = os.getpid()
+_CPU = torch.device("cpu")
+# os.environ.get takes a microsecond to miss, which is as long as a small op.
+_environment, _VARIABLE = os.environ._data, os.environ.encodekey("FASTCORE_BACKEND")  # type: ignore[attr-defined]
+
+
+def force(name: str) -> Callable[[], object]:
+    """Force a backend, and return the function that undoes it."""
+    if name not in NAMES:
+        raise ValueError(f"the backend must be one of {', '.join(NAMES)}; got {name!r}")
+    token = object()
+    _forced[token] = name
+    return functools.partial(_forced.pop, token)
+
+
+def select(op: str, device: torch.device, fallback_reason: str | None = None) -> str:
+    """The backend to run now. `fallback_reason` names something in the input that only `reference` covers."""
+    automatic = not (fallback_reason or _forced or _VARIABLE in _environment)
+    if automatic and device == _CPU and _faults.get((op, "cpp"), "") is None:
+        return "cpp"
+    name, _, fault = _decide(op, device, fallback_reason)
+    if fault and (missing := _NATIVE[device.type]) not in _warned:
+        _warned.add(missing)
+        warnings.warn(
+            f"fastcore's {missing} backend is unavailable: {fault}. Using the slower reference backend. "
+            f"{_CURES[missing]}; or set FASTCORE_BACKEND=reference to silence this.",
+            BackendWarning,
+            stacklevel=2,
+        )
+    return name
+
+
+def cpu_implementation(op: str) -> ModuleType | None:
+    """The op's cpp module, if that is what CPU input gets now. It is a shortcut for small calls."""
+    if (_forced or _VARIABLE in _environment) and _request()[0] not in ("auto", "cpp"):
+        return None
+    return implementation(op, "cpp") if _faults.get((op, "cpp"), "") is None or not _fault(op, "cpp", _CPU) else None
+
+
+def select_if_compiled(op: str, device: torch.device) -> str | None:
+    """The backend for an op that is only worth running compiled, or None to do without it."""
+    name = _request()[0]
+    if name not in ("auto", "reference") and _wrong_device(name, device):
+        return None  # such as a host cache that feeds a GPU, with cuda forced
+    chosen = select(op, device)
+    return None if (name, chosen) == ("auto", "reference") else chosen
+
+
+def choose(op: str, device: torch.device) -> Choice:
+    name, reason, fault = _decide(op, device, None)
+    return Choice(name, f"{reason}: {fault}" if fault else reason)
+
+
+@functools.cache
+def implementation(op: str, backend: str) -> Any:
+    """The object that has the op's entry points for one backend as its attributes."""
+    entry, name = OPS[op], BACKEND_FILES[backend]
+    module = importlib.import_module(f"fastcore._ops.{entry.module}")
+    if hasattr(module, "__path__"):
+        return importlib.import_module(f"{module.__name__}.{name}")
+    functions = entry.entry_points + ("self_check",) * (backend == "cuda")
+    return SimpleNamespace(**{function: getattr(module, f"{name}_{function}") for function in functions})
+
+
+def extension() -> Any:
+    """The C++ extension, or None if it did not load."""
+    return None if _fault("dice", "cpp", _CPU) else _import_extension()
+
+
+@functools.cache
+def _import_extension() -> ModuleType:
+    return importlib.import_module("fastcore._ops.extension")._C
+
+
+def threads() -> int:
+    # OpenMP's pool does not survive a fork: a team of two would wait forever.
+    return torch.get_num_threads() if os.getpid() == _first_process else 1
+
+
+def _request() -> tuple[str, str]:
+    if names := list(_forced.values()):
+        return names[-1], "fastcore.backend.use"
+    name = os.environ.get("FASTCORE_BACKEND", "").strip().lower() or "auto"
+    if name not in NAMES:
+        raise BackendError(f"FASTCORE_BACKEND must be one of {', '.join(NAMES)}; got {name!r}")
+    return name, "FASTCORE_BACKEND"
+
+
+def _decide(op: str, device: torch.device, fallback_reason: str | None) -> tuple[str, str, str | None]:
+    """The backend, the reason, and the fault that made it fall back, if any."""
+    name, source = _request()
+    backends = OPS[op].backends
+    if name not in ("auto", *backends):
+        # Forcing a backend does not rule out the ops that it lacks.
+        if not _wrong_device(name, device):
+            return "reference", f"{op} has no {name} kernel", None
+    elif name != "auto":
+        if name != "reference":
+            problem = f"only reference covers {fallback_reason}" if fallback_reason else _wrong_device(name, device)
+            if not problem and (fault := _fault(op, name, device)):
+                problem = f"{fault}. {_CURES[name]}"
+            if problem:
+                raise BackendError(f"the {name} backend was forced by {source}, but cannot run {op}: {problem}")
+        return name, f"forced by {source}", None
+    native = _NATIVE.get(device.type)
+    if fallback_reason or not native:
+        return "reference", f"no compiled kernel covers {fallback_reason or device.type + ' tensors'}", None
+    if native not in backends:
+        return "reference", f"{op} has no {native} kernel", None
+    if fault := _fault(op, native, device):
+        return "reference", f"{native} is unavailable", fault
+    return native, f"the default for {device.type} tensors", None
+
+
+def _wrong_device(name: str, device: torch.device) -> str | None:
+    # Triton's interpreter follows the addresses in a pointer table itself, so it needs them in host memory.
+    interpreted = name == "cuda" and os.environ.get("TRITON_INTERPRET") == "1"
+    needed = "cpu" if name == "cpp" or interpreted else "cuda"
+    if device.type == needed:
+        return None
+    hint = "; with TRITON_INTERPRET=1 it takes CPU tensors" if name == "cuda" else ""
+    return f"it takes {needed} tensors, and these are on {device}{hint}"
+
+
+def _fault(op: str, name: str, device: torch.device) -> str | None:
+    """What stops a compiled backend from running an op, if anything. Found once per process."""
+    key = (OPS[op].module, name, device) if name == "cuda" else (op, name)  # a device is slow to hash
+    if key in _faults:
+        return _faults[key]
+    fault = None
+    try:
+        if name == "cpp":
+            _import_extension()
+        backend = implementation(op, name)
+    except (ImportError, OSError) as error:
+        fault = f"{'the C++ extension' if name == 'cpp' else 'Triton'} did not load ({error})"
+    if name == "cuda" and not fault:
+        if device.type == "cuda" and torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+            return None  # the check would end up in the graph, so it waits for a call outside
+        try:
+            backend.self_check(device)
+        except Exception as error:  # a compiler or driver can fail in any way
+            fault = f"its {op} kernels failed their first-use check ({type(error).__name__}: {error})"
+    _faults[key] = fault
+    return fault

@@ -1,0 +1,70 @@
+"""The step in kernels/_step.py: one tiny launch for the counters, and one per dtype. Clipping adds one per dtype."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import torch
+
+from fastcore._backends.schedule import Schedule
+from fastcore._ops.launch import LAUNCH, capturing, on
+from fastcore._ops.step import reference, tables
+from fastcore._ops.step.spec import Group, Guard, State
+from fastcore.kernels import _step as kernels
+
+
+def step(groups: list[Group], state: State, schedule: Schedule | None, guard: Guard, device: torch.device) -> bool:
+    found = tables.collect(groups, state, device)
+    if found is None:
+        return False
+    rows, sizes, written, grads = found
+    with on(device):
+        # The rate is a tensor once the counter is on the device. Its upload, if captured, would rewind every replay.
+        if schedule and not isinstance(groups[0].lr, torch.Tensor) and capturing(device):
+            raise RuntimeError(
+                "the fused schedule has taken no step since it was built, loaded or changed, so a CUDA graph could "
+                "not advance it; call optimizer.step() once before capturing"
+            )
+        table, launches = tables.table(rows, device), tables.blocks(sizes, device)
+        scale, found_inf = (t if t is None else t.to(device, non_blocking=True) for t in guard[:2])
+        parts, count = None, 0
+        if guard.norm is not None:
+            parts = table.new_empty(sum(len(blocks) for _, blocks in launches) + 1, dtype=torch.float64)
+            for dtype, blocks in launches:
+                options = {"DTYPE": kernels.DTYPES[dtype], "BLOCK": tables.BLOCK, **LAUNCH}
+                kernels.square[(len(blocks),)](table, blocks, scale, parts, count, **options)
+                count += len(blocks)
+        scalars = table.new_empty((len(grads), kernels.SCALARS.value), dtype=torch.float64)
+        counter = schedule.counter(device) if schedule else None
+        if counter is not None:
+            tables.keep_if_captured(counter)
+        kernels.prepare[(1,)](
+            *(table, tables.settings(groups, schedule, guard.max_norm, device), scalars, counter),
+            *(scale, found_inf, parts, guard.norm, len(grads), len(groups), count),
+            ADAM=groups[0].adam,
+            **LAUNCH,
+        )
+        for dtype, blocks in launches:
+            options = {"ADAM": groups[0].adam, "DTYPE": kernels.DTYPES[dtype], "BLOCK": tables.BLOCK, **LAUNCH}
+            kernels.update[(len(blocks),)](table, scalars, blocks, found_inf, **options)
+    # Autograd cannot see a raw write. Without this, a stale backward pass gives wrong gradients silently.
+    torch.autograd.graph.increment_version(written if scale is None and guard.norm is None else written + grads)
+    return True
+
+
+def self_check(device: torch.device) -> None:
+    ramp = torch.arange(tables.BLOCK + 3, dtype=torch.float32, device=device)
+    for adam, moments in ((True, ("exp_avg", "exp_avg_sq")), (False, ("momentum_buffer",))):
+        results = []
+        for run in (step, reference.step):
+            param = ramp.sin()
+            param.grad = ramp.cos()
+            own = {key: ramp + 1 + index for index, key in enumerate(moments)} | {"step": ramp.new_ones(())}
+            group = Group([param], moments, 0.0, adam, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.1)
+            schedule = Schedule({"kind": "cosine", "period": 5, "floor": 0.01}, [0.5], 2)
+            schedule.bind([{}])
+            guard = Guard(ramp[2], ramp[0], 3.0, ramp.new_empty(()))
+            with torch.no_grad():
+                run([group], defaultdict(dict, {param: own}), schedule, guard, param.device)
+            results.append((param, own, guard.norm, schedule.position))
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
