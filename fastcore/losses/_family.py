@@ -129,13 +129,20 @@ class DiceCELoss(_Compound, stock.DiceCELoss):
             return self._unfused(super().forward, input, target, gap)
         options.check_compound(input, target)
         spec = options.dice_spec(self.dice, input, target, self.dice.to_onehot_y)
-        weights, classes = Weights(options.dice_weight(self.dice, input, spec)), input.shape[1]
+        classes = input.shape[1]
         second = self.cross_entropy if classes > 1 else self.binary_cross_entropy
         weight = second.weight if classes > 1 else self.binary_cross_entropy.pos_weight
         if weight is not None:
+            # Checked before the Dice term's copy, which lacks the background and so would advise another length.
             if weight.numel() != classes:
-                raise RuntimeError(f"weight has {weight.numel()} values but input has {classes} classes; give one each")
+                # In MONAI the Dice term raises first, unless it has one class or one weight for all.
+                error = ValueError if weight.dim() and classes - spec.first_channel > 1 else RuntimeError
+                raise error(
+                    f"weight has {weight.numel()} values but input has {classes} classes; give one for each class, "
+                    "the background included, since cross-entropy always counts it"
+                )
             weight = placed(weight, input.device)
+        weights = Weights(options.dice_weight(self.dice, input, spec))
         # Over class indices, torch's weighted mean divides by the voxels' total weight.
         by_mass = second.reduction == "mean" and spec.indices and weight is not None
         mean = second.reduction == "mean" and not by_mass

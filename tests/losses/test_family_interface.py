@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import re
 import warnings
 
 import monai.losses
@@ -85,6 +86,8 @@ def test_mismatched_shapes_raise_as_in_monai_and_name_both(name, options, shape,
         ("DiceLoss", {"weight": [1, 2, 3], "include_background": False}, 3),
         ("DiceLoss", {"weight": [1, -2, 3]}, 3),
         ("DiceCELoss", {"weight": torch.ones(2)}, 3),
+        ("DiceCELoss", {"weight": torch.ones(2), "include_background": False}, 3),
+        ("DiceCELoss", {"weight": torch.tensor(2.0)}, 3),
         ("DiceCELoss", {"weight": torch.ones(3), "include_background": False}, 2),
         ("DiceFocalLoss", {"weight": [1.0]}, 1),
         ("DiceFocalLoss", {"weight": -1.0}, 1),
@@ -100,6 +103,20 @@ def test_bad_weights_raise_as_in_monai(name, options, classes):
         theirs(*sample((2, classes, 4), "masks"))
     with pytest.raises(expected.type, match=r"weight|alpha"):
         ours(*sample((2, classes, 4), "masks"))
+
+
+@pytest.mark.parametrize("name", ["DiceLoss", "DiceCELoss", "DiceFocalLoss"])
+@pytest.mark.parametrize("include_background", [True, False])
+def test_the_error_for_a_weight_gives_the_users_length_and_one_that_works(name, include_background):
+    def call(length):
+        criterion = both(name, weight=torch.ones(length), include_background=include_background)[0]
+        return criterion(*sample((2, 4, 5), "masks"))
+
+    with pytest.raises(ValueError, match="weight") as caught:
+        call(7)
+    given, advised = map(int, re.findall(r"\d+", str(caught.value))[:2])
+    assert given == 7
+    assert call(advised).isfinite()
 
 
 @pytest.mark.parametrize("name", NAMES)
