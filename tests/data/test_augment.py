@@ -133,7 +133,8 @@ def test_the_background_of_a_uint8_label_is_monais(backend, wrap):
 @pytest.mark.parametrize("column", range(13))
 @pytest.mark.parametrize("change", [-(2**40), 2**20 + 1])
 def test_the_extension_checks_each_plan(column, change):
-    from fastcore._ops.gather.spec import Plan, tables
+    from fastcore._ops.gather.spec import Plan
+    from fastcore._ops.gather.tables import tables
 
     source, out = torch.ones(2, 3, 4, 5), torch.empty(1, 2, 3, 4, 5)
     rows, numbers = tables([Plan(source)], 2)

@@ -18,6 +18,7 @@ from fastcore._ops.dice import spec as family
 from fastcore._ops.dice_metric import spec as readings
 from fastcore._ops.gather import spec as plans
 from fastcore._ops.gather.spec import OUTPUTS as CODES
+from fastcore._ops.gather.tables import tables
 from fastcore._ops.select import implementation
 from fastcore._ops.step.spec import Group, Guard
 from fastcore.boxes._formats import MONAI_PLANS, PLANS
@@ -94,8 +95,11 @@ def gather(call: Call, mode: int, padding: int, dtype: torch.dtype, result: torc
     plan.offset, plan.strides = 36, (*plan.strides[:2], -1)
     plan.mode, plan.padding = mode, padding
     if result is not torch.float64:  # which the loops only copy to
-        plan.intensity = np.array([[2.0, 1.0], [1.0, 0.0]])
-        plan.holes = (plans.Hole((1, 1, 3), (2, 4, 20), np.array([7.0, 8.0])),)
+        plan.program = (
+            plans.Instruction(plans.MULTIPLY, np.array([2.0, 1.0])),
+            plans.Instruction(plans.ADD, np.array([1.0, 0.0])),
+            plans.Instruction(plans.FILL_BOX, (1, 1, 3), (2, 4, 20), np.array([7.0, 8.0])),
+        )
     if mode != plans.COPY:
         # Multiples of a quarter, and an eighth in one axis only: no sum is rounded, and none is a tie.
         quarters = [np.eye(3)[:, [a]] * np.arange(n) * 1.25 + np.arange(n) % 3 / 4 for a, n in enumerate(plan.size)]
@@ -103,8 +107,8 @@ def gather(call: Call, mode: int, padding: int, dtype: torch.dtype, result: torc
     out = torch.zeros(1, *source.shape, dtype=result)
     expected = torch.zeros_like(out)
     implementation("gather", "reference").gather([plan], expected)
-    tables = [torch.frombuffer(bytearray(table), dtype=torch.uint8) for table in plans.tables([plan], 2)]
-    call([plan.offset * source.itemsize, *source.shape, CODES[result]], [source, *tables, out])
+    packed = [torch.frombuffer(bytearray(table), dtype=torch.uint8) for table in tables([plan], 2)]
+    call([plan.offset * source.itemsize, *source.shape, CODES[result]], [source, *packed, out])
     assert_close(out, expected, rtol=0, atol=1e-4 if mode == plans.LINEAR else 0)
 
 

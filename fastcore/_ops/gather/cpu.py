@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fastcore._ops.extension import _C
-from fastcore._ops.gather.spec import Plan, tables
+from fastcore._ops.gather.spec import Plan
+from fastcore._ops.gather.tables import tables
 from fastcore._ops.memory import is_unreadable
 from fastcore._ops.select import implementation, threads
 

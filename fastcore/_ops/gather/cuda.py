@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fastcore._ops.gather import reference
-from fastcore._ops.gather.spec import LINEAR, OUTPUTS, REFLECTION, Hole, Plan, tables
+from fastcore._ops.gather.spec import ADD, FILL_BOX, LINEAR, MULTIPLY, OUTPUTS, REFLECTION, Instruction, Plan
+from fastcore._ops.gather.tables import tables
 from fastcore._ops.select import extension
 
 KERNEL, OPTIONS = "gather_batch", ("--std=c++17",)
@@ -64,7 +65,11 @@ def _kernel() -> Any:
 
 def self_check(device: torch.device) -> None:
     plans = [Plan(torch.arange(2 * 210, dtype=torch.float32, device=device).sin().view(2, 5, 6, 7)) for _ in range(2)]
-    plans[0].intensity, plans[0].holes = np.array([[2.0, 3], [1, 0]]), (Hole((1, 1, 1), (3, 4, 5), np.ones(2)),)
+    plans[0].program = (
+        Instruction(MULTIPLY, np.array([2.0, 3])),
+        Instruction(ADD, 1.0),
+        Instruction(FILL_BOX, (1, 1, 1), (3, 4, 5), 1.0),
+    )
     plans[1].mode, plans[1].padding = LINEAR, REFLECTION
     plans[1].steps = tuple(np.outer(np.eye(3)[axis] + 0.21, range(size)) for axis, size in enumerate((5, 6, 7)))
     results = [plans[0].source.new_empty((2, 2, 5, 6, 7)) for _ in range(2)]

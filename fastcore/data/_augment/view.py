@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +14,19 @@ from monai.utils import MetaKeys, TraceKeys, TraceStatusKeys
 from torch import Tensor
 
 from fastcore._ops.gather import gather
-from fastcore._ops.gather.spec import COPY, Hole, Plan
+from fastcore._ops.gather.spec import ADD, COPY, FILL_BOX, MULTIPLY, Instruction, Plan
 from fastcore._tree import as_plain_tensor, copied, map_leaves, wrap_as_subclass
 from fastcore.data._storage import UNSIGNED, Stored
 
 _NO_INVERSE = "fastcore fused this transform, which keeps no record to invert it by; pass fuse=False to the loader"
 # The columns of a 3 x 4 matrix. At this size, tuples are several times faster than NumPy.
 _UNMOVED: tuple[Sequence[float], ...] = ((1, 0, 0), (0, 1, 0), (0, 0, 1), (0, 0, 0))
+
+
+class Hole(NamedTuple):
+    start: tuple[int, ...]
+    stop: tuple[int, ...]
+    fill: np.ndarray  # for each channel
 
 
 class View(Plan):
@@ -30,6 +36,8 @@ class View(Plan):
         self, source: Tensor, dtype: torch.dtype, kind: type, attributes: dict[str, Any], backend: str
     ) -> None:
         super().__init__(source)
+        self.intensity: np.ndarray | None = None  # each channel's gain, and then its bias
+        self.holes: tuple[Hole, ...] = ()
         self.channels, self.ndim = source.shape[0], source.dim()
         self.dtype, self.kind, self.attributes, self.backend = dtype, kind, attributes, backend
         self.stored: Stored | None = None  # if the source is the cache's
@@ -73,6 +81,15 @@ class View(Plan):
         twin = View.__new__(View)
         twin.__dict__ = self.__dict__.copy()
         return twin
+
+    @property
+    def program(self) -> tuple[Instruction, ...]:
+        scaling = () if self.intensity is None else map(Instruction, (MULTIPLY, ADD), self.intensity)
+        return (*scaling, *(Instruction(FILL_BOX, *hole) for hole in self.holes))
+
+    @program.setter
+    def program(self, _: tuple[Instruction, ...]) -> None:
+        """It follows from `intensity` and `holes`, so what Plan sets is dropped."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -217,6 +234,7 @@ class View(Plan):
     def _settle(self) -> None:
         """Gathers what there is so far, for a step that one plan cannot add to it."""
         Plan.__init__(self, self.values())
+        self.intensity, self.holes = None, ()
         self.stored, self.rounded = None, False
 
 
