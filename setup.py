@@ -74,7 +74,6 @@ def extensions() -> list[Extension]:
             define_macros=[("FASTCORE_HAS_AVX", str(int("avx2" in INSTRUCTION_SETS)))],
             extra_compile_args=FLAGS + OPENMP,
             extra_link_args=OPENMP + EXTRA,
-            libraries=["dl"],
             language="c++",
         )
     ]

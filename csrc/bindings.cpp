@@ -1,6 +1,8 @@
 // The module fastcore._C. Each op adds its own functions, through a `Binding`.
 #include <pybind11/stl.h>
 
+#include <cstdlib>
+
 #include "isa.h"
 #include "tensor.h"
 
@@ -25,6 +27,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("isa", current_isa_name);
   m.def("supported_isas", supported_isas);
   m.def("set_isa", set_isa);
+  // Every op asks this, and a miss in os.environ, which mirrors the C environment, takes as long as a small op.
+  m.def("is_backend_variable_set", [] { return std::getenv("FASTCORE_BACKEND") != nullptr; });
 #ifdef _OPENMP
   m.attr("threaded") = true;
 #else

@@ -14,7 +14,8 @@ namespace {
 
 constexpr int64_t kChunk = 4096;  // rows
 
-// One field of a plan: a tuple of `width` numbers, or None for `fallback`. Casts would cost more than 100 boxes do.
+// Reads one field of a plan: a tuple of `width` numbers, or None for `fallback`. It uses CPython's API, because
+// pybind11's casts would take longer than converting 100 boxes.
 template <class T>
 bool read(PyObject* field, int width, T* to, T fallback) {
   const bool given = field != Py_None;
@@ -44,17 +45,18 @@ BoxPlan read_plan(py::handle fields) {
   require(p.width == 4 || p.width == 6, "a plan has 4 or 6 columns");
   read(first, p.width, p.first, 0), read(next(), p.width, p.second, -1);
   read(next(), p.width, p.first_weight, 1.), read(next(), p.width, p.second_weight, 0.);
-  p.rich = read(next(), p.width, p.partner, 0);
-  for (int c = 0; c < p.width && !p.rich; ++c) p.partner[c] = c;
+  p.has_extras = read(next(), p.width, p.high_corner, 0);
+  for (int c = 0; c < p.width && !p.has_extras; ++c) p.high_corner[c] = c;
   const std::pair<double*, double> rest[] = {
       {p.low, -kInfinity}, {p.high, kInfinity}, {p.divisor, 1}, {p.factor, 1}, {p.offset, -0.0}};
-  for (const auto& [to, fallback] : rest) p.rich |= read(next(), p.width, to, fallback);
+  for (const auto& [to, fallback] : rest) p.has_extras |= read(next(), p.width, to, fallback);
   if (PyErr_Occurred()) throw py::error_already_set();
   return p;
 }
 
-// Plans are immutable, and a loop tends to use one. The GIL guards the last one, and the reference keeps its address.
-BoxPlan plan_of(py::handle fields) {
+// Caches the last plan, since plans are immutable and callers tend to repeat one. The GIL guards the cache, and the
+// reference that it holds keeps the plan's address from being reused.
+BoxPlan cached_plan(py::handle fields) {
   static PyObject* last = nullptr;
   static BoxPlan plan;
   if (fields.ptr() == last) return plan;
@@ -64,9 +66,10 @@ BoxPlan plan_of(py::handle fields) {
   return fresh;
 }
 
-// Folds the leading axes into one, if they have a single stride. `unit` is the stride of adjacent elements.
+// Views the leading axes as one, and returns false if they have no single stride. `unit` is the stride of adjacent
+// elements.
 template <class Int>
-bool fold(int ndim, const Int* shape, const Int* strides, int64_t unit, BoxRows& rows) {
+bool flatten_leading_axes(int ndim, const Int* shape, const Int* strides, int64_t unit, BoxRows& rows) {
   rows.count = 1, rows.row_stride = rows.columns = shape[ndim - 1], rows.stride = strides[ndim - 1] / unit;
   for (int i = ndim - 2; i >= 0; rows.count *= shape[i--]) {
     if (shape[i] > 1 && rows.count == 1) rows.row_stride = strides[i] / unit;
@@ -75,15 +78,16 @@ bool fold(int ndim, const Int* shape, const Int* strides, int64_t unit, BoxRows&
   return strides[ndim - 1] % unit == 0;
 }
 
-// `threads` is called only for large input: asking takes longer than a small conversion.
+// `threads` is a Python function. It is called only for large input, since the call takes longer than a small
+// conversion.
 bool run(const BoxRows& rows, const BoxPlan& plan, char* out, py::handle threads) {
   const ConvertLoop loop = dispatch([](auto isa) { return convert_loop(isa); });
   if (rows.count <= kChunk) return loop(rows, plan, out);
-  const int team = threads().cast<int>();
+  const int thread_count = threads().cast<int>();
   const int64_t size = rows.doubles ? 8 : 4;
   const py::gil_scoped_release unlocked;
   std::atomic<bool> inverted{false};
-  parallel_for((rows.count + kChunk - 1) / kChunk, rows.count * rows.columns / 4, team, [&](int64_t task) {
+  parallel_for((rows.count + kChunk - 1) / kChunk, rows.count * rows.columns / 4, thread_count, [&](int64_t task) {
     BoxRows part = rows;
     part.data += task * kChunk * rows.row_stride * size, part.count = std::min(kChunk, rows.count - task * kChunk);
     if (loop(part, plan, out + task * kChunk * rows.columns * size)) inverted = true;
@@ -91,9 +95,9 @@ bool run(const BoxRows& rows, const BoxPlan& plan, char* out, py::handle threads
   return inverted;
 }
 
-// Returns whether a box is inverted, or None if the leading axes must be folded by a copy first.
+// Returns whether a box is inverted, or None if the caller must make the boxes contiguous first.
 py::object convert(py::handle boxes, py::handle fields, py::handle output, py::handle threads) {
-  const BoxPlan plan = plan_of(fields);
+  const BoxPlan plan = cached_plan(fields);
   const Tensor in(boxes), out(output);
   require(in.on_cpu && (in.dtype == Dtype::f32 || in.dtype == Dtype::f64) && in.ndim > 0 &&
               in.shape[in.ndim - 1] >= plan.width,
@@ -101,22 +105,23 @@ py::object convert(py::handle boxes, py::handle fields, py::handle output, py::h
   require(out.on_cpu && out.dtype == in.dtype && out.same_shape(in) && out.contiguous(),
           "the output must be contiguous, and like the boxes");
   BoxRows rows{in.data, in.dtype == Dtype::f64};
-  if (!in.aligned() || !fold(in.ndim, in.shape, in.strides, 1, rows)) return py::none();
+  if (!in.aligned() || !flatten_leading_axes(in.ndim, in.shape, in.strides, 1, rows)) return py::none();
   prepare_output(out);
   return py::bool_(run(rows, plan, out.data, threads));
 }
 
-// A new array, or None for input that the loop cannot read as it lies.
+// Returns a new NumPy array, or None for input that the loop cannot read without a copy.
 py::object convert_array(py::handle boxes, py::handle fields, py::handle threads) {
   const auto& numpy = py::detail::npy_api::get();
   if (Py_TYPE(boxes.ptr()) != numpy.PyArray_Type_) return py::none();
-  const BoxPlan plan = plan_of(fields);
+  const BoxPlan plan = cached_plan(fields);
   const auto* in = py::detail::array_proxy(boxes.ptr());
   const auto type = py::reinterpret_borrow<py::dtype>(in->descr);
   BoxRows rows{in->data, type.num() == numpy.NPY_DOUBLE_};
   const bool readable = (rows.doubles || type.num() == numpy.NPY_FLOAT_) && type.byteorder() == '=' &&
                         in->flags & numpy.NPY_ARRAY_ALIGNED_ && in->nd > 0 && in->dimensions[in->nd - 1] >= plan.width;
-  if (!readable || !fold(in->nd, in->dimensions, in->strides, rows.doubles ? 8 : 4, rows)) return py::none();
+  if (!readable || !flatten_leading_axes(in->nd, in->dimensions, in->strides, rows.doubles ? 8 : 4, rows))
+    return py::none();
   const auto out = py::reinterpret_steal<py::object>(numpy.PyArray_NewFromDescr_(
       numpy.PyArray_Type_, type.inc_ref().ptr(), in->nd, in->dimensions, nullptr, nullptr, 0, nullptr));
   if (!out) throw py::error_already_set();

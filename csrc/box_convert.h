@@ -1,4 +1,4 @@
-// What the box conversion's driver and its vector loop share. fastcore/_ops/box_convert/spec.py describes a plan.
+// The types shared by csrc/box_convert.cpp and its SIMD loop. fastcore/_ops/box_convert/spec.py describes a plan.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +11,8 @@ constexpr int kBoxColumns = 6;
 
 struct BoxPlan {
   int width;
-  bool rich;                               // it has bounds, scales or partners
-  int first[16], second[16], partner[16];  // padded to the widest vector
+  bool has_extras;                             // it clamps, scales or checks corners
+  int first[16], second[16], high_corner[16];  // padded to the widest vector
   double first_weight[kBoxColumns], second_weight[kBoxColumns];
   double low[kBoxColumns], high[kBoxColumns], divisor[kBoxColumns], factor[kBoxColumns], offset[kBoxColumns];
 };
@@ -24,7 +24,7 @@ struct BoxRows {
   int64_t count, columns, row_stride, stride;
 };
 
-// Writes dense rows to `out`, and returns whether any number is above its partner.
+// Writes contiguous rows to `out`, and returns whether any box has a low corner above its high corner.
 using ConvertLoop = bool (*)(const BoxRows&, const BoxPlan&, char* out);
 
 ConvertLoop convert_loop(isa::baseline);

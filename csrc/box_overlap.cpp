@@ -12,11 +12,11 @@ namespace {
 constexpr int64_t kTileRows = 128, kTileColumns = 8 * kOverlapChunk;
 
 // A (batch, rows, columns) tensor.
-struct Stack {
+struct MatrixBatch {
   char* data;
   int64_t size, shape[3], strides[3];
 
-  Stack(const Tensor& t, Dtype dtype) : data(t.data), size(kItemSize[static_cast<int>(dtype)]) {
+  MatrixBatch(const Tensor& t, Dtype dtype) : data(t.data), size(kItemSize[static_cast<int>(dtype)]) {
     require(t.on_cpu && t.ndim == 3 && t.dtype == dtype && t.aligned() && (dtype == Dtype::f32 || dtype == Dtype::f64),
             "expected aligned CPU tensors with three axes, all float32 or all float64");
     std::copy_n(t.shape, 3, shape), std::copy_n(t.strides, 3, strides);
@@ -27,11 +27,12 @@ struct Stack {
   }
 };
 
-// Fills `values`; or, given `gradient`, reads them and fills that. Returns the BoxFaults.
+// Forward, it fills `values_in`. Backward, when `gradient_out` is given, it reads `values_in` as the gradient of the
+// output and fills `gradient_out`. Returns the BoxError flags.
 int overlap(py::handle first_in, py::handle second_in, int measure, bool paired, py::handle values_in,
             py::handle gradient_out, int threads) {
   const Tensor boxes(first_in), table(values_in);
-  const Stack first(boxes, boxes.dtype), second(Tensor(second_in), boxes.dtype), values(table, boxes.dtype);
+  const MatrixBatch first(boxes, boxes.dtype), second(Tensor(second_in), boxes.dtype), values(table, boxes.dtype);
   const int64_t batch = first.shape[0], n = first.shape[1], m = second.shape[1], width = first.shape[2];
   require(measure >= 0 && measure <= static_cast<int>(paired ? Measure::area : Measure::giou), "unknown measure");
   require((width == 4 || width == 6) && second.shape[0] == batch && second.shape[2] == width && (!paired || m == n),
@@ -49,7 +50,7 @@ int overlap(py::handle first_in, py::handle second_in, int measure, bool paired,
   const int64_t height = paired ? kOverlapChunk : kTileRows, span = paired || backward ? m + 1 : kTileColumns;
   const int64_t down = (n + height - 1) / height, across = std::max<int64_t>(1, (m + span - 1) / span);
   const OverlapLoop loop = dispatch([](auto isa) { return overlap_loop(isa); });
-  std::atomic<int> faults{0};
+  std::atomic<int> errors{0};
   parallel_for(batch * down * across, table.numel, threads, [&](int64_t task) {
     const int64_t b = task / (down * across), row = task / across % down * height, column = task % across * span;
     const int64_t rows = std::min(height, n - row);
@@ -57,9 +58,9 @@ int overlap(py::handle first_in, py::handle second_in, int measure, bool paired,
         {first.at(b, row, rows), paired ? second.at(b, row, rows) : second.at(b, column, std::min(span, m - column)),
          values.at(b, row, rows, column), backward ? out.data + (b * n + row) * width * first.size : nullptr,
          static_cast<Measure>(measure), static_cast<int>(width / 2), paired, first.size == 8});
-    if (found) faults |= found;
+    if (found) errors |= found;
   });
-  return faults;
+  return errors;
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// What the overlap driver and its vector loops share. fastcore/_ops/box_overlap/reference.py defines the maths.
+// The types shared by csrc/box_overlap.cpp and its SIMD loops. fastcore/_ops/box_overlap/reference.py has the maths.
 #pragma once
 
 #include <cstdint>
@@ -8,10 +8,10 @@
 namespace fastcore {
 
 enum class Measure { iou, giou, area };
-enum BoxFault { kInverted = 1, kNotFinite = 2 };
+enum BoxError { kInverted = 1, kNotFinite = 2 };
 
 constexpr float kOverlapEpsilon = 1.1920928955078125e-7f;  // MONAI adds it to each denominator
-constexpr int64_t kOverlapChunk = 512;                     // boxes that a loop holds at a time, one plane per number
+constexpr int64_t kOverlapChunk = 512;                     // boxes that a loop holds at a time
 
 // A matrix of floats or doubles. Strides are in elements.
 struct Matrix {
@@ -19,17 +19,17 @@ struct Matrix {
   int64_t rows, row_stride, stride;
 };
 
-struct Overlap {
+struct OverlapTask {
   Matrix first, second;  // boxes by their corners. `first` has at most kOverlapChunk
   Matrix values;         // a row for each of `first`, and a column for each of `second` unless paired
-  char* gradient;        // if set, `values` is the incoming gradient, and this gets that of `first`, in dense rows
+  char* gradient;        // if set, receives the gradient of `first` in contiguous rows; `values` is then grad_output
   Measure measure;
   int axes;
   bool paired, doubles;
 };
 
-// Returns the BoxFaults that it met.
-using OverlapLoop = int (*)(const Overlap&);
+// Returns the BoxError flags of the boxes that it read.
+using OverlapLoop = int (*)(const OverlapTask&);
 
 OverlapLoop overlap_loop(isa::baseline);
 OverlapLoop overlap_loop(isa::avx2);

@@ -1,4 +1,4 @@
-// What the Dice driver and its vector loops share. fastcore/_ops/dice/reference.py defines the maths.
+// The types shared by csrc/dice.cpp and its SIMD loops. fastcore/_ops/dice/reference.py defines the maths.
 #pragma once
 
 #include "isa.h"
@@ -11,33 +11,33 @@ enum class DiceForm { plain, squared, soft };
 enum class Term { none, binary, categorical, focal };
 
 // The fields of DiceSpec in fastcore/_ops/dice/spec.py that act on each voxel.
-struct DiceMath {
+struct DiceOptions {
   Activation activation;
   DiceForm form;
   Term term;
-  float over_weight, under_weight, smoothing, gamma, alpha_negative, alpha_positive;
+  float fp_weight, fn_weight, smoothing, gamma, alpha_negative, alpha_positive;
 };
 
 struct DiceSums {
-  double overlap, miss, term, mass;
+  double intersection, mismatch, term, label_sum;
 };
 
-// The loss's derivatives with respect to the first three sums.
-struct DiceSlopes {
-  float overlap, miss, term;
+// The gradient of the loss with respect to the first three sums.
+struct DiceSumGrads {
+  float intersection, mismatch, term;
 };
 
-// What a pass saw of the labels.
-struct LabelReport {
-  float largest = 0;  // among masks
-  bool stray = false;
-  float stray_index = 0;  // one that names no class
+// What the forward pass found out about the labels, for Python's errors and warnings.
+struct LabelCheck {
+  float max_label = 0;  // only for masks, not for class indices
+  bool out_of_range = false;
+  float invalid_index = 0;  // a class index that is out of range
 };
 
-// `pos_weight`, `sums` and `slopes` have one entry for each of the slab's channels.
+// `pos_weight`, `sums` and `sum_grads` have one entry for each of the slab's channels.
 struct DiceLoops {
-  void (*gather_sums)(const Slab&, const DiceMath&, const float* pos_weight, DiceSums* sums, LabelReport&);
-  void (*write_gradient)(const Slab&, const DiceMath&, const float* pos_weight, const DiceSlopes* slopes,
+  void (*accumulate_sums)(const Slab&, const DiceOptions&, const float* pos_weight, DiceSums* sums, LabelCheck&);
+  void (*write_gradient)(const Slab&, const DiceOptions&, const float* pos_weight, const DiceSumGrads* sum_grads,
                          const Rows& out);
 };
 

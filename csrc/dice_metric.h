@@ -1,4 +1,4 @@
-// What the Dice metric's driver and its vector loop share. fastcore/_ops/dice_metric/reference.py defines it.
+// The types shared by csrc/dice_metric.cpp and its SIMD loop. fastcore/_ops/dice_metric/reference.py defines the op.
 #pragma once
 
 #include "isa.h"
@@ -6,14 +6,14 @@
 
 namespace fastcore {
 
-enum class Reading { masks, indices, threshold, argmax };
+enum class PredictionKind { masks, indices, threshold, argmax };
 
 struct Counts {
-  double both, predicted, labelled;
+  double intersection, predicted, labelled;
 };
 
 // `counts` has one entry for each of the slab's classes.
-using CountLoop = void (*)(const Slab&, Reading, Counts* counts);
+using CountLoop = void (*)(const Slab&, PredictionKind, Counts* counts);
 
 CountLoop count_loop(isa::baseline);
 CountLoop count_loop(isa::avx2);

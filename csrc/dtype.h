@@ -1,4 +1,4 @@
-// Element types, and a typed run of memory: all that the vector loops know of a tensor.
+// Element types, and strided runs of elements. The SIMD loops see tensors only as these.
 #pragma once
 
 #include <cstdint>

@@ -9,7 +9,7 @@
 namespace fastcore {
 namespace {
 
-constexpr int64_t kBlock = 4096;  // elements between looks at the verdict, so that an image is turned down at once
+constexpr int64_t kBlock = 4096;  // elements between checks, so that an image with fractions is rejected early
 
 template <class Wide, class Narrow>
 bool cast(const char* from, Narrow* __restrict to, int64_t count) {
@@ -17,19 +17,19 @@ bool cast(const char* from, Narrow* __restrict to, int64_t count) {
       std::conditional_t<sizeof(Wide) == 8, uint64_t, std::conditional_t<sizeof(Wide) == 4, uint32_t, uint16_t>>;
   constexpr Wide low = std::numeric_limits<Narrow>::min(), high = std::numeric_limits<Narrow>::max();
   for (int64_t start = 0; start < count; start += kBlock) {
-    Bits lost = 0;  // by bits, since -0.0 equals 0.0
+    Bits lost = 0;  // compared as bits, since -0.0 equals 0.0
     for (int64_t i = start, end = std::min(start + kBlock, count); i < end; ++i) {
       Wide value;
       Bits before, after;
       std::memcpy(&value, from + i * sizeof value, sizeof value);
       std::memcpy(&before, &value, sizeof value);
-      // Zero stands in for what does not fit. A mask of the bits, unlike a branch, lets the loop be vectorised.
+      // A value that does not fit is replaced by zero. Masking its bits, unlike a branch, lets the loop be vectorised.
       const Bits safe = before & -static_cast<Bits>((value >= low) & (value <= high));
       std::memcpy(&value, &safe, sizeof value);
-      const auto whole = static_cast<int32_t>(value);
-      const auto back = static_cast<Wide>(whole);
+      const auto integer = static_cast<int32_t>(value);
+      const auto back = static_cast<Wide>(integer);
       std::memcpy(&after, &back, sizeof back);
-      to[i] = static_cast<Narrow>(whole);
+      to[i] = static_cast<Narrow>(integer);
       lost |= before ^ after;
     }
     if (lost) return false;

@@ -1,4 +1,4 @@
-// What the NMS driver and its vector loop share.
+// The types shared by csrc/nms.cpp and its SIMD loop.
 #pragma once
 
 #include <cstdint>
@@ -7,11 +7,12 @@
 
 namespace fastcore {
 
-// Kept boxes lie in blocks, one plane for each number: the two corners, the area and the label's bits.
+// Kept boxes are stored in blocks of this many, with one array per field: the corners, the area and the label's bits.
 constexpr int kNmsBlock = 16;
 
-// Whether `box`, which is those numbers in a row, overlaps one of `count` kept boxes of its label by more than `limit`.
-using NmsLoop = bool (*)(const float* box, const float* blocks, int64_t count, float limit);
+// Whether `box`, those same fields in a row, has an IoU above the threshold with one of `count` kept boxes of its
+// label.
+using NmsLoop = bool (*)(const float* box, const float* blocks, int64_t count, float iou_threshold);
 
 NmsLoop nms_loop(isa::baseline, int axes);
 NmsLoop nms_loop(isa::avx2, int axes);

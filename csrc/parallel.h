@@ -17,7 +17,7 @@ void parallel_for(int64_t tasks, int64_t elements, int threads, F body) {
     return;
   }
   // The team is always torch's size, since libgomp ends and respawns threads when the size changes.
-  // Work is dealt in eighths of a share, so that a core busy with the loader holds nobody up.
+  // Tasks are scheduled in about eight chunks per thread, so that a core busy with the loader delays no other.
   [[maybe_unused]] const int64_t grain = std::max<int64_t>(1, tasks / (8 * threads));
 #ifdef _OPENMP
 #pragma omp parallel for num_threads(threads) schedule(dynamic, grain)

@@ -13,7 +13,7 @@ class Schedule {
   explicit Schedule(py::handle source) : source_(source), position_(source.attr("position").cast<int64_t>()) {
     const py::tuple curve = source.attr("curve");
     size_t field = 0;
-    for (double* to : {&period_, &growth_, &origin_, &floor_, &ratio_, &least_, &warmup_, &start_})
+    for (double* to : {&period_, &growth_, &origin_, &floor_, &ratio_, &min_lr_, &warmup_, &start_})
       *to = curve[field++].cast<double>();
     require(period_ > 0 && (growth_ == 0 || growth_ >= 1), "a schedule's period must be positive, and never shrink");
     for (py::handle base : source.attr("bases")) bases_.push_back(base.cast<double>());
@@ -26,10 +26,10 @@ class Schedule {
     if (growth_ == 1) steps -= period * std::floor(steps / period);
     while (growth_ > 1 && steps >= period) steps -= period, period *= growth_;
     const double low = floor_ + ratio_ * base;
-    return std::fmax(least_, low + (base - low) * (1 + std::cos(M_PI * steps / period)) / 2);
+    return std::fmax(min_lr_, low + (base - low) * (1 + std::cos(M_PI * steps / period)) / 2);
   }
 
-  // Moves on one step, and hands the Python object its position and the next step's rates.
+  // Advances one step, and gives the Python object the new position and the next step's learning rates.
   void advance() {
     ++position_;
     py::list rates;
@@ -40,7 +40,7 @@ class Schedule {
  private:
   py::handle source_;
   int64_t position_;
-  double period_, growth_, origin_, floor_, ratio_, least_, warmup_, start_;
+  double period_, growth_, origin_, floor_, ratio_, min_lr_, warmup_, start_;
   std::vector<double> bases_;
 };
 

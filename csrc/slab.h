@@ -1,4 +1,4 @@
-// A piece of a segmentation and its labels: what one task of the Dice loss or metric works on.
+// A slab is what one task of a Dice loss or metric works on: a range of voxels of a prediction and of its labels.
 #pragma once
 
 #include "dtype.h"

@@ -11,15 +11,15 @@ namespace {
 
 constexpr int64_t kChunk = 8192;  // elements per task
 
-int64_t bytes(const StepRun& run, int64_t elements) { return elements * kItemSize[static_cast<int>(run.dtype)]; }
+int64_t bytes(const StepSlice& slice, int64_t elements) { return elements * kItemSize[static_cast<int>(slice.dtype)]; }
 
 // Parameters that share memory must be updated one after the other, as torch does.
-bool params_overlap(const std::vector<Item>& items) {
+bool params_overlap(const std::vector<ParamItem>& items) {
   std::vector<std::pair<uintptr_t, int64_t>> spans;
   spans.reserve(items.size());
-  for (const Item& item : items)
-    if (item.run.length)
-      spans.emplace_back(reinterpret_cast<uintptr_t>(item.run.param), bytes(item.run, item.run.length));
+  for (const ParamItem& item : items)
+    if (item.slice.length)
+      spans.emplace_back(reinterpret_cast<uintptr_t>(item.slice.param), bytes(item.slice, item.slice.length));
   std::sort(spans.begin(), spans.end());
   for (size_t i = 1; i < spans.size(); ++i)
     if (spans[i - 1].first + spans[i - 1].second > spans[i].first) return true;
@@ -29,37 +29,37 @@ bool params_overlap(const std::vector<Item>& items) {
 // All the elements, in chunks that depend on the tensors alone.
 class Chunks {
  public:
-  explicit Chunks(const std::vector<Item>& items) : items_(items) {
-    for (size_t i = 0; i < items.size(); elements_ += items[i++].run.length)
-      for (int64_t start = 0; start < items[i].run.length; start += kChunk) starts_.emplace_back(i, start);
+  explicit Chunks(const std::vector<ParamItem>& items) : items_(items) {
+    for (size_t i = 0; i < items.size(); elements_ += items[i++].slice.length)
+      for (int64_t start = 0; start < items[i].slice.length; start += kChunk) starts_.emplace_back(i, start);
   }
 
   size_t size() const { return starts_.size(); }
 
-  // Calls body(run, item, chunk).
+  // Calls body(slice, index of its item, index of its chunk).
   template <class F>
   void for_each(int threads, F body) const {
     parallel_for(size(), elements_, threads, [&](int64_t chunk) {
       const auto [item, start] = starts_[chunk];
-      StepRun run = items_[item].run;
-      for (char** data : {&run.param, &run.grad, run.moments, run.moments + 1, run.moments + 2})
-        if (*data) *data += bytes(run, start);
-      run.length = std::min(kChunk, run.length - start);
-      body(run, item, chunk);
+      StepSlice slice = items_[item].slice;
+      for (char** data : {&slice.param, &slice.grad, slice.moments, slice.moments + 1, slice.moments + 2})
+        if (*data) *data += bytes(slice, start);
+      slice.length = std::min(kChunk, slice.length - start);
+      body(slice, item, chunk);
     });
   }
 
  private:
-  const std::vector<Item>& items_;
+  const std::vector<ParamItem>& items_;
   std::vector<std::pair<size_t, int64_t>> starts_;
   int64_t elements_ = 0;
 };
 
-StepScalars scalars_of(const Group& g, double rate, double factor, double step, bool fresh) {
-  StepScalars s{factor, g.maximize ? -1. : 1., g.weight_decay, 1, rate, g.beta1, 1, g.beta2, g.eps, 1, g.nesterov};
-  if (g.decoupled) s.decay = 0, s.shrink = 1 - rate * g.weight_decay;
-  s.share = g.adam ? 1 - g.beta1 : fresh ? 1 : 1 - g.dampening;
-  if (g.adam) s.rate /= 1 - std::pow(g.beta1, step), s.inverse_root /= std::sqrt(1 - std::pow(g.beta2, step));
+StepScalars scalars_of(const Group& g, double lr, double grad_scale, double step, bool first_momentum) {
+  StepScalars s{grad_scale, g.maximize ? -1. : 1., g.weight_decay, 1, lr, g.beta1, 1, g.beta2, g.eps, 1, g.nesterov};
+  if (g.decoupled) s.decay = 0, s.param_scale = 1 - lr * g.weight_decay;
+  s.grad_weight = g.adam ? 1 - g.beta1 : first_momentum ? 1 : 1 - g.dampening;
+  if (g.adam) s.lr /= 1 - std::pow(g.beta1, step), s.inverse_sqrt_bias2 /= std::sqrt(1 - std::pow(g.beta2, step));
   return s;
 }
 
@@ -70,17 +70,18 @@ float incremented(char* counter) {
   return count;
 }
 
-// Counts the step for each tensor, and works out its constants.
-std::vector<StepScalars> count_step(const Items& all, const std::vector<double>& rates, double factor) {
+// Increments each tensor's step count, and computes its constants for this step.
+std::vector<StepScalars> count_step(const ParamItems& all, const std::vector<double>& lrs, double grad_scale) {
   std::vector<StepScalars> scalars;
   scalars.reserve(all.items.size());
   std::tuple<size_t, float, bool> last;
-  for (const Item& item : all.items) {
+  for (const ParamItem& item : all.items) {
     const float step = item.step ? incremented(item.step) : 0;
-    const std::tuple kind{item.group, step, item.fresh};
+    const std::tuple kind{item.group, step, item.first_momentum};
     const bool same = !scalars.empty() && kind == last;
-    scalars.push_back(same ? scalars.back()
-                           : scalars_of(all.groups[item.group], rates[item.group], factor, step, item.fresh));
+    scalars.push_back(same
+                          ? scalars.back()
+                          : scalars_of(all.groups[item.group], lrs[item.group], grad_scale, step, item.first_momentum));
     last = kind;
   }
   return scalars;
@@ -88,20 +89,21 @@ std::vector<StepScalars> count_step(const Items& all, const std::vector<double>&
 
 void mark_written(const py::list& tensors) {
   // Autograd cannot see a raw write. Without this, a stale backward pass gives wrong gradients silently.
-  static const py::handle increment = py::object(py::module_::import("torch._C").attr("_increment_version")).release();
+  static const py::handle increment =
+      py::object(py::module_::import("torch.autograd.graph").attr("increment_version")).release();
   increment(tensors);
 }
 
-// Returns false, having changed nothing, if the tensors cannot be collected.
-bool step(const py::list& groups, py::handle state, py::handle schedule_source, double factor, bool skip,
+// Returns false, having changed nothing, if `ParamItems::collect` rejects the tensors.
+bool step(const py::list& groups, py::handle state, py::handle schedule_source, double grad_scale, bool skip,
           double max_norm, py::handle norm_out, int threads) {
-  Items all;
+  ParamItems all;
   if (!all.collect(groups, state, -1)) return false;
   std::optional<Schedule> schedule;
   if (!schedule_source.is_none()) schedule.emplace(schedule_source);
-  std::vector<double> rates;
+  std::vector<double> lrs;
   for (py::handle group : groups)
-    rates.push_back(schedule ? schedule->rate(rates.size()) : group.cast<py::tuple>()[2].cast<double>());
+    lrs.push_back(schedule ? schedule->rate(lrs.size()) : group.cast<py::tuple>()[2].cast<double>());
   float* norm = norm_out.is_none() ? nullptr : floats(norm_out, 1, "the norm");
   {
     const py::gil_scoped_release unlocked;
@@ -109,34 +111,36 @@ bool step(const py::list& groups, py::handle state, py::handle schedule_source, 
     const Chunks chunks(all.items);
     if (norm) {
       std::vector<double> parts(chunks.size());
-      chunks.for_each(threads,
-                      [&](const StepRun& run, size_t, int64_t i) { parts[i] = loops.squared_norm(run, factor); });
+      chunks.for_each(threads, [&](const StepSlice& slice, size_t, int64_t i) {
+        parts[i] = loops.squared_norm(slice, grad_scale);
+      });
       const double total = std::sqrt(std::accumulate(parts.begin(), parts.end(), 0.)), clip = max_norm / (total + 1e-6);
       *norm = total;
-      factor *= clip > 1 ? 1 : clip;
+      grad_scale *= clip > 1 ? 1 : clip;
     }
     if (skip) return true;
-    const std::vector<StepScalars> scalars = count_step(all, rates, factor);
+    const std::vector<StepScalars> scalars = count_step(all, lrs, grad_scale);
     chunks.for_each(params_overlap(all.items) ? 1 : threads,
-                    [&](const StepRun& run, size_t item, int64_t) { loops.update(run, scalars[item]); });
+                    [&](const StepSlice& slice, size_t item, int64_t) { loops.update(slice, scalars[item]); });
   }
   mark_written(all.written);
-  if (factor != 1) mark_written(all.grads);
+  if (grad_scale != 1) mark_written(all.grads);
   if (schedule) schedule->advance();
   return true;
 }
 
-// The same walk for a GPU step, where in Python it would take longer than the kernels.
-// Returns what `_tables` in fastcore/_ops/step/tables.py does.
+// Builds the pointer tables of a GPU step, which in Python would take longer than the kernels.
+// fastcore/_ops/step/tables.py has the Python equivalent.
 py::object tables(const py::list& groups, py::handle state, int device) {
-  Items all;
+  ParamItems all;
   if (!all.collect(groups, state, device)) return py::none();
   std::vector<int64_t> rows, sizes;
-  for (const Item& item : all.items) {
-    const StepRun& r = item.run;
+  for (const ParamItem& item : all.items) {
+    const StepSlice& r = item.slice;
     for (const void* data : {r.param, r.grad, r.moments[0], r.moments[1], r.moments[2]})
       rows.push_back(reinterpret_cast<intptr_t>(data));
-    rows.insert(rows.end(), {reinterpret_cast<intptr_t>(item.step), r.length, int64_t(item.group), item.fresh});
+    rows.insert(rows.end(),
+                {reinterpret_cast<intptr_t>(item.step), r.length, int64_t(item.group), item.first_momentum});
     sizes.insert(sizes.end(), {static_cast<int64_t>(r.dtype), r.length});
   }
   const auto packed = [](const std::vector<int64_t>& v) {

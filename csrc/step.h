@@ -1,4 +1,4 @@
-// What the optimizers' driver and their vector loops share.
+// The types shared by csrc/step.cpp and its SIMD loops.
 #pragma once
 
 #include "dtype.h"
@@ -8,20 +8,20 @@ namespace fastcore {
 
 // One tensor's constants for one step, worked out in fp64.
 struct StepScalars {
-  double factor;  // on the gradient, from unscaling and clipping; unless it is 1 the product is stored
-  double sign;    // -1 to maximize
-  double decay;   // added to the gradient, times the parameter
-  double shrink;  // the parameter's factor under decoupled decay
-  double rate;    // Adam's includes 1 / (1 - beta1^step)
-  double beta1;   // or SGD's momentum
-  double share;   // the gradient's, in the first moment
+  double grad_scale;   // from unscaling and clipping; unless it is 1, the scaled gradient is stored
+  double sign;         // -1 to maximize
+  double decay;        // L2 weight decay: this times the parameter is added to the gradient
+  double param_scale;  // 1 - lr * weight_decay under decoupled decay, else 1
+  double lr;           // Adam's includes 1 / (1 - beta1^step)
+  double beta1;        // or SGD's momentum
+  double grad_weight;  // the gradient's weight in the first moment
   double beta2, eps;
-  double inverse_root;  // 1 / sqrt(1 - beta2^step)
+  double inverse_sqrt_bias2;  // 1 / sqrt(1 - beta2^step)
   bool nesterov;
 };
 
-// Matching contiguous stretches of a parameter and its companions, all of one dtype.
-struct StepRun {
+// The same contiguous range of a parameter, its gradient and its moments, all of one dtype.
+struct StepSlice {
   char *param, *grad;
   char* moments[3];  // Adam has two, or three with amsgrad. SGD has one, or none. The rest are null.
   Dtype dtype;
@@ -29,8 +29,8 @@ struct StepRun {
 };
 
 struct StepLoops {
-  void (*update)(const StepRun&, const StepScalars&);
-  double (*squared_norm)(const StepRun&, double factor);  // of the gradient times the factor
+  void (*update)(const StepSlice&, const StepScalars&);
+  double (*squared_norm)(const StepSlice&, double grad_scale);  // of the scaled gradient
 };
 
 StepLoops step_loops(isa::baseline);

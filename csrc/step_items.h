@@ -1,4 +1,4 @@
-// Reads an optimizer's tensors straight from its groups and state, afresh at each step so that nothing goes stale.
+// Reads an optimizer's tensors from its groups and state at every step, so that there is no cache to go stale.
 #pragma once
 
 #include <optional>
@@ -26,21 +26,21 @@ struct Group {
         dampening(g[11].cast<double>()) {}
 };
 
-struct Item {
-  StepRun run;
+struct ParamItem {
+  StepSlice slice;
   char* step;  // Adam's count, a float that need not be aligned
   size_t group;
-  bool fresh;  // SGD's momentum starts with this step
+  bool first_momentum;  // SGD's momentum starts with this step
 };
 
-class Items {
+class ParamItems {
  public:
   std::vector<Group> groups;
-  std::vector<Item> items;
+  std::vector<ParamItem> items;
   py::list written, grads;  // they also keep the memory alive while the GIL is released
 
-  // False unless each parameter with a gradient, and its companions, are plain tensors on the device (-1 is the
-  // CPU) that can be walked as flat arrays of one dtype.
+  // Returns false unless each parameter that has a gradient, that gradient and its state are plain tensors on the
+  // device (-1 is the CPU) with one dtype and one dense layout, so that they can be read as flat arrays.
   bool collect(const py::list& sources, py::handle state, int device) {
     if (!PyDict_Check(state.ptr())) return false;
     device_ = device;
@@ -71,37 +71,38 @@ class Items {
 
   bool add(py::handle parameter, const py::tuple& keys, py::handle state) {
     static const py::handle kGrad = PyUnicode_InternFromString("grad"), kStep = PyUnicode_InternFromString("step"),
-                            kFresh = PyUnicode_InternFromString("fresh");
+                            kFirstMomentum = PyUnicode_InternFromString("fresh");
     py::object gradient = parameter.attr(kGrad);
     if (gradient.is_none()) return true;
-    const py::handle own = keys.empty() ? py::handle() : entry(state, parameter);
+    const py::handle param_state = keys.empty() ? py::handle() : entry(state, parameter);
     const auto param = view(parameter);
     if (!param || param->dtype > Dtype::f64 || !param->dense()) return false;
-    // torch negates the imaginary part of a conjugate lazily, which DLPack does not show. Only a lone number of that
-    // kind has no gaps, and autograd does leave one as a gradient.
+    // torch negates the imaginary part of a conjugate lazily, which DLPack does not show. Such a view is dense only if
+    // it has one element, and autograd can leave one as a gradient.
     if (param->numel == 1) {
       require(!negated(parameter), "a parameter is a lazily negated view; pass its resolve_neg() instead");
       if (negated(gradient)) parameter.attr(kGrad) = gradient = gradient.attr("resolve_neg")();
     }
-    Item item{{param->data, nullptr, {}, param->dtype, param->numel}, nullptr, groups.size() - 1, false};
-    const auto companion = [&](py::handle tensor, char*& data, py::list& keeper) {
+    ParamItem item{{param->data, nullptr, {}, param->dtype, param->numel}, nullptr, groups.size() - 1, false};
+    const auto add_matching = [&](py::handle tensor, char*& data, py::list& owners) {
       const auto t = view(tensor);
       if (!t || t->dtype != param->dtype || !t->same_layout(*param)) return false;
       data = t->data;
-      keeper.append(tensor);
+      owners.append(tensor);
       return true;
     };
-    if (!companion(gradient, item.run.grad, grads)) return false;
+    if (!add_matching(gradient, item.slice.grad, grads)) return false;
     for (size_t k = 0; k < keys.size(); ++k)
-      if (!companion(entry(own, PyTuple_GET_ITEM(keys.ptr(), k)), item.run.moments[k], written)) return false;
+      if (!add_matching(entry(param_state, PyTuple_GET_ITEM(keys.ptr(), k)), item.slice.moments[k], written))
+        return false;
     if (groups.back().adam) {
-      const py::handle counter = entry(own, kStep);
+      const py::handle counter = entry(param_state, kStep);
       const auto step = view(counter);
       if (!step || step->dtype != Dtype::f32 || step->numel != 1) return false;
       item.step = step->data;
       written.append(counter);
     } else {
-      item.fresh = groups.back().dampening != 0 && entry(own, kFresh);
+      item.first_momentum = groups.back().dampening != 0 && entry(param_state, kFirstMomentum);
     }
     written.append(parameter);
     items.push_back(item);

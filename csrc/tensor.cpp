@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <string>
 
-#include "storage.h"
-
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -13,7 +11,7 @@ namespace fastcore {
 namespace {
 
 // The parts of the DLPack 1.x ABI that are used here.
-struct Description {
+struct DLTensor {
   void* data;
   int32_t device_type, device_id, ndim;
   uint8_t type_code, type_bits;
@@ -26,7 +24,7 @@ struct ExchangeTable {
   uint32_t major, minor;
   ExchangeTable* older;
   void* unused[3];
-  int (*describe)(void* object, Description* out);
+  int (*describe)(void* object, DLTensor* out);
 };
 
 enum TypeCode { kInt = 0, kUInt = 1, kFloat = 2, kBfloat = 4, kBool = 6 };
@@ -34,8 +32,9 @@ constexpr int32_t kCpu = 1, kCuda = 2, kPinned = 3, kRocm = 10;
 
 const ExchangeTable* exchange = nullptr;
 PyTypeObject *tensor_type = nullptr, *parameter_type = nullptr;
+py::handle untyped_storage, storage_offset, storage_nbytes;  // methods of torch.Tensor and torch.UntypedStorage
 
-Dtype dtype_of(const Description& d) {
+Dtype dtype_of(const DLTensor& d) {
   constexpr struct {
     int code, bits;
     Dtype dtype;
@@ -47,12 +46,20 @@ Dtype dtype_of(const Description& d) {
   return Dtype::other;
 }
 
-// Whether the storage holds the last element. torch has no negative strides, and refuses extents that overflow.
-bool backed(const Description& d, py::handle tensor) {
-  const Storage storage = storage_of(tensor);
-  int64_t last = storage.offset;
+// Calls a method with no arguments through its descriptor, which saves looking it up and binding it on each call.
+py::object call_method(py::handle descriptor, py::handle self) {
+  PyObject* result = PyObject_CallOneArg(descriptor.ptr(), self.ptr());
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// Whether the storage holds the last element. A storage can be freed or shrunk under its tensors, and DLPack does not
+// give its size. torch has no negative strides, and refuses extents that overflow.
+bool fits_in_storage(const DLTensor& d, py::handle tensor) {
+  int64_t last = call_method(storage_offset, tensor).cast<int64_t>();
   for (int i = 0; i < d.ndim; ++i) last += (d.shape[i] - 1) * d.strides[i];
-  return (last + 1) * (d.type_bits * d.type_lanes / 8) <= storage.bytes;
+  const auto bytes = call_method(storage_nbytes, call_method(untyped_storage, tensor)).cast<int64_t>();
+  return (last + 1) * (d.type_bits * d.type_lanes / 8) <= bytes;
 }
 
 }  // namespace
@@ -65,10 +72,12 @@ void connect_to_torch() {
   while (exchange && exchange->major != 1) exchange = exchange->older;
   if (!exchange || !exchange->describe)
     throw py::import_error("this torch offers no DLPack 1.x exchange table; torch 2.11 or later is needed");
+  untyped_storage = py::getattr(type, "untyped_storage").release();
+  storage_offset = py::getattr(type, "storage_offset").release();
+  storage_nbytes = py::getattr(py::module_::import("torch").attr("UntypedStorage"), "nbytes").release();
   tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
   py::object parameter = py::module_::import("torch.nn").attr("Parameter");
   parameter_type = reinterpret_cast<PyTypeObject*>(parameter.release().ptr());
-  connect_to_storages();
 }
 
 std::optional<Tensor> Tensor::plain(py::handle tensor) {
@@ -83,7 +92,7 @@ std::optional<Tensor> Tensor::plain(py::handle tensor) {
 Tensor::Tensor(py::handle tensor) {
   if (!PyObject_TypeCheck(tensor.ptr(), tensor_type))
     throw py::type_error(std::string("expected a tensor, got ") + Py_TYPE(tensor.ptr())->tp_name);
-  Description d;
+  DLTensor d;
   if (exchange->describe(tensor.ptr(), &d) != 0) throw py::error_already_set();
   dtype = dtype_of(d);
   on_cpu = d.device_type == kCpu || d.device_type == kPinned;
@@ -94,7 +103,7 @@ Tensor::Tensor(py::handle tensor) {
   uint64_t count = 1;  // the other axes of an empty tensor may overflow
   for (int i = 0; i < ndim; ++i) count *= shape[i];
   numel = count;
-  require(numel == 0 || (d.data && backed(d, tensor)),
+  require(numel == 0 || (d.data && fits_in_storage(d, tensor)),
           "a tensor has elements but no memory for them; its storage was freed, shrunk or never allocated");
   data = static_cast<char*>(d.data) + d.byte_offset;
 }

@@ -8,7 +8,7 @@
 namespace fastcore {
 namespace {
 
-// Deals out a slab's scratch memory, a block at a time.
+// A bump allocator over a slab's scratch memory. A block is one row of floats per channel.
 class Arena {
  public:
   explicit Arena(const Slab& slab)
@@ -34,8 +34,8 @@ class Arena {
   float* next_;
 };
 
-// Where a row's tile after next lies, to fetch it into L2 while this one is computed. That is a tenth faster than
-// fetching the next one into L1. A prefetch past the end is harmless.
+// Prefetches a row's tile after next into L2 while the current one is computed. That is a tenth faster than
+// prefetching the next one into L1. A prefetch past the end is harmless.
 struct Ahead {
   uintptr_t start, step;
   FASTCORE_INLINE void fetch(int i) const { __builtin_prefetch(reinterpret_cast<const char*>(start + i * step), 0, 2); }

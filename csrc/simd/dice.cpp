@@ -1,39 +1,39 @@
-// The two passes of the Dice family over one slab, a tile at a time.
+// The forward and backward passes of the Dice losses over one slab (see slab.h), a tile of voxels at a time.
 #include "dice_indexed.h"
 
 namespace fastcore {
 namespace {
 
 struct RowLoops {
-  RowSums (*sum)(Row, DiceMath);
-  void (*write)(Row, DiceMath, DiceSlopes, float*, Pull&);
+  RowSums (*sum)(Row, DiceOptions);
+  void (*write)(Row, DiceOptions, DiceSumGrads, float*, LogProbGradSums&);
 };
 
-template <Activation a, DiceForm f, Extra... extras>
-RowLoops row_loops_among(Extra extra) {
-  static constexpr RowLoops kLoops[] = {{sum_row<a, f, extras>, write_row<a, f, extras>}...};
-  return kLoops[static_cast<int>(extra)];
+template <Activation a, DiceForm f, RowVariant... variants>
+RowLoops row_loops_among(RowVariant variant) {
+  static constexpr RowLoops kLoops[] = {{sum_row<a, f, variants>, write_row<a, f, variants>}...};
+  return kLoops[static_cast<int>(variant)];
 }
 
 template <Activation a, DiceForm f>
-RowLoops row_loops_of(Extra extra) {
-  return row_loops_among<a, f, Extra::none, Extra::ignoring, Extra::binary, Extra::weighted_binary, Extra::categorical,
-                         Extra::focal>(extra);
+RowLoops row_loops_of(RowVariant variant) {
+  return row_loops_among<a, f, RowVariant::none, RowVariant::ignoring, RowVariant::binary, RowVariant::weighted_binary,
+                         RowVariant::categorical, RowVariant::focal>(variant);
 }
 
 template <Activation a>
-RowLoops row_loops_of(DiceForm form, Extra extra) {
-  if (form == DiceForm::squared) return row_loops_of<a, DiceForm::squared>(extra);
-  if (form == DiceForm::soft) return row_loops_of<a, DiceForm::soft>(extra);
-  return row_loops_of<a, DiceForm::plain>(extra);
+RowLoops row_loops_of(DiceForm form, RowVariant variant) {
+  if (form == DiceForm::squared) return row_loops_of<a, DiceForm::squared>(variant);
+  if (form == DiceForm::soft) return row_loops_of<a, DiceForm::soft>(variant);
+  return row_loops_of<a, DiceForm::plain>(variant);
 }
 
-Extra extra_of(const Slab& slab, const DiceMath& math, const float* pos_weight) {
-  if (math.term == Term::none) return slab.rule.ignoring ? Extra::ignoring : Extra::none;
-  if (math.term != Term::binary) return math.term == Term::focal ? Extra::focal : Extra::categorical;
+RowVariant variant_of(const Slab& slab, const DiceOptions& options, const float* pos_weight) {
+  if (options.term == Term::none) return slab.rule.ignoring ? RowVariant::ignoring : RowVariant::none;
+  if (options.term != Term::binary) return options.term == Term::focal ? RowVariant::focal : RowVariant::categorical;
   for (int64_t c = 0; c < slab.classes; ++c)
-    if (pos_weight[c] != 1.f) return Extra::weighted_binary;
-  return Extra::binary;
+    if (pos_weight[c] != 1.f) return RowVariant::weighted_binary;
+  return RowVariant::binary;
 }
 
 // The current tile of logits and labels.
@@ -42,11 +42,11 @@ struct Inputs {
   Arena arena{slab};
   Block logits{slab.values, arena};
   Labels labels{slab, arena};
-  LabelReport report;
+  LabelCheck check;
 
   explicit Inputs(const Slab& slab) : slab(slab) {}
 
-  // Calls body(start, n) with each tile read.
+  // Loads each tile in turn, and calls body(start, n) on it.
   template <class F>
   FASTCORE_INLINE void for_each(F body) {
     for_each_tile(slab.length, arena.width, [&](int64_t start, int n) {
@@ -64,124 +64,129 @@ struct Inputs {
       ahead.fetch(i);
       const Ints index = class_of(load<Vec>(values + i), slab.classes);
       store(labels.indices + i, index);
-      Ints stray = index == kNoClass;
-      if (slab.rule.ignoring) stray &= load<Vec>(labels.keep + i) != 0.f;
-      if (any(stray))
+      Ints out_of_range = index == kNoClass;
+      if (slab.rule.ignoring) out_of_range &= load<Vec>(labels.keep + i) != 0.f;
+      if (any(out_of_range))
         for (int lane = 0; lane < kLanes; ++lane)
-          if (stray[lane]) report.stray = true, report.stray_index = values[i + lane];
+          if (out_of_range[lane]) check.out_of_range = true, check.invalid_index = values[i + lane];
     }
     labels.present = range_of(labels.indices, n);
   }
 };
 
-// Any loss on any labels, a row at a time. It takes one block of the arena.
-class General {
+// Handles any loss and any kind of label, one channel at a time. It takes one block of the scratch arena.
+class GeneralMethod {
  public:
-  General(Inputs& in, const DiceMath& math, const float* pos_weight)
+  GeneralMethod(Inputs& in, const DiceOptions& options, const float* pos_weight)
       : in_(in),
-        math_(math),
+        options_(options),
         pos_weight_(pos_weight),
         softmax_(in.slab.classes, in.arena),
-        extra_(extra_of(in.slab, math, pos_weight)),
-        has_softmax_(needs_softmax(math.activation, extra_)),
-        loops_(math.activation == Activation::sigmoid   ? row_loops_of<Activation::sigmoid>(math.form, extra_)
-               : math.activation == Activation::softmax ? row_loops_of<Activation::softmax>(math.form, extra_)
-                                                        : row_loops_of<Activation::identity>(math.form, extra_)) {}
+        variant_(variant_of(in.slab, options, pos_weight)),
+        has_softmax_(needs_softmax(options.activation, variant_)),
+        loops_(options.activation == Activation::sigmoid ? row_loops_of<Activation::sigmoid>(options.form, variant_)
+               : options.activation == Activation::softmax
+                   ? row_loops_of<Activation::softmax>(options.form, variant_)
+                   : row_loops_of<Activation::identity>(options.form, variant_)) {}
 
   FASTCORE_INLINE void add_sums(int n, Vec (*totals)[4]) {
     if (has_softmax_) softmax_.compute(in_.logits, n, in_.labels);
-    const Ints real = first_lanes(n);
+    const Ints valid_lanes = first_lanes(n);
     for (int64_t c = 0; c < in_.slab.classes; ++c) {
-      const RowSums s = loops_.sum(row(c, n), math_);
-      totals[c][0] += only(real, s.overlap), totals[c][1] += only(real, s.miss);
-      totals[c][2] += only(real, s.term), totals[c][3] += only(real, s.mass);
-      largest = max(s.largest, largest);
+      const RowSums s = loops_.sum(row(c, n), options_);
+      totals[c][0] += only(valid_lanes, s.intersection), totals[c][1] += only(valid_lanes, s.mismatch);
+      totals[c][2] += only(valid_lanes, s.term), totals[c][3] += only(valid_lanes, s.label_sum);
+      max_label = max(s.max_label, max_label);
     }
   }
 
-  FASTCORE_INLINE void write_gradient(int n, const DiceSlopes* slopes, const Block& gradient) {
+  FASTCORE_INLINE void write_gradient(int n, const DiceSumGrads* sum_grads, const Block& gradient) {
     if (has_softmax_) softmax_.compute(in_.logits, n, in_.labels, gradient);
-    for (int i = 0; has_softmax_ && i < n; i += kLanes) store(pull_.all + i, Vec{}), store(pull_.rest + i, Vec{});
+    for (int i = 0; has_softmax_ && i < n; i += kLanes)
+      store(log_p_grads_.total + i, Vec{}), store(log_p_grads_.non_dominant + i, Vec{});
     for (int64_t c = 0; c < in_.slab.classes; ++c)
-      loops_.write(row(c, n, gradient), math_, slopes[c], gradient.row(c), pull_);
+      loops_.write(row(c, n, gradient), options_, sum_grads[c], gradient.row(c), log_p_grads_);
     if (has_softmax_) finish_softmax(n, gradient);
   }
 
-  Vec largest{};  // label
+  Vec max_label{};
 
  private:
   // `outputs` is the gradient's block, if there is one.
   template <class... Outputs>
   FASTCORE_INLINE Row row(int64_t c, int n, const Outputs&... outputs) {
     const float* x = in_.logits.row(c);
-    if (needs_sigmoid(math_.activation, extra_)) sigmoid_exponentials(x, n, sigmoid_e_, in_.logits.ahead(c));
+    if (needs_sigmoid(options_.activation, variant_)) sigmoid_exponentials(x, n, sigmoid_e_, in_.logits.ahead(c));
     return {x, in_.labels.row(c), in_.labels.keep, sigmoid_e_,          softmax_.exponentials(c), &softmax_,
             n, pos_weight_[c],    uniform_,        in_.labels.ahead(c), outputs.ahead(c)...};
   }
 
-  // The gradient through a softmax is h - p sum(h), where h is the derivative with respect to log p. For a leading
-  // class that would cancel, so there it is (1 - p) sum(h) less the other classes' h.
+  // The gradient through a softmax is h - p sum(h), where h is the gradient with respect to log p. For a dominant class
+  // (p near 1) the two terms would cancel, so there it is (1 - p) sum(h) minus the other classes' h.
   void finish_softmax(int n, const Block& gradient) {
     for (int i = 0; i < n; i += kLanes)
-      store(pull_.rest + i, load<Vec>(pull_.rest + i) - load<Vec>(softmax_.rest + i) * load<Vec>(pull_.all + i));
+      store(log_p_grads_.non_dominant + i, load<Vec>(log_p_grads_.non_dominant + i) -
+                                               load<Vec>(softmax_.top_not_p + i) * load<Vec>(log_p_grads_.total + i));
     for (int64_t c = 0; c < gradient.count(); ++c) {
       const float* e = softmax_.exponentials(c);
       float* g = gradient.row(c);
       for (int i = 0; i < n; i += kLanes) {
-        const Vec p = load<Vec>(e + i) * load<Vec>(softmax_.inverse + i);
-        store(g + i, load<Vec>(g + i) - (Softmax::leads(p) ? load<Vec>(pull_.rest + i) : p * load<Vec>(pull_.all + i)));
+        const Vec p = load<Vec>(e + i) * load<Vec>(softmax_.inverse_total + i);
+        store(g + i, load<Vec>(g + i) - (Softmax::is_dominant(p) ? load<Vec>(log_p_grads_.non_dominant + i)
+                                                                 : p * load<Vec>(log_p_grads_.total + i)));
       }
     }
   }
 
   Inputs& in_;
-  const DiceMath math_;
+  const DiceOptions options_;
   const float* const pos_weight_;
-  const float uniform_ = math_.smoothing / in_.slab.classes;
+  const float uniform_ = options_.smoothing / in_.slab.classes;
   Softmax softmax_;
-  const Extra extra_;
+  const RowVariant variant_;
   const bool has_softmax_;
   const RowLoops loops_;
-  Pull pull_;
+  LogProbGradSums log_p_grads_;
   alignas(64) float sigmoid_e_[kTile];
 };
 
-// Calls body with the method that suits the slab.
+// Calls body with the fastest method that applies to the slab.
 template <class F>
-FASTCORE_INLINE void with_method(Inputs& in, const DiceMath& math, const float* pos_weight, F body) {
+FASTCORE_INLINE void with_method(Inputs& in, const DiceOptions& options, const float* pos_weight, F body) {
   [[maybe_unused]] const FlushSubnormals flush;
-  if (!has_indexed_shortcut(in.slab, math)) {
-    General method(in, math, pos_weight);
+  if (!is_indexed_softmax(in.slab, options)) {
+    GeneralMethod method(in, options, pos_weight);
     body(method);
     for (int lane = 0; lane < kLanes; ++lane)
-      if (method.largest[lane] > in.report.largest) in.report.largest = method.largest[lane];
-  } else if (math.form == DiceForm::squared) {
-    Indexed<true> method(in.slab, math, in.logits, in.labels, in.arena);
+      if (method.max_label[lane] > in.check.max_label) in.check.max_label = method.max_label[lane];
+  } else if (options.form == DiceForm::squared) {
+    IndexedSoftmaxMethod<true> method(in.slab, options, in.logits, in.labels, in.arena);
     body(method);
   } else {
-    Indexed<false> method(in.slab, math, in.logits, in.labels, in.arena);
+    IndexedSoftmaxMethod<false> method(in.slab, options, in.logits, in.labels, in.arena);
     body(method);
   }
 }
 
-void gather_sums(const Slab& slab, const DiceMath& math, const float* pos_weight, DiceSums* sums, LabelReport& report) {
+void accumulate_sums(const Slab& slab, const DiceOptions& options, const float* pos_weight, DiceSums* sums,
+                     LabelCheck& check) {
   Inputs in(slab);
   auto* totals = in.arena.zeros<4>(slab.classes);
-  with_method(in, math, pos_weight,
+  with_method(in, options, pos_weight,
               [&](auto& method) { in.for_each([&](int64_t, int n) { method.add_sums(n, totals); }); });
   for (int64_t c = 0; c < slab.classes; ++c)
     sums[c] = {sum(totals[c][0]), sum(totals[c][1]), sum(totals[c][2]), sum(totals[c][3])};
-  report = in.report;
+  check = in.check;
 }
 
-void write_gradient(const Slab& slab, const DiceMath& math, const float* pos_weight, const DiceSlopes* slopes,
-                    const Rows& out) {
+void write_gradient(const Slab& slab, const DiceOptions& options, const float* pos_weight,
+                    const DiceSumGrads* sum_grads, const Rows& out) {
   Inputs in(slab);
   Block gradient(out, in.arena);
-  with_method(in, math, pos_weight, [&](auto& method) {
+  with_method(in, options, pos_weight, [&](auto& method) {
     in.for_each([&](int64_t start, int n) {
       gradient.seek(start, n);
-      method.write_gradient(n, slopes, gradient);
+      method.write_gradient(n, sum_grads, gradient);
       gradient.write();
     });
   });
@@ -189,6 +194,6 @@ void write_gradient(const Slab& slab, const DiceMath& math, const float* pos_wei
 
 }  // namespace
 
-DiceLoops dice_loops(isa::FASTCORE_ISA) { return {gather_sums, write_gradient}; }
+DiceLoops dice_loops(isa::FASTCORE_ISA) { return {accumulate_sums, write_gradient}; }
 
 }  // namespace fastcore

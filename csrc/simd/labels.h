@@ -14,7 +14,7 @@ FASTCORE_INLINE Ints class_of(Vec value, int64_t classes) {
   return __builtin_convertvector(only(valid, value), Ints) | ~valid;
 }
 
-// The classes that a tile of indices can hold: seldom many. It is never empty.
+// The smallest and largest class in a tile of indices, which are usually close. The range is never empty.
 struct Range {
   int32_t first, last;
 };
@@ -61,7 +61,7 @@ class Labels {
   FASTCORE_INLINE Ahead ahead(int64_t c) const { return block.ahead(rule_.indices ? 0 : c); }
 
   alignas(64) int32_t indices[kTile];
-  alignas(64) float keep[kTile];  // each voxel's share in the sums
+  alignas(64) float keep[kTile];  // each voxel's weight under ignore_index
   Range present;
   Block block;
 

@@ -38,8 +38,6 @@ _faults: dict[tuple[object, ...], str | None] = {}
 _warned: set[str] = set()
 _first_process = os.getpid()
 _CPU = torch.device("cpu")
-# os.environ.get takes a microsecond to miss, which is as long as a small op.
-_environment, _VARIABLE = os.environ._data, os.environ.encodekey("FASTCORE_BACKEND")  # type: ignore[attr-defined]
 
 
 def force(name: str) -> Callable[[], object]:
@@ -53,8 +51,7 @@ def force(name: str) -> Callable[[], object]:
 
 def select(op: str, device: torch.device, fallback_reason: str | None = None) -> str:
     """The backend to run now. `fallback_reason` names something in the input that only `reference` covers."""
-    automatic = not (fallback_reason or _forced or _VARIABLE in _environment)
-    if automatic and device == _CPU and _faults.get((op, "cpp"), "") is None:
+    if not fallback_reason and device == _CPU and _defaults_to_cpp(op):
         return "cpp"
     name, _, fault = _decide(op, device, fallback_reason)
     if fault and (missing := _NATIVE[device.type]) not in _warned:
@@ -70,9 +67,9 @@ def select(op: str, device: torch.device, fallback_reason: str | None = None) ->
 
 def cpu_implementation(op: str) -> ModuleType | None:
     """The op's cpp module, if that is what CPU input gets now. It is a shortcut for small calls."""
-    if (_forced or _VARIABLE in _environment) and _request()[0] not in ("auto", "cpp"):
-        return None
-    return implementation(op, "cpp") if _faults.get((op, "cpp"), "") is None or not _fault(op, "cpp", _CPU) else None
+    if _defaults_to_cpp(op) or (_request()[0] in ("auto", "cpp") and not _fault(op, "cpp", _CPU)):
+        return implementation(op, "cpp")
+    return None
 
 
 def select_if_compiled(op: str, device: torch.device) -> str | None:
@@ -113,6 +110,12 @@ def _import_extension() -> ModuleType:
 def threads() -> int:
     # OpenMP's pool does not survive a fork: a team of two would wait forever.
     return torch.get_num_threads() if os.getpid() == _first_process else 1
+
+
+def _defaults_to_cpp(op: str) -> bool:
+    """The fast path of selection: no backend is forced, and the op's C++ backend has already loaded."""
+    loaded = _faults.get((op, "cpp"), "") is None
+    return loaded and not _forced and not _import_extension().is_backend_variable_set()
 
 
 def _request() -> tuple[str, str]:

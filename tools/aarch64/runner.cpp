@@ -45,29 +45,30 @@ Slab slab() {
 
 void dice() {
   const Slab s = slab();
-  DiceMath math{whole<Activation>(), whole<DiceForm>(), whole<Term>()};
-  for (float* to : {&math.over_weight, &math.under_weight, &math.smoothing, &math.gamma}) *to = number();
-  math.alpha_negative = number(), math.alpha_positive = number();
+  DiceOptions options{whole<Activation>(), whole<DiceForm>(), whole<Term>()};
+  for (float* to : {&options.fp_weight, &options.fn_weight, &options.smoothing, &options.gamma}) *to = number();
+  options.alpha_negative = number(), options.alpha_positive = number();
   Rows gradient = s.values;
   gradient.data = buffer(5);
-  LabelReport report;
-  dice_loops(kIsa).gather_sums(s, math, buffer<float>(2), buffer<DiceSums>(4), report);
-  dice_loops(kIsa).write_gradient(s, math, buffer<float>(2), buffer<DiceSlopes>(3), gradient);
+  LabelCheck check;
+  dice_loops(kIsa).accumulate_sums(s, options, buffer<float>(2), buffer<DiceSums>(4), check);
+  dice_loops(kIsa).write_gradient(s, options, buffer<float>(2), buffer<DiceSumGrads>(3), gradient);
 }
 
 void dice_metric() {
   const Slab s = slab();
-  count_loop(kIsa)(s, whole<Reading>(), buffer<Counts>(2));
+  count_loop(kIsa)(s, whole<PredictionKind>(), buffer<Counts>(2));
 }
 
 void step() {
-  const StepRun run{buffer(0), buffer(1), {buffer(2), buffer(3), buffer(4)}, whole<Dtype>(), whole()};
+  const StepSlice slice{buffer(0), buffer(1), {buffer(2), buffer(3), buffer(4)}, whole<Dtype>(), whole()};
   StepScalars s{};
-  for (double* to : {&s.factor, &s.sign, &s.decay, &s.shrink, &s.rate, &s.beta1, &s.share, &s.beta2, &s.eps})
+  for (double* to :
+       {&s.grad_scale, &s.sign, &s.decay, &s.param_scale, &s.lr, &s.beta1, &s.grad_weight, &s.beta2, &s.eps})
     *to = number();
-  s.inverse_root = number(), s.nesterov = whole<bool>();
-  *buffer<double>(5) = step_loops(kIsa).squared_norm(run, s.factor);
-  step_loops(kIsa).update(run, s);
+  s.inverse_sqrt_bias2 = number(), s.nesterov = whole<bool>();
+  *buffer<double>(5) = step_loops(kIsa).squared_norm(slice, s.grad_scale);
+  step_loops(kIsa).update(slice, s);
 }
 
 void gather_sample() {
@@ -82,7 +83,7 @@ void gather_sample() {
 void box_convert() {
   const BoxRows boxes{buffer(0), whole<bool>(), whole(), whole(), whole(), whole()};
   BoxPlan p{whole<int>(), whole<bool>()};
-  for (int* to : {p.first, p.second, p.partner})
+  for (int* to : {p.first, p.second, p.high_corner})
     for (int c = 0; c < p.width; ++c) to[c] = whole<int>();
   for (double* to : {p.first_weight, p.second_weight, p.low, p.high, p.divisor, p.factor, p.offset})
     for (int c = 0; c < p.width; ++c) to[c] = number();
@@ -98,9 +99,10 @@ void box_overlap() {
 void nms() {
   const int axes = whole<int>();
   const int64_t kept = whole();
-  const float limit = number();
+  const float iou_threshold = number();
   for (size_t i = 0; i < buffers.at(2).size(); ++i)
-    buffer<bool>(2)[i] = nms_loop(kIsa, axes)(buffer<float>(0) + i * (2 * axes + 2), buffer<float>(1), kept, limit);
+    buffer<bool>(2)[i] =
+        nms_loop(kIsa, axes)(buffer<float>(0) + i * (2 * axes + 2), buffer<float>(1), kept, iou_threshold);
 }
 
 }  // namespace
