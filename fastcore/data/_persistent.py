@@ -4,50 +4,83 @@ from __future__ import annotations
 
 import copy
 import functools
+import os
 import re
 import time
 import uuid
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import monai.data
+from monai.data import get_track_meta
 from monai.data.utils import pickle_hashing
 
-from fastcore.data._caching.entry import VERSION, Damaged, Entry, Unstorable
+from fastcore._compat import datasets as stock
+from fastcore.data._caching.changes import Outline
+from fastcore.data._caching.entry import VERSION, DamagedEntryError, Entry, UnstorableError
 from fastcore.data._caching.fingerprint import fingerprint
-from fastcore.data._caching.source_files import Stamp, stamps, unsettled
+from fastcore.data._caching.source_files import Sources, Stamper, file_status, seconds_until_settled
+from fastcore.data._caching.verified import is_verified, mark_verified
 from fastcore.data._storage import Fresh, unpack
 from fastcore.data._tail import first_random, run_tail
 
-_OURS = re.compile(rf"fastcore-[0-9a-f]{{32}}\.v{VERSION}\.safetensors")
+_ENTRY_NAME = re.compile(rf"fastcore-[0-9a-f]{{32}}\.v{VERSION}\.safetensors")
 
 
-class PersistentDataset(monai.data.PersistentDataset):
-    """``monai.data.PersistentDataset``, with its arguments, and entries that are checked and never unpickled.
+class PersistentDataset(stock.PersistentDataset):
+    """A drop-in for ``monai.data.PersistentDataset`` whose entries are checksummed and never unpickled.
 
-    A hit equals a miss, metadata included. An entry is rebuilt if it is damaged, or if its transforms or the files
-    that its item names have changed. ``pickle_module``, ``pickle_protocol``, ``track_meta`` and ``weights_only``
-    have no effect.
+    An item read from the cache equals one computed afresh, metadata included. An entry is rebuilt if it is damaged,
+    or if the cached transforms or the files that its item names have changed. The contents of a table that a transform
+    holds, and of a folder that an item names, are read once per data set object: after editing either in place, build
+    a new data set.
+
+    Args:
+        data: the items, such as dictionaries of file names.
+        transform: a ``Compose`` or a list of transforms. Those before the first random one are cached.
+        cache_dir: the folder for the entries, which processes may share. ``None`` caches nothing.
+        hash_func: gives the bytes that identify an item. By default, fastcore's own digest is used.
+        pickle_module, pickle_protocol, track_meta, weights_only: accepted, with no effect.
+        hash_transform: gives bytes that identify the cached transforms, which become part of each entry's name. It is
+            needed only if a transform holds something that cannot be fingerprinted.
+        reset_ops_id: clear the transforms' ids in ``applied_operations``, so that other instances can invert them.
+
+    Example:
+        >>> import tempfile, torch
+        >>> from monai.transforms import ScaleIntensityd
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     dataset = PersistentDataset([{"image": torch.tensor([[2.0, 4.0]])}], ScaleIntensityd("image"), folder)
+        ...     computed, cached = dataset[0], dataset[0]
+        >>> cached["image"].tolist()
+        [[0.0, 1.0]]
     """
 
-    @functools.wraps(monai.data.PersistentDataset.__init__, assigned=())  # type: ignore[misc]
+    # Defaults, for a pickle that lacks these. The first read fills them in.
+    _outline: Outline | None = None
+    _stamper: Stamper | None = None
+    _opaque: Sequence[str] = ()
+
+    @functools.wraps(stock.PersistentDataset.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._warned: set[str] = set()
-        self._verified: dict[str, list[Stamp]] = {}
         self._run = uuid.uuid4().hex
-        # The transforms as they were last seen, and as the entries know them. Some keep notes as they run.
+        # The transforms' digest at the last look, and the one that names the entries. They differ if a transform
+        # changes its own attributes as it runs, such as a call counter, which must not rename the entries.
         self._seen = self._named = ""
         if self.cache_dir is not None:
-            self._name_transforms()
+            self._fingerprint_transforms()
 
     def set_data(self, data: Sequence[Any]) -> None:
-        """Replace the data, and delete the folder's entries. Other files stay."""
-        self.data = data
+        """Replace the items, and delete the cache folder's entries. Other files in it stay.
+
+        Args:
+            data: the new items.
+        """
+        self.data, self._outline, self._stamper = data, None, None
         for path in self.cache_dir.iterdir() if self.cache_dir is not None and self.cache_dir.is_dir() else ():
-            if _OURS.fullmatch(path.name):
+            if _ENTRY_NAME.fullmatch(path.name):
                 path.unlink(missing_ok=True)
 
     def _transform(self, index: int) -> Any:
@@ -62,43 +95,36 @@ class PersistentDataset(monai.data.PersistentDataset):
         return unpack(self._packed(item_transformed))
 
     def _packed(self, item: Any) -> Any:
+        """The result of the cached transforms, from the item's entry if that is valid. Its arrays map the file."""
         if self.cache_dir is None:
             return Fresh(self._pre_transform(copy.deepcopy(item)))
-        transforms, trusted = self._name_transforms()
-        own, opaque = fingerprint(item) if self.hash_func is pickle_hashing else (self.hash_func(item), [])
+        self._on_change(self._fingerprint_transforms)
+        item_key, opaque = fingerprint(item) if self.hash_func is pickle_hashing else (self.hash_func(item), [])
         if opaque:
             self._warn("item", f"a data item holds a {opaque[0]}, which cannot be fingerprinted, so it is not cached")
             return Fresh(self._pre_transform(copy.deepcopy(item)))
-        name = fingerprint([transforms, own, self.transform_hash, self.reset_ops_id, monai.data.get_track_meta()])[0]
+        name = fingerprint([self._named, item_key, self.transform_hash, self.reset_ops_id, get_track_meta()])[0]
         path = self.cache_dir / f"fastcore-{name}.v{VERSION}.safetensors"
-        sources = stamps(item, self.cache_dir)
-        stamp = fingerprint([sources, None if trusted else self._run])[0]
+        sources = Sources.of(item, self.cache_dir)
+        self._stamper = self._stamper or Stamper()
+        stamp = self._stamper.stamp(sources, self._run if self._opaque and not self.transform_hash else None)
         try:
-            if entry := self._read(path, stamp):
+            if entry := _read(path, stamp):
                 return entry.packed()
-        except Damaged as error:
+        except DamagedEntryError as error:
             warnings.warn(f"the cache entry {path} is damaged ({error}); rebuilding it", stacklevel=2)
 
-        time.sleep(unsettled(sources))
+        time.sleep(max(map(seconds_until_settled, sources.files), default=0.0))
         sample = self._pre_transform(copy.deepcopy(item))
-        self._seen = self._fingerprint()[0]
+        self._on_change(self._accept_own_changes)
         try:
             entry = Entry.of(sample)
-        except Unstorable as error:
+        except UnstorableError as error:
             self._warn("type", f"a sample holds a {error}, which cannot be stored without pickle, so it is not cached")
             return Fresh(sample)
-        if stamps(item, self.cache_dir) == sources:
+        if Sources.of(item, self.cache_dir).files == sources.files:  # else one changed while it was being read
             self._write(entry, path, stamp)
         return entry.packed()
-
-    def _read(self, path: Path, stamp: str) -> Entry | None:
-        """A checksum takes as long as the read, so it is skipped for a file that is unchanged since it passed."""
-        found = stamps(path, path.parent)
-        settled = not unsettled(found)
-        entry = Entry.read(path, stamp, verified=self._verified.get(path.name) == found)
-        if entry and settled:
-            self._verified[path.name] = found
-        return entry
 
     def _write(self, entry: Entry, path: Path, stamp: str) -> None:
         try:
@@ -107,27 +133,51 @@ class PersistentDataset(monai.data.PersistentDataset):
         except OSError as error:
             self._warn("write", f"cannot write to the cache in {path.parent} ({error}); such items load on each use")
 
-    def _fingerprint(self) -> tuple[str, list[str]]:
+    def _cached_transforms(self) -> list[Any]:
+        """All that decides what an entry holds, apart from its item. Changing this list renames every entry."""
         compose = self.transform
         options = [getattr(compose, name) for name in ("map_items", "unpack_items", "lazy", "overrides")]
-        cached = list(compose.transforms[: first_random(compose)])
-        return fingerprint([type(compose), options, cached, type(self)._pre_transform])
+        fill = type(self)._pre_transform
+        # Only a user's override counts. fastcore's gives MONAI's results, and must keep MONAI's entries.
+        fill = stock.PersistentDataset._pre_transform if fill is PersistentDataset._pre_transform else fill
+        return [type(compose), options, list(compose.transforms[: first_random(compose)]), fill]
 
-    def _name_transforms(self) -> tuple[str, bool]:
-        """The cached transforms' digest, and whether it covers all of them."""
-        digest, opaque = self._fingerprint()
+    def _on_change(self, update: Callable[[], None]) -> None:
+        """Call `update` if the transforms may have changed since the last look."""
+        previous = self._outline
+        outline = Outline(self._cached_transforms(), previous)
+        if previous is None or outline.parts != previous.parts:
+            update()
+            self._outline = outline  # last, so that another thread cannot go ahead with the old digest
+
+    def _accept_own_changes(self) -> None:
+        self._seen = fingerprint(self._cached_transforms())[0]
+
+    def _fingerprint_transforms(self) -> None:
+        digest, self._opaque = fingerprint(self._cached_transforms())
         if digest != self._seen:
             self._seen = self._named = digest
-        trusted = not opaque or bool(self.transform_hash)
-        if not trusted:
+        if self._opaque and not self.transform_hash:
             self._warn(
                 "transform",
-                f"a cached transform holds a {opaque[0]}, which cannot be fingerprinted, so entries are reused only "
-                "within this run. To keep them, pass a hash_transform that changes whenever the transforms do",
+                f"a cached transform holds a {self._opaque[0]}, which cannot be fingerprinted, so entries are reused "
+                "only within this run. To keep them, pass a hash_transform that changes whenever the transforms do",
             )
-        return self._named, trusted
 
     def _warn(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
             warnings.warn(message, stacklevel=3)
+
+
+def _read(path: Path, stamp: str) -> Entry | None:
+    """The checksum reads the whole file, so it is skipped for a file that is unchanged since it passed."""
+    try:
+        status = file_status(str(path), os.stat(path))
+    except OSError:
+        return None
+    verified, settled = is_verified(status), not seconds_until_settled(status)
+    entry = Entry.read(path, stamp, verified)
+    if entry and settled:
+        mark_verified(status)
+    return entry

@@ -27,16 +27,16 @@ VERSION = 1
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict)}
 _ARRAYS: dict[str, Any] = {kind.__name__: kind for kind in (Tensor, MetaTensor, np.ndarray)}
-_SPANS: dict[str, Any] = {kind.__name__: kind for kind in (slice, range)}
+_RANGES: dict[str, Any] = {kind.__name__: kind for kind in (slice, range)}
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
-class Unstorable(TypeError):
-    """A sample holds something that only pickle could bring back."""
+class UnstorableError(TypeError):
+    """A sample holds something that only pickle could store."""
 
 
-class Damaged(ValueError):
-    """A file is not a whole entry."""
+class DamagedEntryError(ValueError):
+    """A file is truncated, altered or not an entry at all."""
 
 
 class Entry:
@@ -53,7 +53,7 @@ class Entry:
 
     @classmethod
     def read(cls, path: pathlib.Path, stamp: str, verified: bool = False) -> Entry | None:
-        """None if there is no file, or one made from other sources. `verified` skips the checksum."""
+        """Map the file. None if it is missing, or records another stamp. `verified` skips the checksum."""
         try:
             with safetensors.safe_open(path, "pt") as file:
                 header = file.metadata()
@@ -64,13 +64,13 @@ class Entry:
         except OSError:
             return None
         except Exception as error:  # a damaged header can fail in any way
-            raise Damaged(f"{type(error).__name__}: {error}") from error
+            raise DamagedEntryError(f"{type(error).__name__}: {error}") from error
         if not intact:
-            raise Damaged("its checksum is wrong")
+            raise DamagedEntryError("its checksum is wrong")
         return entry
 
     def write(self, path: pathlib.Path, stamp: str) -> None:
-        """Readers see the old file or the new one. No sync is needed: the checksum finds what a crash tears."""
+        """Write atomically. No fsync is needed, since the checksum detects a file that a crash left incomplete."""
         header = {
             "fastcore_version": str(VERSION),
             "stamp": stamp,
@@ -86,11 +86,11 @@ class Entry:
             partial.unlink(missing_ok=True)
 
     def packed(self) -> Any:
-        """The sample, with its large arrays still in the file's pages. Copy what is needed, and drop it."""
+        """The sample, whose large arrays still map the file. Copy the parts needed: the file could be truncated."""
         try:
             return self._decode(json.loads(self.text))
         except (ValueError, TypeError, LookupError) as error:
-            raise Damaged(f"{type(error).__name__}: {error}") from error
+            raise DamagedEntryError(f"{type(error).__name__}: {error}") from error
 
     def _checksum(self, stamp: str) -> str:
         digest = xxhash.xxh3_128(f"{stamp} {self.text}".encode())
@@ -100,7 +100,7 @@ class Entry:
         return digest.hexdigest()
 
     def _encode(self, value: Any) -> Any:
-        """JSON's own atoms stand for themselves. Anything else is a list that starts with a tag."""
+        """None, numbers and strings are stored as they are. Anything else is a list that starts with a tag."""
         kind, tag = type(value), type(value).__name__
         if value is None or kind in (bool, int, float, str):
             return value
@@ -108,15 +108,15 @@ class Entry:
             return [tag, *map(self._encode, value)]
         if _MAPPINGS.get(tag) is kind:
             return [tag, *(self._encode(part) for pair in value.items() for part in pair)]
-        if _SPANS.get(tag) is kind:
+        if _RANGES.get(tag) is kind:
             return [tag, *map(self._encode, (value.start, value.stop, value.step))]
         if stored := Stored.of(value):
             values = stored.values.cpu().contiguous()
-            held = [str(values.dtype), list(values.shape), self._hold(_raw(values))]
+            held = [str(values.dtype), list(values.shape), self._store_bytes(_raw(values))]
             return ["array", tag, str(stored.dtype), str(stored.device), self._encode(stored.attributes), *held]
         if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
             raw = np.frombuffer(bytearray(value.tobytes()), np.uint8)
-            return ["numpy", value.dtype.str, list(value.shape) if kind is np.ndarray else None, self._hold(raw)]
+            return ["numpy", value.dtype.str, list(value.shape) if kind is np.ndarray else None, self._store_bytes(raw)]
         if isinstance(value, Enum) and _enum(kind.__module__, kind.__qualname__) is kind:
             return ["enum", kind.__module__, kind.__qualname__, value.name]
         if kind in (torch.dtype, torch.device):
@@ -127,10 +127,10 @@ class Entry:
             return ["path", str(value)]
         if kind in (bytes, complex):
             return [tag, value.hex() if kind is bytes else str(value)]
-        raise Unstorable(f"{kind.__module__}.{kind.__qualname__}")
+        raise UnstorableError(f"{kind.__module__}.{kind.__qualname__}")
 
-    def _hold(self, raw: np.ndarray) -> str | int:
-        """Small arrays, of which an image's header has dozens, go into the JSON as hex."""
+    def _store_bytes(self, raw: np.ndarray) -> str | int:
+        """The index of a new safetensors array, or hex for a small one, of which an image's header has dozens."""
         if raw.size < SMALLEST:
             return raw.tobytes().hex()
         # safetensors refuses arrays that share memory.
@@ -161,7 +161,7 @@ class Entry:
             return Stored(values.view(shape), _DTYPES[dtype], torch.device(device), _ARRAYS[kind], meta)
         if tag == "enum":
             return _enum(*rest[:2])[rest[2]]
-        return _SPANS[tag](*map(self._decode, rest)) if tag in _SPANS else _SIMPLE[tag](*rest)
+        return _RANGES[tag](*map(self._decode, rest)) if tag in _RANGES else _DECODERS[tag](*rest)
 
 
 @functools.lru_cache(maxsize=64)
@@ -172,7 +172,7 @@ def _plain_dtype(name: str) -> np.dtype:
     return dtype
 
 
-_SIMPLE: dict[str, Any] = {
+_DECODERS: dict[str, Any] = {
     "torch.dtype": _DTYPES.__getitem__,
     "torch.device": torch.device,
     "numpy.dtype": _plain_dtype,

@@ -22,17 +22,18 @@ from monai.data import ImageReader
 
 from fastcore._tree import as_plain_tensor
 
-_ATOMS = {type(None), bool, int, float, complex, str, bytes, range, type(...), torch.dtype, torch.device, torch.Size}
-_SETTINGS = _ATOMS | {list, tuple, dict}  # what counts of a module of the user's, beside its source
-_INERT = (type(threading.Lock()), type(threading.RLock()), threading.local, logging.Logger)
+ATOMS = {type(None), bool, int, float, complex, str, bytes, range, type(...), torch.dtype, torch.device, torch.Size}
+_SETTINGS = ATOMS | {list, tuple, dict}  # the globals that count in a user's module, beside its source
+_STATELESS = (type(threading.Lock()), type(threading.RLock()), threading.local, logging.Logger)
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
-_CLASS_NOISE = {"__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
-_CLASS_NOISE |= {"__annotations__", "__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__"}
+_CLASS_BOOKKEEPING = {"__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__", "__slotnames__"}
+_CLASS_BOOKKEEPING |= {"_abc_impl", "__annotations__"}
+_CLASS_BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__"}
 
 
 def fingerprint(value: Any) -> tuple[str, list[str]]:
-    """The digest, and the types of any parts that it could not look into."""
-    walk = _Walk()
+    """The digest, and the type names of any opaque parts, which it does not cover. Disk cache keys depend on it."""
+    walk = Walk()
     try:
         walk.add(value)
     except RecursionError:
@@ -54,7 +55,7 @@ def library_version(module: str | None) -> str | None:
     return str(version) if version and file and (file.startswith(_INSTALLED) or "site-packages" in file) else None
 
 
-def surroundings(function: types.FunctionType) -> dict[str, Any]:
+def external_variables(function: types.FunctionType) -> dict[str, Any]:
     """The variables that a function takes from its closure and its module, or from the user's other modules."""
     names, codes = set[str](), [function.__code__]
     for code in codes:
@@ -81,7 +82,7 @@ def _imports(code: types.CodeType) -> list[str]:
     return [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME" and step.argval]
 
 
-def _own_source(module: str) -> bytes | None:
+def _user_source(module: str) -> bytes | None:
     """A module's text, if it is the user's own. It is found without importing it."""
     path, file = sys.path, None
     for part in module.split("."):
@@ -90,28 +91,48 @@ def _own_source(module: str) -> bytes | None:
     return Path(file).read_bytes() if file and file.endswith(".py") and not file.startswith(_INSTALLED) else None
 
 
-class _Walk:
+def _as_stock(value: Any) -> Any:
+    """For an instance of a drop-in subclass, the equivalent instance of the class that it replaces.
+
+    A drop-in names that class in its own `_stock_class`, and prefixes the attributes that it adds with `_fastcore`.
+    A user's subclass of a drop-in keeps its class, and loses only those attributes.
+    """
+    twin: Any = object.__new__(_stock_class(type(value)))
+    vars(twin).update({name: part for name, part in vars(value).items() if not name.startswith("_fastcore")})
+    return twin
+
+
+def _stock_class(kind: type) -> type:
+    return vars(kind).get("_stock_class", kind)
+
+
+class Walk:
+    """Flattens a value into `parts`, a list of strings."""
+
     def __init__(self) -> None:
         self.parts: list[str] = []
         self.opaque: list[str] = []
-        self._open: dict[int, int] = {}  # the objects that enclose this one, by depth
+        self._enclosing: dict[int, int] = {}  # the depth of each object around this one, to detect cycles
         self._code: dict[int, int] = {}  # classes and functions, which are read once
 
     def add(self, value: Any) -> None:
         kind = type(value)
-        if kind in _ATOMS:
+        if kind in ATOMS:
             self.parts.append(repr(value))
-        elif isinstance(value, (type, types.FunctionType)):
+        elif isinstance(value, type):
+            self._add_code(_stock_class(value))
+        elif kind is types.FunctionType:
             self._add_code(value)
-        elif id(value) in self._open:
-            self.parts.append(f"cycle {self._open[id(value)]}")
+        elif id(value) in self._enclosing:
+            self.parts.append(f"cycle {self._enclosing[id(value)]}")
         else:
-            self._open[id(value)] = len(self._open)
-            self.parts.append(kind.__name__)
-            for part in self._contents(value):
+            self._enclosing[id(value)] = len(self._enclosing)
+            described = _as_stock(value) if hasattr(kind, "_stock_class") else value
+            self.parts.append(type(described).__name__)
+            for part in self._contents(described):
                 self.add(part)
             self.parts.append("end")
-            del self._open[id(value)]
+            del self._enclosing[id(value)]
 
     def _add_code(self, value: Any) -> None:
         version = library_version(value.__module__)
@@ -125,11 +146,15 @@ class _Walk:
         self._code[id(value)] = len(self._code)
         self.parts.append(value.__qualname__)
         if isinstance(value, type):
-            self.add((value.__bases__, {name: part for name, part in vars(value).items() if name not in _CLASS_NOISE}))
+            self.add(
+                (value.__bases__, {name: part for name, part in vars(value).items() if name not in _CLASS_BOOKKEEPING})
+            )
         elif version is None:
-            self.add((value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), surroundings(value)))
+            self.add((value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), external_variables(value)))
         else:
-            cells = {name: part for name, part in surroundings(value).items() if name in value.__code__.co_freevars}
+            cells = {
+                name: part for name, part in external_variables(value).items() if name in value.__code__.co_freevars
+            }
             self.add((version, value.__module__, value.__defaults__, cells))
 
     def _contents(self, value: Any) -> Any:
@@ -157,13 +182,13 @@ class _Walk:
                 value.co_consts,
                 value.co_names,
                 value.co_varnames,
-                *map(_own_source, _imports(value)),
+                *map(_user_source, _imports(value)),
             ]
         if isinstance(value, types.ModuleType):
             if (version := library_version(value.__name__)) is not None:
                 return [value.__name__, version]
             settings = {name: part for name, part in vars(value).items() if type(part) in _SETTINGS and name[:1] != "_"}
-            return [value.__name__, settings, _own_source(value.__name__)]
+            return [value.__name__, settings, self._module_source(value.__name__)]
         if isinstance(value, (types.MethodType, staticmethod, classmethod)):
             return [value.__func__, getattr(value, "__self__", None)]
         if isinstance(value, property):
@@ -172,7 +197,10 @@ class _Walk:
             return [type(value), {name: part for name, part in vars(value).items() if name != "filenames"}]
         if isinstance(value, types.MappingProxyType):
             return [dict(value)]
-        return [] if isinstance(value, _INERT) else self._as_pickled(value)
+        return [] if isinstance(value, _STATELESS) else self._as_pickled(value)
+
+    def _module_source(self, module: str) -> bytes | None:
+        return _user_source(module)
 
     def _as_pickled(self, value: Any) -> Any:
         """What pickle would record of any other object."""

@@ -15,7 +15,7 @@ import torch
 from monai.transforms import Randomizable, ThreadUnsafe, Transform
 from torch.utils.data import Dataset
 
-from fastcore.data._caching.fingerprint import library_version, surroundings
+from fastcore.data._caching.fingerprint import library_version, external_variables
 
 GENERATORS = (np.random.RandomState, np.random.Generator, torch.Generator, random.Random)
 
@@ -34,7 +34,7 @@ def parts(value: Any) -> dict[Any, Any]:
     if isinstance(value, _LEAVES):
         return {}
     if isinstance(value, types.FunctionType):
-        return surroundings(value) if library_version(value.__module__) is None else {}
+        return external_variables(value) if library_version(value.__module__) is None else {}
     if isinstance(value, types.MethodType):
         return {"__self__": value.__self__}
     if isinstance(value, functools.partial):
@@ -53,7 +53,7 @@ def _module_generators(kind: type) -> dict[Any, Any]:
     """The generators that the methods of a user's class take from their module."""
     own = (base for base in kind.__mro__ if library_version(base.__module__) is None)
     methods = [method for base in own for method in vars(base).values() if isinstance(method, types.FunctionType)]
-    return {(name,): part for m in methods for name, part in surroundings(m).items() if isinstance(part, GENERATORS)}
+    return {(name,): part for m in methods for name, part in external_variables(m).items() if isinstance(part, GENERATORS)}
 
 
 def walk(*roots: Any, fence: tuple[type, ...] = ()) -> Iterator[tuple[Any, Any, Any]]:

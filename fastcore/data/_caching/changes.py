@@ -1,0 +1,73 @@
+"""Tells whether transforms have changed since the last look, at a cost that does not grow with the tables they hold."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Sized
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastcore._compat.datasets import TorchDataset
+from fastcore.data._caching.fingerprint import ATOMS, Walk
+
+_LONG = 64  # items: a longer container is a table
+_LARGE = 4096  # elements of a numeric array, or characters of a string
+_DEEP = 512  # values in all, for a table that is nested and not long
+
+
+class Outline(Walk):
+    """Like a fingerprint, but a table counts only by identity and length. So it holds within one process.
+
+    Two outlines are equal unless a setting changed, or a table was replaced or resized.
+    """
+
+    def __init__(self, value: Any = None, previous: Outline | None = None) -> None:
+        super().__init__()
+        self._tables: dict[int, Any] = {}  # held, so that no other object can get the same id
+        self._known_tables = previous._tables if previous else {}
+        self._callables = 0
+        try:
+            self.add(value)
+        except RecursionError:  # the fingerprint reports it
+            self.parts = ["too deep"]
+        self._known_tables = {}
+
+    def __reduce__(self) -> Any:
+        return Outline, ()  # ids mean nothing in a copy, so it starts as the outline of no transforms
+
+    def add(self, value: Any) -> None:
+        kind = type(value)
+        if kind in ATOMS and not (kind in (str, bytes) and len(value) > _LARGE):
+            self.parts.append(repr(value))
+            return
+        if callable(value) or isinstance(value, (TorchDataset, types.ModuleType)):
+            self._callables += not isinstance(value, type)
+            super().add(value)
+            return
+        size = _size(value)
+        numeric = isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and not value.dtype.hasobject)
+        large = size > (_LARGE if numeric else _LONG)
+        if not (large or kind is types.CodeType or id(value) in self._known_tables):
+            start, callables = len(self.parts), self._callables
+            super().add(value)
+            if len(self.parts) - start <= _DEEP or self._callables != callables:  # a list of transforms is no table
+                return
+            del self.parts[start:]
+        self._tables[id(value)] = value
+        self.parts.append(f"table {id(value)} {size}")
+
+    def _module_source(self, module: str) -> None:
+        """A module that is imported does not change with its file."""
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, np.ndarray):
+        return value.size
+    if isinstance(value, torch.Tensor):
+        return value.numel()
+    try:
+        return len(value) if isinstance(value, Sized) else 0
+    except Exception:  # such as a sparse matrix, which has the method but no length
+        return 0
