@@ -1,14 +1,15 @@
 """Pins the public names, signatures and flags. After adding one, run `python -m tests.test_public_api`."""
 
+import contextlib
 import importlib
 import inspect
+import io
 import pkgutil
 import re
-import sys
 from pathlib import Path
 
 import fastcore
-from tests.support import run
+from fastcore.cli import main
 
 PINNED = Path(__file__).with_name("public_api.txt")
 
@@ -56,20 +57,30 @@ def members(name, kind):
             yield f"{name}.{key}{signature(value, borrowed)}"
 
 
-def api():
+def public_values():
+    """Each full name and its value, but for those that `fastcore.transforms` merely takes from MONAI."""
     for module in modules():
         for key in sorted(getattr(module, "__all__", [key for key in vars(module) if own(module, key)])):
-            name, value = f"{module.__name__}.{key}", getattr(module, key)
-            if inspect.isclass(value):
-                yield from members(name, value)
-            elif callable(value):
-                yield name + signature(value)
-            else:
-                yield from members(name, type(value)) if ours(type(value)) else [name]
-    for command in ("info", "train"):
-        flags = re.findall(
-            r"^  (?:-\w, )?(--[\w-]+)", run(sys.executable, "-m", "fastcore", command, "-h").stdout, re.M
-        )
+            if module.__name__ != "fastcore.transforms" or own(module, key):
+                yield f"{module.__name__}.{key}", getattr(module, key)
+
+
+def help_text(*command):
+    with contextlib.redirect_stdout(io.StringIO()) as shown, contextlib.suppress(SystemExit):
+        main([*command, "--help"])
+    return shown.getvalue()
+
+
+def api():
+    for name, value in public_values():
+        if inspect.isclass(value):
+            yield from members(name, value)
+        elif callable(value):
+            yield name + signature(value)
+        else:
+            yield from members(name, type(value)) if ours(type(value)) else [name]
+    for command in sorted(re.search(r"\{(.*?)\}", help_text())[1].split(",")):
+        flags = re.findall(r"^  (?:-\w, )?(--[\w-]+)", help_text(command), re.M)
         yield from (f"fastcore {command} {flag}" for flag in sorted(flags))
 
 
