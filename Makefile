@@ -6,14 +6,20 @@ TORCH ?= torch==2.13.0
 PY := $(VENV)/bin/python
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*.h csrc/simd/* kernels/*.h)
 
-.PHONY: demo test lint bench kernel-report gpu-check sanitize aarch64 install
+.PHONY: demo test test-fast lint bench kernel-report gpu-check sanitize aarch64 install
 
 demo: install
 	$(PY) -m fastcore train --out runs/demo --overwrite
 
 # Passive, since each process's idle threads would otherwise spin on the other's core.
+# A file stays on one worker, which shares its builds. tests/selection.py puts the files in order.
+PYTEST := OMP_WAIT_POLICY=passive $(PY) -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
 test: install
-	OMP_WAIT_POLICY=passive $(PY) -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) --durations 25 $(ARGS)
+
+test-fast: install
+	$(PYTEST) -m fast --hypothesis-profile fast $(ARGS)
 
 lint: install
 	$(PY) -m ruff check .

@@ -1,5 +1,8 @@
 import contextlib
+import gc
+import importlib.util
 import os
+import sys
 from dataclasses import dataclass, field
 
 import pytest
@@ -14,6 +17,7 @@ os.environ.pop("FASTCORE_BACKEND", None)
 from fastcore import backend as backends
 from fastcore._ops import select
 from fastcore._ops.registry import OPS
+from tests import selection
 
 settings.register_profile(
     "quick",
@@ -23,7 +27,13 @@ settings.register_profile(
     max_examples=30,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
+settings.register_profile("fast", settings.get_profile("quick"), max_examples=selection.FAST_HYPOTHESIS_EXAMPLES)
 settings.load_profile("quick")
+
+if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+    from tests import triton_interpreter
+
+    triton_interpreter.speed_up()
 
 # Without that switch, a missing extension fails the tests.
 if os.environ.get("FASTCORE_NO_EXTENSION"):
@@ -107,11 +117,23 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m reads the marks
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
-        on_cuda = hasattr(item, "callspec") and item.callspec.params.get("backend") == "cuda"
+        on_cuda = selection.backend_of(item) == "cuda"
         if on_cuda or any(mark.kwargs.get("reason") == "needs a GPU" for mark in item.iter_markers("skipif")):
             item.add_marker("gpu")
+    for item in selection.fast_sample(items, f"cpp-{backends.instruction_set()}"):
+        item.add_marker("fast")
+    if hasattr(config, "workerinput"):  # a worker of pytest-xdist
+        items[:] = selection.longest_files_first(items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch, MONAI and the collected tests
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton would report leaks at exit
 
 
 @pytest.fixture(autouse=True)
@@ -123,3 +145,12 @@ def no_fallback_on_a_gpu(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def restore_monais_switches():
+    """The train command sets them, and the files run in no fixed order."""
+    yield
+    if monai := sys.modules.get("monai"):
+        monai.data.set_track_meta(True)
+        monai.utils.set_determinism(None)
