@@ -1,0 +1,26 @@
+"""What torch knows, in private, about a tensor's memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def empty_in_shared_memory(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """As torch's collation allocates in a worker, so that the batch reaches the main process without a copy."""
+    memory = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
+    return torch.empty(0, dtype=dtype).set_(memory).view(shape)
+
+
+def write_count(tensor: Tensor) -> int | None:
+    """How often torch has written to the tensor or to a view of it, or None if a write could go uncounted.
+
+    That is so for memory that NumPy or another process can reach, and for a tensor made in inference mode.
+    """
+    memory = tensor.untyped_storage()
+    if tensor.is_inference() or (tensor.is_cpu and (memory.is_shared() or not memory.resizable())):
+        return None
+    return tensor._version

@@ -1,0 +1,39 @@
+"""MONAI's composing transforms, bound at import, and the private state that its random transforms draw into."""
+
+from __future__ import annotations
+
+import functools
+from operator import attrgetter
+from typing import Any
+
+import monai.transforms
+from monai.transforms.compose import Compose, OneOf, RandomOrder, SomeOf
+
+__all__ = ["Compose", "OneOf", "RandomOrder", "SomeOf"]
+
+# Each stock transform's `__call__`, by which a class that has since been patched can be told.
+STOCK_CALLS = {
+    kind: kind.__call__
+    for kind in vars(monai.transforms).values()
+    if isinstance(kind, type) and issubclass(kind, monai.transforms.Transform)
+}
+
+drawn_axis = attrgetter("_axis")  # of RandAxisFlip
+drawn_quarter_turns = attrgetter("_rand_k")  # of RandRotate90 and RandRotate90d
+drawn_size, drawn_slices = attrgetter("_size"), attrgetter("_slices")  # of RandSpatialCrop
+
+
+def has_fired(transform: Any) -> bool:
+    """Whether a transform's last draw came out under its `prob`. It is true for a transform without one."""
+    return getattr(transform, "_do_transform", True)
+
+
+def stock_class(transform: Any) -> type:
+    """The transform's class or, if that is one of fastcore's drop-ins, the MONAI class that it replaces."""
+    return vars(type(transform)).get("_stock_class", type(transform))
+
+
+@functools.cache
+def inner_compose_gets_lists() -> bool:
+    """Whether this MONAI gives an inner Compose a whole list of samples, so that OneOf chooses once for them all."""
+    return bool(Compose([Compose([len], map_items=False)])(["a", "b"]) == 2)

@@ -1,0 +1,64 @@
+"""An array that is held in a narrower dtype, or on another device, than the one in which it is read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastcore._tree import copied, map_leaves, wrap_as_subclass
+
+_LARGE_COPY = 4 << 20  # bytes
+
+
+class CompactArray:
+    """The engine never writes to one, so any number of samples can share it."""
+
+    # Where label crops may be centred, kept between samples. None if the values can change unnoticed.
+    lookups: dict[Any, Any] | None = None
+
+    def __init__(
+        self, values: Tensor, dtype: torch.dtype, device: torch.device, kind: type, attributes: dict[str, Any]
+    ) -> None:
+        self.values = values  # in the array's own shape, so that a crop can be read from it directly
+        self.dtype, self.device, self.kind = dtype, device, kind  # of what is read: ndarray, Tensor or MetaTensor
+        self.attributes = attributes  # a MetaTensor's
+
+    def read(self) -> Any:
+        """The array that this stands for, in memory of its own."""
+        values = self.values
+        if values.device != self.device:
+            values = values.to(self.device).to(self.dtype)  # so that the narrow form crosses the bus
+        elif values.numel() * self.dtype.itemsize >= _LARGE_COPY and values.is_cpu and values.is_contiguous():
+            values = empty_in_huge_pages(values.shape, self.dtype).copy_(values)
+        else:
+            values = values.to(self.dtype, copy=True)
+        if self.kind is np.ndarray:
+            return values.numpy()
+        return wrap_as_subclass(values, self.kind, map_leaves(copied, self.attributes))
+
+
+def empty_in_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """NumPy asks the system for huge pages, and torch does not. Faulting in small ones takes longer than a copy."""
+    return torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
+
+
+def private_copy(tree: Any) -> Any:
+    """A deep copy in which each compact array has been read. An array under two keys stays one array."""
+    return map_leaves(once_per_object(lambda v: v.read() if isinstance(v, CompactArray) else copied(v)), tree)
+
+
+def once_per_object(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`function`, remembering its result for each object that it is given."""
+    results: dict[int, Any] = {}
+
+    def remembered(value: Any) -> Any:
+        if id(value) not in results:
+            results[id(value)] = function(value)
+        return results[id(value)]
+
+    return remembered

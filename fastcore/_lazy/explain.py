@@ -1,0 +1,44 @@
+"""The report of which transforms are fused."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fastcore._lazy.pipeline import Fallbacks
+from fastcore._lazy.planning import PlannedStep, flattened
+
+NO_BACKEND = "the compiled backend is not available"
+
+
+@dataclass(frozen=True)
+class Step:
+    """One transform, and how it runs."""
+
+    name: str
+    fused: bool
+    reason: str
+    depth: int = 0  # within nested Compose, OneOf, SomeOf and RandomOrder
+    cached: bool = False  # it runs when a cache fills, and not for each sample
+
+    def __str__(self) -> str:
+        how = "fused" if self.fused else f"not fused, as {self.reason}"
+        return f"{'  ' * self.depth}{self.name}: {'cached, ' * self.cached}{how}"
+
+
+class Explanation(list[Step]):
+    """Prints as one line for each transform."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self))
+
+
+def explain_steps(
+    steps: Sequence[PlannedStep], fallbacks: Fallbacks, overall_reason: str | None, cached: bool = False
+) -> Explanation:
+    """`overall_reason` says why none of the steps is fused, if that is so."""
+    explanation = Explanation()
+    for step in flattened(steps):
+        reason = overall_reason or step.fallback_reason or fallbacks.get((step.position, step.name))
+        explanation.append(Step(step.name, not reason, reason or "it has a rule", len(step.position) - 1, cached))
+    return explanation

@@ -1,0 +1,167 @@
+"""What a lazy image has beside its voxels: its Python type and, for a MetaTensor, the affine and the records."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.utils import MetaKeys, TraceKeys
+from torch import Tensor
+
+from fastcore._compat.meta_tensor import APPLIED_OPERATIONS, META, default_attributes
+from fastcore._compat.transforms import has_fired
+from fastcore._tree import copied, map_leaves
+
+# Looking up a member of an enum is slow.
+AFFINE = MetaKeys.AFFINE
+_CLASS, _ID, _TRACING, _FIRED = TraceKeys.CLASS_NAME, TraceKeys.ID, TraceKeys.TRACING, TraceKeys.DO_TRANSFORM
+_SIZE, _LAZY, _EXTRA = TraceKeys.ORIG_SIZE, TraceKeys.LAZY, TraceKeys.EXTRA_INFO
+
+_TRANSLATE, _FLIP, _PERMUTE, _MATRIX = range(4)
+_IDENTITY = {size: np.eye(size).tolist() for size in (3, 4)}
+
+
+class Metadata:
+    """Changes to a MetaTensor's attributes. For any other type, the methods that change them do nothing.
+
+    Fields are replaced and never changed in place, so that a shallow copy is independent.
+    """
+
+    updates: dict[Any, Any] = {}  # noqa: RUF012  (entries to add to `meta`)
+    index_maps: tuple[tuple[int, Any], ...] = ()  # each from new voxel indices to old, to multiply into the affine
+    records: tuple[dict[Any, Any], ...] = ()  # to add to `applied_operations`
+
+    def __init__(self, kind: type, attributes: dict[str, Any], is_borrowed: bool) -> None:
+        self.kind = kind  # ndarray, Tensor or MetaTensor
+        self.is_tracked = kind is MetaTensor
+        self.attributes = attributes  # as they were before these changes
+        self.is_borrowed = is_borrowed  # a cache holds the attributes too, so the result gets a deep copy
+
+    @classmethod
+    def default(cls, tracked: bool, ndim: int) -> Metadata:
+        """That of a new MetaTensor with `ndim` axes, or of a plain tensor."""
+        return cls(MetaTensor, default_attributes(ndim), True) if tracked else cls(Tensor, {}, False)
+
+    def copy(self) -> Metadata:
+        twin = Metadata.__new__(Metadata)
+        twin.__dict__ = self.__dict__.copy()
+        return twin
+
+    def update(self, entries: dict[Any, Any]) -> None:
+        """Set entries of `meta`."""
+        if self.is_tracked:
+            self.updates = self.updates | entries
+
+    def translate(self, starts: Sequence[int]) -> None:
+        """The new voxel 0 is the old voxel `starts`."""
+        if self.is_tracked:
+            self.index_maps += ((_TRANSLATE, starts),)
+
+    def flip(self, axis: int, length: int) -> None:
+        if self.is_tracked:
+            self.index_maps += ((_FLIP, (axis, length)),)
+
+    def permute(self, order: Sequence[int]) -> None:
+        """The new spatial axis i is the old axis `order[i]`."""
+        if self.is_tracked:
+            self.index_maps += ((_PERMUTE, order),)
+
+    def multiply_affine(self, matrix: np.ndarray) -> None:
+        """`matrix` maps new voxel indices to old ones, in homogeneous coordinates."""
+        if self.is_tracked:
+            self.index_maps += ((_MATRIX, matrix),)
+
+    def affine(self) -> Tensor:
+        """The affine so far, rounded as MONAI rounds it: where nearest sampling meets a tie, its last bit decides."""
+        affine = self.first_affine()
+        for index_map in self.index_maps:
+            affine = affine.double() @ torch.from_numpy(combined_matrix((index_map,), len(affine)))
+        return affine
+
+    def first_affine(self) -> Tensor:
+        """The affine before `index_maps`."""
+        affine = self.updates.get(AFFINE)
+        if affine is None:
+            affine = self.attributes.get(META, {}).get(AFFINE)
+        return MetaTensor.get_default_affine() if affine is None else affine
+
+    def push_record(self, transform: Any, size: Any, extra_info: Any = None, name: str | None = None) -> None:
+        """Add the entry of `applied_operations` that `transform` writes. `size` is the spatial shape before it.
+
+        `name` is the class of the temporary transform to which MONAI's `transform` hands the work, if it does.
+        """
+        if self.is_tracked:
+            record = {
+                _CLASS: name or type(transform).__name__,
+                _ID: id(transform),
+                _TRACING: True,
+                _FIRED: True if name else has_fired(transform),
+                _SIZE: size,
+                _LAZY: False,
+            }
+            if extra_info is not None:
+                record[_EXTRA] = extra_info
+            self.records += (record,)
+
+    def wrap_record(self, transform: Any, size: Any) -> None:
+        """As `push_transform(replace=True)`: if `transform` fired, its record replaces the last and holds that one."""
+        if self.is_tracked:
+            inner: dict[Any, Any] = {}
+            if has_fired(transform):
+                inner, self.records = self.records[-1], self.records[:-1]
+            self.push_record(transform, inner.get(_SIZE, size), inner)
+
+    def applied_operations(self) -> list[Any]:
+        """A new list of all the records."""
+        earlier = self.attributes[APPLIED_OPERATIONS]
+        return [*(map_leaves(copied, earlier) if earlier and self.is_borrowed else earlier), *self.records]
+
+    def final_attributes(self) -> dict[str, Any]:
+        """The attributes of the tensor that MONAI would return."""
+        if not self.is_tracked:
+            return map_leaves(copied, self.attributes)
+        attributes = {name: value for name, value in self.attributes.items() if name != APPLIED_OPERATIONS}
+        attributes[META] = attributes[META] | self.updates
+        if self.is_borrowed:
+            attributes = map_leaves(copied, attributes)
+        else:
+            attributes |= {name: value.copy() for name, value in attributes.items() if type(value) is list}
+        attributes[APPLIED_OPERATIONS] = self.applied_operations()
+        if self.index_maps:
+            meta = attributes[META]
+            meta[AFFINE] = self.affine()
+            if "pixdim" in meta:
+                meta["pixdim"] = updated_pixdim(meta["pixdim"], meta[AFFINE].numpy())
+        return attributes
+
+
+def updated_pixdim(pixdim: Any, affine: np.ndarray) -> Any:
+    """A copy of a NIfTI header's `pixdim`, with the affine's spacing written in as MONAI writes it."""
+    pixdim, spacing = copied(pixdim), np.sqrt(np.add.reduce(np.square(affine[:3, :3])))
+    spacing[spacing == 0] = 1
+    pixdim[1:4] = torch.from_numpy(spacing) if isinstance(pixdim, Tensor) else spacing
+    return pixdim
+
+
+def combined_matrix(index_maps: Sequence[tuple[int, Any]], size: int) -> np.ndarray:
+    """The product of the index maps, as a matrix with `size` rows."""
+    # At this size, Python's lists are several times faster than NumPy.
+    columns = _IDENTITY[size].copy()
+    for kind, argument in index_maps:
+        if kind == _TRANSLATE:
+            for start, column in zip(argument, columns, strict=False):
+                columns[-1] = [total + start * part for total, part in zip(columns[-1], column, strict=True)]
+        elif kind == _FLIP:
+            axis, length = argument
+            columns[-1] = [total + (length - 1) * part for total, part in zip(columns[-1], columns[axis], strict=True)]
+            columns[axis] = [-part for part in columns[axis]]
+        elif kind == _PERMUTE:
+            columns[: len(argument)] = [columns[axis] for axis in argument]
+        else:
+            rank, matrix = min(len(argument), size) - 1, np.eye(size)
+            matrix[:rank, :rank], matrix[:rank, -1] = argument[:rank, :rank], argument[:rank, -1]
+            columns = (matrix.T @ columns).tolist()
+    return np.array(columns).T.copy()

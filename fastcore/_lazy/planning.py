@@ -1,0 +1,94 @@
+"""Decides how each transform of a Compose runs, as far as that does not depend on the sample."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from monai.config import USE_META_DICT
+from monai.transforms import Transform
+
+from fastcore._compat.transforms import STOCK_CALLS, Compose, OneOf, RandomOrder, SomeOf, stock_class
+from fastcore._lazy.rules import RULES, Rule
+
+COMPOSES = (Compose, OneOf, RandomOrder, SomeOf)
+
+
+class PlannedStep(NamedTuple):
+    transform: Any
+    position: tuple[int, ...]  # its index in each Compose around it, from the outermost
+    rule: Rule | None  # None for a nested Compose, and for a transform that runs as written
+    fallback_reason: str | None  # why it runs as written, if it does
+    inner_steps: Sequence[PlannedStep] = ()  # of a nested Compose that is fused
+
+    @property
+    def name(self) -> str:
+        return getattr(self.transform, "__name__", type(self.transform).__name__)
+
+
+def plan_steps(transforms: Sequence[Any], first: int = 0, outer: tuple[int, ...] = ()) -> list[PlannedStep]:
+    """`first` is the first transform's index in its Compose, and `outer` that Compose's own position."""
+    return [_plan_step(transform, (*outer, index)) for index, transform in enumerate(transforms, first)]
+
+
+def flattened(steps: Sequence[PlannedStep]) -> Iterator[PlannedStep]:
+    for step in steps:
+        yield step
+        yield from flattened(step.inner_steps)
+
+
+def unsupported_outermost(compose: Any) -> str | None:
+    """Why nothing can be fused when this is called on a sample, if that is so."""
+    if stock_class(compose) is not Compose:
+        return f"the outermost transform is a {type(compose).__name__}, not a plain Compose"
+    return _unsupported_changes(compose) or unsupported_compose_options(compose, compose.lazy)
+
+
+def unsupported_compose_options(compose: Any, lazy: bool | None = False) -> str | None:
+    """An inner Compose is not lazy, whatever it says, if the outermost is not."""
+    if lazy is not False:
+        return "the Compose is lazy"
+    if compose.map_items != 1 or compose.unpack_items:
+        return "the Compose sets map_items or unpack_items"
+    if compose.log_stats is not False or compose.overrides:
+        return "the Compose sets log_stats or overrides"
+    return "MONAI's USE_META_DICT is set" if USE_META_DICT else None
+
+
+def _plan_step(transform: Any, position: tuple[int, ...]) -> PlannedStep:
+    if stock_class(transform) in COMPOSES:
+        reason = _unsupported_changes(transform) or unsupported_compose_options(transform)
+        inner_steps = () if reason else plan_steps(transform.transforms, 0, position)
+        return PlannedStep(transform, position, None, reason, inner_steps)
+    if rule := RULES.get(stock_class(transform)):
+        reason = _unsupported_changes(transform) or rule.unsupported_options(transform)
+        return PlannedStep(transform, position, None if reason else rule, reason)
+    base = next((kind for kind in type(transform).__mro__ if kind in RULES or kind in COMPOSES), None)
+    return PlannedStep(transform, position, None, f"it is a subclass of {base.__name__}" if base else "it has no rule")
+
+
+def _unsupported_changes(transform: Any) -> str | None:
+    """A rule stands for MONAI's own code, so nothing of the transform, or of its parts, may have been replaced."""
+    kind, attributes = stock_class(transform), vars(transform)
+    if STOCK_CALLS.get(kind) is not kind.__call__:
+        return f"it uses a {kind.__name__} whose code is not MONAI's"
+    if not _method_names(kind).isdisjoint(attributes):
+        return f"a method of its {kind.__name__} has been replaced"
+    if not getattr(transform, "tracing", True):
+        return "tracing is off"
+    for part in attributes.values():
+        part_kind: type = type(part)
+        if _is_transform(part_kind) and (reason := _unsupported_changes(part)):
+            return reason
+    return None
+
+
+@functools.cache
+def _method_names(kind: type) -> frozenset[str]:
+    return frozenset(name for name in dir(kind) if callable(getattr(kind, name, None)))
+
+
+@functools.cache
+def _is_transform(kind: type) -> bool:
+    return issubclass(kind, Transform)  # slow for an abstract base class, hence the cache

@@ -1,0 +1,82 @@
+"""Every rule gives MONAI's results for the same seed: values, types, metadata, and records that invert."""
+
+import copy
+
+import monai.data
+import pytest
+import torch
+from monai import transforms as T
+
+from fastcore._compat.transforms import stock_class
+from fastcore._lazy.planning import COMPOSES, flattened, plan_steps
+from fastcore._lazy.rules import RULES
+from fastcore._tree import map_leaves
+from tests.lazy.cases import CASES
+from tests.lazy.harness import assert_fused, assert_matches, run_both
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(foregrounds|no available indices|no invertible transforms)")
+ROWS = [pytest.param(case, rank, id=f"{name}, {rank}-D") for name, case in CASES.items() for rank in case.ranks]
+
+
+def test_every_rule_has_a_case():
+    steps = [step for case in CASES.values() for rank in case.ranks for step in plan_steps(case.transforms(rank))]
+    assert {*RULES, *COMPOSES} - {stock_class(step.transform) for step in flattened(steps)} == set()
+
+
+@pytest.mark.parametrize(("case", "rank"), ROWS)
+def test_a_rule_gives_monais_results(calls, case, rank):
+    compose, ours, theirs = run_both(case.transforms(rank), [case.input(rank, seed) for seed in range(4)])
+    assert_fused(compose)
+    assert {backend for backend, _ in calls} <= {"cpp"}
+    assert_matches(ours, theirs, case.atol, case.ties)
+    if case.is_invertible:
+        for actual, expected in zip(ours, theirs, strict=True):
+            assert_matches(compose.inverse(actual), compose.inverse(expected), case.atol, case.ties, "the inverse")
+
+
+def as_tensor(leaf):
+    return leaf.as_tensor() if isinstance(leaf, monai.data.MetaTensor) else leaf
+
+
+def as_array(leaf):
+    return leaf.as_tensor().numpy() if isinstance(leaf, monai.data.MetaTensor) else leaf
+
+
+@pytest.mark.parametrize(("wrap", "tracked"), [(as_array, True), (as_tensor, False), (copy.copy, False)])
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.filterwarnings("ignore")
+def test_a_rule_on_input_without_metadata(request, case, wrap, tracked):
+    """Here a rule may decline."""
+    rank = case.ranks[-1]
+    items = [map_leaves(wrap, case.input(rank, seed)) for seed in range(2)]
+    request.addfinalizer(lambda: monai.data.set_track_meta(True))
+    monai.data.set_track_meta(tracked)
+    transforms = case.transforms(rank)
+    try:
+        list(map(T.Compose(transforms).set_random_state(0), copy.deepcopy(items)))
+    except RuntimeError:
+        pytest.skip("MONAI needs the metadata")
+    assert_matches(*run_both(transforms, items)[1:], case.atol, case.ties)
+
+
+def test_every_rule_on_each_backend(backend):
+    def moved(leaf):
+        return leaf.to(backend.device) if isinstance(leaf, torch.Tensor) and leaf.dim() > 2 else leaf
+
+    for name, case in CASES.items():
+        rank = case.ranks[-1]
+        compose, ours, theirs = run_both(case.transforms(rank), [map_leaves(moved, case.input(rank, 0))])
+        assert_fused(compose)
+        assert_matches(ours, theirs, case.atol, case.ties, name)
+    assert (backend.name, "gather") in backend.calls
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_a_rule_leaves_its_input_alone(calls, case):
+    rank = case.ranks[-1]
+    item = case.input(rank, 0)
+    before = copy.deepcopy(item)
+    compose = run_both(case.transforms(rank), [])[0]
+    for _ in range(3):
+        compose(item)
+    assert_matches(item, before)
