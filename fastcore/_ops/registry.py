@@ -21,8 +21,10 @@ class Op(NamedTuple):
 
 OPS = {
     "adam": Op("step", CPU_AND_GPU, ("step",)),
+    "blend": Op("blend", CPU_ONLY, ("add_windows",)),
     "box_convert": Op("box_convert", CPU_AND_GPU, ("convert",)),
     "box_overlap": Op("box_overlap", CPU_AND_GPU, ("overlap", "gradient")),
+    "channels": Op("channels", CPU_ONLY, ("argmax", "one_hot", "softmax", "sigmoid", "threshold")),
     "dice": Op("dice", CPU_AND_GPU, ("forward", "sums", "backward")),
     "dice_metric": Op("dice_metric", CPU_AND_GPU, ("count",)),
     "gather": Op("gather", CPU_AND_GPU, ("gather",)),

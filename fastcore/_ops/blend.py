@@ -1,0 +1,88 @@
+"""Blends the predictions of sliding windows into their weighted mean, with MONAI's roundings.
+
+The windows lie on a grid, and must come in the order of nested loops over its axes, whichever axis is outermost. The
+first window that covers a voxel sets its sum, and the last one divides that by the total weight. So the sums need
+no clearing, no map of the weights is kept, and no pass follows the last window.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from fastcore._ops.memory import readable
+from fastcore._ops.select import extension, implementation, select, threads
+from fastcore._ops.volume import FLOATS
+
+Point = Sequence[int]
+_T = TypeVar("_T")
+
+
+def add_windows(
+    sums: Tensor, origin: Point, predictions: Tensor, weights: Tensor, starts: Sequence[Point], indices: Sequence[Point]
+) -> None:
+    """Weigh some windows' predictions, and add them to the sums.
+
+    Args:
+        sums: (channel, ...), contiguous. A box of the image that holds these windows.
+        origin: Where that box starts in the image.
+        predictions: (window, channel, *size).
+        weights: Of that size, in the sums' dtype.
+        starts: For each axis, where the grid's windows start, in ascending order.
+        indices: For each of these windows, its place in each axis's starts.
+    """
+    fallback_reason = None
+    if sums.dtype != torch.float32 or predictions.dtype not in FLOATS:
+        fallback_reason = f"{predictions.dtype} predictions for {sums.dtype} images"
+    elif weights.dim() > 3:
+        fallback_reason = "more than three spatial axes"
+    elif predictions.requires_grad and torch.is_grad_enabled():
+        fallback_reason = "predictions that need gradients"
+    backend = implementation("blend", select("blend", sums.device, fallback_reason))
+    backend.add_windows(sums, origin, predictions, weights, starts, indices)
+
+
+def reference_add_windows(
+    sums: Tensor, origin: Point, predictions: Tensor, weights: Tensor, starts: Sequence[Point], indices: Sequence[Point]
+) -> None:
+    for prediction, index in zip(predictions, indices, strict=True):
+        box, new, finished, overlaps = [], [], [], []
+        for axis_starts, i, size, offset in zip(starts, index, weights.shape, origin, strict=True):
+            start = axis_starts[i]
+            gaps = [start - earlier for earlier in axis_starts[: i + 1] if start - earlier < size]
+            done = axis_starts[i + 1] - start if i + 1 < len(axis_starts) else size
+            box.append(slice(start - offset, start - offset + size))
+            new.append(slice(size - gaps[-2] if len(gaps) > 1 else 0, None))
+            finished.append(slice(done))
+            overlaps.append([(slice(size - gap), slice(gap, gap + done)) for gap in gaps])
+        window = sums[(slice(None), *box)]
+        window[(slice(None), *new)] = 0
+        window += (prediction * weights).to(prediction.dtype)  # MONAI weighs in the prediction's precision
+        totals = torch.zeros_like(weights[tuple(finished)])
+        for overlap in itertools.product(*overlaps):
+            here, there = zip(*overlap, strict=True)
+            totals[here].add_(weights[there])
+        window[(slice(None), *finished)].div_(totals)
+
+
+def cpu_add_windows(
+    sums: Tensor, origin: Point, predictions: Tensor, weights: Tensor, starts: Sequence[Point], indices: Sequence[Point]
+) -> None:
+    extension().add_windows(
+        sums.view(len(sums), *_three_axes(sums.shape[1:], 1)),
+        _three_axes(origin, 0),
+        readable(predictions).view(*predictions.shape[:2], *_three_axes(weights.shape, 1)),
+        readable(weights).contiguous(),
+        _three_axes(starts, [0]),
+        [_three_axes(index, 0) for index in indices],
+        threads(),
+    )
+
+
+def _three_axes(values: Sequence[_T], filler: _T) -> list[_T]:
+    """The first axis stays first, since threads share it out, and the last stays last, since vectors run along it."""
+    return [*values[:-1], *[filler] * (3 - len(values)), values[-1]]
