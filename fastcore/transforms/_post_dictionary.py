@@ -1,0 +1,158 @@
+"""The dictionary forms of the post-processing transforms: MONAI's, with fastcore's array transform inside."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from monai.config import KeysCollection
+
+from fastcore._compat import post_transforms as stock
+from fastcore.transforms._components import FillHoles, KeepLargestConnectedComponent, RemoveSmallObjects
+from fastcore.transforms._discrete import Activations, AsDiscrete
+
+
+class Activationsd(stock.Activationsd):
+    """`Activations` for the images of a dictionary. Each option is one value, or one for each key.
+
+    Args:
+        keys: The keys of the logits, each of shape (channel, ...).
+        sigmoid: Whether to apply a sigmoid.
+        softmax: Whether to apply a softmax over the channels.
+        other: A function to apply last.
+        allow_missing_keys: Whether to skip a key that the dictionary lacks.
+        kwargs: `dim`, the softmax's axis.
+    """
+
+    _stock_class = stock.Activationsd
+
+    def __init__(
+        self,
+        keys: KeysCollection,
+        sigmoid: Sequence[bool] | bool = False,
+        softmax: Sequence[bool] | bool = False,
+        other: Sequence[Callable] | Callable | None = None,
+        allow_missing_keys: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(keys, sigmoid, softmax, other, allow_missing_keys, **kwargs)
+        self.converter = Activations(**kwargs)
+
+
+class AsDiscreted(stock.AsDiscreted):
+    """`AsDiscrete` for the images of a dictionary. Each option is one value, or one for each key.
+
+    Args:
+        keys: The keys of the images: scores of shape (channel, ...), or labels of shape (1, ...).
+        argmax: Whether to replace the channels by the index of the largest.
+        to_onehot: The number of classes, to make one mask for each.
+        threshold: Values that reach it become 1, and the others 0.
+        rounding: `"torchrounding"` to round.
+        allow_missing_keys: Whether to skip a key that the dictionary lacks.
+        kwargs: `dim` and `keepdim` for the argmax and the masks, and the result's `dtype`.
+
+    Example:
+        >>> import torch
+        >>> post = AsDiscreted(["pred", "label"], argmax=[True, False], to_onehot=2)
+        >>> post({"pred": torch.tensor([[0.2], [0.8]]), "label": torch.tensor([[1]])})["pred"].tolist()
+        [[0.0], [1.0]]
+    """
+
+    _stock_class = stock.AsDiscreted
+
+    def __init__(
+        self,
+        keys: KeysCollection,
+        argmax: Sequence[bool] | bool = False,
+        to_onehot: Sequence[int | None] | int | None = None,
+        threshold: Sequence[float | None] | float | None = None,
+        rounding: Sequence[str | None] | str | None = None,
+        allow_missing_keys: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(keys, argmax, to_onehot, threshold, rounding, allow_missing_keys, **kwargs)
+        self.converter = AsDiscrete(**kwargs)
+
+
+class KeepLargestConnectedComponentd(stock.KeepLargestConnectedComponentd):
+    """`KeepLargestConnectedComponent` for the images of a dictionary.
+
+    Args:
+        keys: The keys of the label maps, of shape (1, ...), or of the masks, of shape (class, ...).
+        applied_labels: The labels, or the channels of one-hot masks, to clean. By default, all but 0.
+        is_onehot: Whether an image has a mask in each channel. By default, whether it has several channels.
+        independent: Whether each label has its own components. If not, those of their union count.
+        connectivity: Along how many axes a neighbour may differ. By default all.
+        num_components: How many components to keep.
+        allow_missing_keys: Whether to skip a key that the dictionary lacks.
+    """
+
+    _stock_class = stock.KeepLargestConnectedComponentd
+
+    def __init__(
+        self,
+        keys: KeysCollection,
+        applied_labels: Sequence[int] | int | None = None,
+        is_onehot: bool | None = None,
+        independent: bool = True,
+        connectivity: int | None = None,
+        num_components: int = 1,
+        allow_missing_keys: bool = False,
+    ) -> None:
+        options = (applied_labels, is_onehot, independent, connectivity, num_components)
+        super().__init__(keys, *options, allow_missing_keys)
+        self.converter = KeepLargestConnectedComponent(self.converter.applied_labels, *options[1:])
+
+
+class RemoveSmallObjectsd(stock.RemoveSmallObjectsd):
+    """`RemoveSmallObjects` for the images of a dictionary.
+
+    Args:
+        keys: The keys of the label maps, of shape (1, ...), or of the masks, of shape (class, ...).
+        min_size: Smaller objects are removed. So are those of this size, unless scikit-image is older than 0.26.
+        connectivity: Along how many axes a neighbour may differ. The channel axis counts as one.
+        independent_channels: If False, an object is a connected component of all that is above 0.
+        by_measure: Whether `min_size` is an area or volume in the units of the spacing, and not a number of voxels.
+        pixdim: The spacing, for an image that is not a MetaTensor.
+        allow_missing_keys: Whether to skip a key that the dictionary lacks.
+    """
+
+    _stock_class = stock.RemoveSmallObjectsd
+
+    def __init__(
+        self,
+        keys: KeysCollection,
+        min_size: int = 64,
+        connectivity: int = 1,
+        independent_channels: bool = True,
+        by_measure: bool = False,
+        pixdim: Sequence[float] | float | np.ndarray | None = None,
+        allow_missing_keys: bool = False,
+    ) -> None:
+        options = (min_size, connectivity, independent_channels, by_measure, pixdim)
+        super().__init__(keys, *options, allow_missing_keys)
+        self.converter = RemoveSmallObjects(*options)
+
+
+class FillHolesd(stock.FillHolesd):
+    """`FillHoles` for the images of a dictionary.
+
+    Args:
+        keys: The keys of the label maps, of shape (1, ...), or of the masks, of shape (class, ...).
+        applied_labels: The labels, or the channels of one-hot masks, whose holes to fill. By default, all but 0.
+        connectivity: Along how many axes a step of a path out of a hole may go. By default all.
+        allow_missing_keys: Whether to skip a key that the dictionary lacks.
+    """
+
+    _stock_class = stock.FillHolesd
+
+    def __init__(
+        self,
+        keys: KeysCollection,
+        applied_labels: Iterable[int] | int | None = None,
+        connectivity: int | None = None,
+        allow_missing_keys: bool = False,
+    ) -> None:
+        super().__init__(keys, applied_labels, connectivity, allow_missing_keys)
+        self.converter = FillHoles(self.converter.applied_labels, connectivity)
