@@ -28,7 +28,9 @@ OPS = {
     "dice": Op("dice", CPU_AND_GPU, ("forward", "sums", "backward")),
     "dice_metric": Op("dice_metric", CPU_AND_GPU, ("count",)),
     "gather": Op("gather", CPU_AND_GPU, ("gather",)),
+    "iou": Op("iou", CPU_ONLY, ("count",)),
     "narrow": Op("narrow", CPU_ONLY, ("cast",)),
     "nms": Op("nms", CPU_AND_GPU, ("suppress",)),
     "sgd": Op("step", CPU_AND_GPU, ("step",)),
+    "surface": Op("surface_distance", CPU_ONLY, ("distances",)),
 }
