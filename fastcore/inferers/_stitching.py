@@ -19,20 +19,16 @@ class OutputGrid:
 
     def __init__(self, grid: Grid, shape: Sequence[int], weights: Tensor) -> None:
         self.images, self.channels, self.roi_size, self.weights = grid.images, shape[1], tuple(shape[2:]), weights
-        zooms = [ours / theirs for ours, theirs in zip(self.roi_size, grid.roi_size, strict=True)]
-        self.padded_size = [int(size * zoom) for size, zoom in zip(grid.padded_size, zooms, strict=True)]
         self.starts: list[list[int]] = []
         self.crop: tuple[slice, ...] = (slice(None), slice(None))  # takes the padding off a batch
-        for axis, (starts, zoom, roi) in enumerate(zip(grid.starts, zooms, grid.roi_size, strict=True)):
-            if any(int((start + roi) * zoom) - int(start * zoom) != self.roi_size[axis] for start in starts):
-                raise ValueError(
-                    f"outputs of size {self.roi_size} for windows of size {grid.roi_size} do not fall on whole voxels "
-                    f"along spatial axis {axis}; choose roi_size and overlap so that each window's start, {starts}, "
-                    f"times {zoom:g} is a whole number"
-                )
-            self.starts.append([int(start * zoom) for start in starts])
+        for axis, (starts, roi, length) in enumerate(zip(grid.starts, grid.roi_size, self.roi_size, strict=True)):
+            zoom = length / roi
+            # MONAI's starts. Where rounding gives one of its windows another length, it fails, and these are exact.
+            fits = all(int((start + roi) * zoom) - int(start * zoom) == length for start in starts)
+            self.starts.append([int(start * zoom) if fits else start * length // roi for start in starts])
             before, size = grid.padding_before[axis], grid.image_size[axis]
             self.crop += (slice(round(before * zoom), round((before + size) * zoom)) if size < roi else slice(None),)
+        self.padded_size = [starts[-1] + length for starts, length in zip(self.starts, self.roi_size, strict=True)]
 
     def prepare(self, output: Tensor, windows: list[Window]) -> Tensor:
         """A batch's output, checked, as a plain tensor on the device that blends."""

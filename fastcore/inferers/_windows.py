@@ -45,7 +45,7 @@ class Grid:
             )
         if not inputs.numel():
             raise ValueError(f"inputs must have no empty axis; got the shape {tuple(inputs.shape)}")
-        if not inputs.is_floating_point():
+        if not (inputs.is_floating_point() or inputs.is_complex()):
             raise TypeError(f"windows are blended in the dtype of inputs, which is {inputs.dtype}; use inputs.float()")
         if sw_batch_size < 1:
             raise ValueError(f"sw_batch_size must be at least 1; got {sw_batch_size}")

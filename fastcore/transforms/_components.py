@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -58,7 +60,7 @@ class KeepLargestConnectedComponent(stock.KeepLargestConnectedComponent):
             self._clean_masks(image)
         elif (len(image) == 1 or self.applied_labels) and (labels := as_label_array(image[0])) is not None:
             if self.applied_labels is not None:
-                is_applied = _is_any_of(labels, self.applied_labels)
+                is_applied = _is_any_of(labels, _as_numbers(self.applied_labels))
                 self._clean([image[0]], labels * is_applied if self.independent else is_applied)
             else:
                 self._clean([image[0]], labels if self.independent else labels != 0)
@@ -179,12 +181,13 @@ class FillHoles(stock.FillHoles):
         if labels is None:
             for channel in set(_applied_channels(image, self.applied_labels)) - {0}:
                 if box := bounding_box(mask := image[channel].bool().cpu().numpy()):
-                    image[channel][box] = torch.from_numpy(mask[box].copy())  # any value but 0 becomes 1
+                    with torch.inference_mode():  # as in fill_voxels
+                        image[channel][box] = torch.from_numpy(mask[box].copy())  # any value but 0 becomes 1
                     fill_voxels(image[channel][box], holes(mask[box], connectivity), 1)
             return wrap_like(image, img, image.dtype)
         labels = labels.copy()
         # One label can fill in another, so they go in MONAI's order, which is that of this set.
-        for label in set(self.applied_labels or np.unique(Runs(labels).values).tolist()):
+        for label in set(_as_numbers(self.applied_labels or np.unique(Runs(labels).values))):
             if label != 0 and (box := bounding_box(mask := labels == label)):
                 voxels = holes(mask[box], connectivity)
                 labels[box][voxels] = label
@@ -208,7 +211,12 @@ def _applied_channels(masks: Tensor, applied_labels: tuple[int, ...] | None) -> 
             f"applied_labels has {missing}, but the one-hot image of shape {tuple(masks.shape)} has only "
             f"{len(masks)} channels; for one-hot masks, give the indices of channels"
         )
-    return applied_labels
+    return _as_numbers(applied_labels)
+
+
+def _as_numbers(labels: Iterable[Any]) -> tuple[int, ...]:
+    """Labels that were given as a tensor are tensors themselves, which NumPy does not compare by value."""
+    return tuple(label.item() if hasattr(label, "item") else label for label in labels)
 
 
 def _is_any_of(labels: np.ndarray, applied_labels: tuple[int, ...]) -> np.ndarray:

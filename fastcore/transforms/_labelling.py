@@ -72,6 +72,7 @@ class Runs:
         return np.unravel_index(flat, self.shape)
 
 
+@torch.inference_mode()  # the image may have been made in that mode, and then allows writes only there
 def fill_voxels(image: Tensor, voxels: tuple[np.ndarray, ...], value: float) -> None:
     """Set those voxels in place. Only their coordinates travel to the image's device."""
     if len(voxels[0]):

@@ -37,6 +37,13 @@ def test_structures_resolutions_and_dtypes(calls, kind, size):
     assert set(calls) == {("cpp", "add_windows")}
 
 
+def test_a_zoom_that_floats_cannot_hold():
+    inputs = torch.arange(2.0).repeat_interleave(49)[None, None]
+    assert int(49 * (2 / 49)) == 1  # which makes MONAI's windows too short
+    found = sliding_window_inference(inputs, 49, 1, lambda x: x[..., :2], overlap=0)
+    assert found.tolist() == [[[0, 0, 1, 1]]]
+
+
 def test_a_full_size_output_may_follow_a_smaller_one():
     inputs, options = torch.randn(1, 1, 16, 24), {"overlap": 0.5, "mode": "gaussian"}
     found = sliding_window_inference(inputs, 8, 2, lambda x: (resized(x, 0.5), logits(x)), **options)
@@ -100,6 +107,7 @@ def test_a_prediction_is_freed_before_the_next(run):
         (torch.float32, {"predictor": lambda x: logits(x).double()}),
         (torch.float64, {}),
         (torch.bfloat16, {}),
+        (torch.complex64, {}),
     ],
 )
 def test_rare_options_run_monais_code(calls, dtype, options):

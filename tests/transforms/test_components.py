@@ -4,8 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import interpolate, one_hot
 
+from fastcore import transforms
 from fastcore._compat import post_transforms as stock
-from fastcore.transforms import FillHoles, KeepLargestConnectedComponent, RemoveSmallObjects
+from fastcore.transforms import FillHoles, KeepLargestConnectedComponent
 from tests.transforms.post_cases import compare, containers
 
 pytest.importorskip("skimage", reason="MONAI's transforms need it")
@@ -114,8 +115,27 @@ def test_the_usual_images_do_not_reach_monais_code(monkeypatch, name, size, is_o
     image = (one_hot(labels).movedim(-1, 0) if is_one_hot else labels[None]).float()
     expected = getattr(stock, name)()(image.clone())
     monkeypatch.delattr(getattr(stock, name), "__call__")
-    ours = {kind.__name__: kind for kind in (FillHoles, KeepLargestConnectedComponent, RemoveSmallObjects)}[name]
-    assert torch.equal(ours()(image), expected)
+    assert torch.equal(getattr(transforms, name)()(image), expected)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("name", ["KeepLargestConnectedComponent", "FillHoles"])
+def test_labels_given_as_a_tensor_and_images_from_inference_mode(name, channels):
+    image = (torch.rand(channels, 20, 20) < 0.6).float()
+    expected = getattr(stock, name)(applied_labels=[1], connectivity=1)(image.clone())
+    assert not torch.equal(image, expected)
+    with torch.inference_mode():
+        image = image.clone()
+    assert torch.equal(getattr(transforms, name)(applied_labels=torch.tensor([1]), connectivity=1)(image), expected)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("is_one_hot", [False, True])
+def test_on_a_gpu(name, is_one_hot):
+    labels = torch.randint(3, (7, 8, 9), device="cuda")
+    image = (one_hot(labels).movedim(-1, 0) if is_one_hot else labels[None]).float()
+    assert compare(name, {"connectivity": 1}, image).is_cuda
 
 
 @pytest.mark.parametrize("kind", [KeepLargestConnectedComponent, FillHoles])
