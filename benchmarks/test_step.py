@@ -33,12 +33,12 @@ CONTENDERS = ["fastcore", *TORCH, "floor"]
 PERIOD = 1_000_000
 
 
-def build(contender, params, kind, options, guarded):
+def build(contender, params, kind, options, scaled):
     ours = contender == "fastcore"
-    extra = {"max_grad_norm": 1.0 if guarded else None} if ours else TORCH[contender]
+    extra = {"fused": True, "max_grad_norm": 1.0 if scaled else None} if ours else TORCH[contender]
     optimizer = getattr(optim if ours else torch.optim, kind)(params, **options, **extra)
     scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, PERIOD, fused=ours)
-    if not guarded:
+    if not scaled:
         return optimizer.step if ours else lambda: (optimizer.step(), scheduler.step())
 
     scaler = torch.amp.GradScaler(params[0].device.type, growth_interval=PERIOD)
@@ -58,7 +58,7 @@ def build(contender, params, kind, options, guarded):
 
 
 def floor(params, kind):
-    """The bare step's traffic: read the gradient, and read and write the parameter and each moment."""
+    """The memory traffic of a step without scaling or clipping: read the gradient; read and write the rest."""
     size = sum(param.numel() for param in params)
     grad, param, *moments = (params[0].new_ones(size).detach() for _ in range(3 if kind == "SGD" else 4))
     return lambda: (param.add_(grad, alpha=1e-9), [moment.neg_() for moment in moments])
@@ -66,14 +66,14 @@ def floor(params, kind):
 
 @functools.lru_cache(maxsize=1)
 def contenders(case, device):
-    model, kind, options, guarded = CASES[case]
+    model, kind, options, scaled = CASES[case]
     runs, stepped = {}, []
     for name in CONTENDERS[:-1]:
         torch.manual_seed(0)
         params = list(model().to(device).parameters())
         for param in params:
             param.grad = torch.randn_like(param)
-        runs[name] = build(name, params, kind, options, guarded)
+        runs[name] = build(name, params, kind, options, scaled)
         for _ in range(3):
             runs[name]()
         stepped.append(params)

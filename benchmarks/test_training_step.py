@@ -17,7 +17,7 @@ from fastcore import optim
 TITLE = "A training step"
 CASES = {"UNet step": (48, (160, 160, 128), 3)}  # patch, volumes' shape, classes
 CONTENDERS = ["fastcore", "MONAI", "MONAI tuned", "floor"]
-ROUNDS = 2  # a turn. The contenders differ by less than the machine drifts, so none may sit out
+ROUNDS = 2  # steps per turn. The contenders differ by less than the machine's speed drifts, so turns are short
 PHASES = ("data", "model", "loss", "optimizer")
 
 
@@ -31,7 +31,7 @@ def trainer(name, items, side, classes, device):
     next_batch, model = batches(name, items, patches, side, 1), network(classes, device)
     criterion = (fastcore.losses if ours else monai.losses).DiceCELoss(softmax=True, to_onehot_y=True)
     criterion = torch.compile(criterion, dynamic=False) if tuned else criterion
-    optimizer = (optim if ours else torch.optim).Adam(model.parameters(), **{"fused": True} if tuned else {})
+    optimizer = (optim if ours else torch.optim).Adam(model.parameters(), **{"fused": True} if ours or tuned else {})
     scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, 10_000, fused=ours)
 
     def clock():

@@ -1,27 +1,28 @@
-"""The one formula behind every fused schedule, and the stored descriptions that it is built from."""
+"""The formula that every fused learning-rate schedule evaluates, and how stored settings map to it."""
 
 from __future__ import annotations
 
 import math
 from typing import Any, NamedTuple
 
-LOADED_CYCLE = ("first", "origin")  # keys of a "restarts" description that its scheduler's arguments do not set
+# Settings of a "restarts" curve that come from a loaded state, and not from the scheduler's arguments.
+LOADED_CYCLE_KEYS = ("first", "origin")
 
 
 class Curve(NamedTuple):
     """A linear warm-up, then a cosine. csrc/schedule.h and kernels/_step.py read the fields in this order."""
 
-    period: float  # steps from the top to the bottom
-    growth: float = 0.0  # if not 0, the curve restarts at the bottom, with its period this many times as long
-    origin: float = 0.0  # the step of the first top
-    floor: float = 0.0  # the bottom is floor + ratio * base
+    period: float  # steps from the cosine's maximum to its minimum
+    growth: float = 0.0  # if not 0, the cosine restarts at its minimum, with the period multiplied by this
+    origin: float = 0.0  # the step of the first maximum
+    floor: float = 0.0  # the minimum is floor + ratio * base rate
     ratio: float = 0.0
-    least: float = -1e300  # after the warm-up, no rate is below it
-    warmup: float = 0.0  # steps
-    start: float = 0.0  # the warm-up's first rate, over the base
+    least: float = -1e300  # after the warm-up, rates are clamped to at least this
+    warmup: float = 0.0  # the number of warm-up steps
+    start: float = 0.0  # the warm-up's first rate, as a fraction of the base rate
 
     def cycle(self, position: int) -> tuple[float, float]:
-        """The steps since the last top, and the current period."""
+        """The steps since the last restart, and the current period: torch's `T_cur` and `T_i`."""
         steps, period = position - self.origin, self.period
         if self.growth == 1:
             steps %= period
@@ -29,32 +30,35 @@ class Curve(NamedTuple):
             steps, period = steps - period, period * self.growth
         return steps, period
 
-    def height(self, position: int) -> float:
+    def cosine_factor(self, position: int) -> float:
+        """1 at the cosine's maximum, and 0 at its minimum."""
         steps, period = self.cycle(position)
         return (1 + math.cos(math.pi * steps / period)) / 2
 
     def rate(self, base: float, position: int) -> float:
+        """The learning rate after `position` steps, for a group whose base rate is `base`."""
         if self.warmup > 0 and position < self.warmup:
             return base * (self.start + (1 - self.start) * position / max(1, self.warmup))
-        low = self.floor + self.ratio * base
-        return max(self.least, low + (base - low) * self.height(position))
+        minimum = self.floor + self.ratio * base
+        return max(self.least, minimum + (base - minimum) * self.cosine_factor(position))
 
 
-def curve_of(shape: dict[str, Any]) -> Curve:
-    """The curve that a description stands for. docs/optimizers.md lists the kinds, which are a stored format."""
-    kind = shape["kind"]
+def curve_from_settings(settings: dict[str, Any]) -> Curve:
+    """`settings` is a stored format. docs/optimizers.md lists its kinds and their keys."""
+    kind = settings["kind"]
     if kind == "cosine":
-        curve = Curve(shape["period"], floor=shape["floor"])
+        curve = Curve(settings["period"], floor=settings["floor"])
     elif kind == "cosine_ratio":
-        curve = Curve(shape["period"], ratio=shape["ratio"])
+        curve = Curve(settings["period"], ratio=settings["ratio"])
     elif kind == "restarts":
-        if not shape["growth"] >= 1:
-            raise ValueError(f"a restart's period cannot shrink; got a factor of {shape['growth']}")
-        curve = Curve(shape.get("first", shape["period"]), shape["growth"], shape.get("origin", 0), shape["floor"])
+        if not settings["growth"] >= 1:
+            raise ValueError(f"a restart's period cannot shrink; got a factor of {settings['growth']}")
+        period = settings.get("first", settings["period"])
+        curve = Curve(period, settings["growth"], settings.get("origin", 0), settings["floor"])
     else:
-        warmup, turns = shape["warmup"], 2 * abs(shape["cycles"])
-        period = max(1, shape["total"] - warmup) / turns if turns else math.inf
-        curve = Curve(period, origin=warmup, least=shape["floor"], warmup=warmup, start=shape["start"])
+        warmup, half_cycles = settings["warmup"], 2 * abs(settings["cycles"])
+        period = max(1, settings["total"] - warmup) / half_cycles if half_cycles else math.inf
+        curve = Curve(period, origin=warmup, least=settings["floor"], warmup=warmup, start=settings["start"])
     if not curve.period > 0:
         raise ValueError(f"a fused schedule needs a positive number of steps; got {curve.period}")
     return Curve(*map(float, curve))

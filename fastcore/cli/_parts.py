@@ -31,7 +31,7 @@ def fastcore_parts(patches: Patches, model: nn.Module, lr: float, epochs: int, r
     dataset = data.CacheDataset(patches.cases, patches.transform, progress=False)
     # The ranks have seeds of their own already, and so get the batches that they would with --stock.
     loader = data.ThreadDataLoader(dataset, rank_seeds=False, **patches.batching)
-    optimizer = optim.Adam(model.parameters(), lr=lr)
+    optimizer = optim.Adam(model.parameters(), lr=lr, fused=True)  # with --amp, the step also unscales
     scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=epochs * len(loader), fused=True)
     return Parts(loader, losses.DiceBceMultilabelLoss(), optimizer, scheduler, metrics.DiceMetric())
 

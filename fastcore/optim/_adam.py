@@ -4,29 +4,50 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from fastcore._compat import optimizers as stock
 from fastcore._ops.step.spec import Group
 from fastcore.optim._base import FusedOptimizer
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
-class Adam(FusedOptimizer, torch.optim.Adam):
-    """``torch.optim.Adam``, with its arguments and its state, stepping all tensors in one native call.
+class Adam(FusedOptimizer, stock.Adam):
+    """``torch.optim.Adam``, with the same arguments and state. One compiled call updates all parameters.
 
-    Parameters in float16 or bfloat16 are updated in float32 and rounded once. ``foreach``, ``fused`` and
-    ``capturable`` do not affect the choice of backend; ``fused=False`` leaves unscaling to ``GradScaler``.
+    Parameters in float16 or bfloat16 are updated in float32 and rounded once.
 
     Args:
-        max_grad_norm: clip the gradients as ``clip_grad_norm_`` does, after unscaling. ``grad_norm`` then holds
-            the last step's norm.
+        params: the tensors to optimize, or a list of parameter groups.
+        lr: the learning rate, as a number or a one-element tensor.
+        betas: the decay rates of the running means of the gradient and of its square.
+        eps: added to the denominator.
+        weight_decay: the L2 penalty's coefficient.
+        amsgrad: divide by the largest second moment so far.
+        maximize: ascend the gradient.
+        decoupled_weight_decay: shrink the parameters directly, as :class:`AdamW` does.
+        foreach, capturable: accepted as in torch. They do not choose the backend.
+        differentiable: let autograd record the step, which then runs torch's own code.
+        fused: if true, the step itself unscales for ``GradScaler`` and skips an overflow, with no GPU sync. Step hooks
+            and wrappers then see scaled gradients, as in torch. The step is compiled either way.
+        max_grad_norm: clip the gradients' global norm in the step, after unscaling, as ``clip_grad_norm_`` does.
+            The attribute ``grad_norm`` then holds the last step's norm before clipping, as a 0-d tensor.
+
+    Example:
+        >>> import torch
+        >>> from fastcore.optim import Adam
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> optimizer = Adam([weight], lr=0.1)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.9000, 0.9000])
     """
 
-    _per_element = _MOMENTS
-    _hallmark = "amsgrad"
+    _moment_keys = _MOMENTS
+    _required_group_key = "amsgrad"
 
     def __init__(
         self,
@@ -45,8 +66,8 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         decoupled_weight_decay: bool = False,
         max_grad_norm: float | None = None,
     ) -> None:
-        # By name, since in AdamW the next constructor would be torch's AdamW.
-        torch.optim.Adam.__init__(
+        # Not super(): for AdamW that would be torch's AdamW, whose arguments differ.
+        stock.Adam.__init__(
             self,
             params,
             lr,
@@ -64,7 +85,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         self.max_grad_norm = max_grad_norm
 
     @staticmethod
-    def _describe(group: dict[str, Any]) -> Group:
+    def _group_spec(group: dict[str, Any]) -> Group:
         beta1, beta2 = group["betas"]
         return Group(
             group["params"],
@@ -83,8 +104,34 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         )
 
 
-class AdamW(Adam, torch.optim.AdamW):
-    """``torch.optim.AdamW``, which is :class:`Adam` with decoupled weight decay."""
+class AdamW(Adam, stock.AdamW):
+    """``torch.optim.AdamW``: :class:`Adam` with decoupled weight decay. One compiled call updates all parameters.
+
+    Args:
+        params: the tensors to optimize, or a list of parameter groups.
+        lr: the learning rate, as a number or a one-element tensor.
+        betas: the decay rates of the running means of the gradient and of its square.
+        eps: added to the denominator.
+        weight_decay: each step multiplies the parameters by ``1 - lr * weight_decay``.
+        amsgrad: divide by the largest second moment so far.
+        maximize: ascend the gradient.
+        foreach, capturable: accepted as in torch. They do not choose the backend.
+        differentiable: let autograd record the step, which then runs torch's own code.
+        fused: if true, the step itself unscales for ``GradScaler`` and skips an overflow, with no GPU sync. Step hooks
+            and wrappers then see scaled gradients, as in torch. The step is compiled either way.
+        max_grad_norm: clip the gradients' global norm in the step, after unscaling, as ``clip_grad_norm_`` does.
+            The attribute ``grad_norm`` then holds the last step's norm before clipping, as a 0-d tensor.
+
+    Example:
+        >>> import torch
+        >>> from fastcore.optim import AdamW
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> optimizer = AdamW([weight], lr=0.1, weight_decay=0.5)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.8500, 0.8500])
+    """
 
     def __init__(
         self,

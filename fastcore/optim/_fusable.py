@@ -1,22 +1,25 @@
-"""What lets a torch scheduler move into the optimizer's step, and keep its attributes and its state's format."""
+"""Lets a torch scheduler run inside the optimizer's step, while keeping its attributes and its state's format."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
-from fastcore._backends.curve import LOADED_CYCLE
+from fastcore._backends.curve import LOADED_CYCLE_KEYS
 from fastcore._backends.schedule import Schedule
+from fastcore._compat.optimizers import LAST_LR_ATTRIBUTE, LRScheduler, scheduler_progress
 from fastcore.optim._base import FusedOptimizer
 
+# Parameter groups, each with its rate before and after a scheduler's constructor set it.
+_OverwrittenRates = tuple[tuple[dict[str, Any], float, float], ...]
 
-class Shared:
-    """An attribute of the scheduler that, once fused, is read from and written to the schedule in the optimizer."""
+
+class ScheduleAttribute:
+    """A scheduler's attribute that is stored in its `Schedule` while it is fused, and on the instance otherwise."""
 
     def __init__(self, field: str) -> None:
-        self.field = field  # "bases", "position", or a key of the schedule's shape
+        self.field = field  # "bases", "position", or a key of the schedule's settings
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -25,113 +28,205 @@ class Shared:
         if scheduler is None:
             return self
         if schedule := scheduler._schedule:
-            return schedule.shape[self.field] if self.field in schedule.shape else getattr(schedule, self.field)
+            return schedule.settings[self.field] if self.field in schedule.settings else getattr(schedule, self.field)
         try:
             return scheduler.__dict__[self.name]
         except KeyError:
             raise AttributeError(self.name) from None
 
     def __set__(self, scheduler: Any, value: Any) -> None:
-        if scheduler._schedule:
-            scheduler._change({self.name: value})
+        if self.field == "position" and scheduler._schedule and value < 0:
+            scheduler._unfuse_if_restarted_by_another_scheduler()
+        if scheduler._schedule and scheduler._synced_schedule():
+            scheduler._update_schedule({self.name: value})
         else:
             scheduler.__dict__[self.name] = value
 
 
-class Fusable(LRScheduler):
-    """Goes before a torch scheduler among the bases. Until `_fuse` is called, it changes nothing."""
+class FusableScheduler(LRScheduler):
+    """A mixin that comes before a torch scheduler among the bases. A subclass calls either `__init__` or `_fuse`."""
 
-    _kind: str  # of fastcore/_backends/curve.py
-    _formula: tuple[str, ...] = ("get_lr",)  # the methods that a fused step would bypass
+    _curve_kind: str  # the "kind" of its settings in fastcore/_backends/curve.py
+    _rate_methods: tuple[str, ...] = ("get_lr",)  # a fused step bypasses these, so a subclass must not override them
     _schedule: Schedule | None = None
+    _handed_over = False  # it was fused until another scheduler took over. Its saved state says so too.
+    _overwritten_rates: _OverwrittenRates = ()  # kept until its first step or load
 
-    base_lrs: Any = Shared("bases")
-    last_epoch: Any = Shared("position")
+    base_lrs: Any = ScheduleAttribute("bases")
+    last_epoch: Any = ScheduleAttribute("position")
+
+    def __init__(self, optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+        scheduled_rates = _scheduled_rates(optimizer)
+        super().__init__(optimizer, *arguments)
+        self._record_overwritten(scheduled_rates)
 
     def __getattr__(self, name: str) -> Any:
-        # MONAI's and ignite's handlers log the private attribute.
-        if name == "_last_lr" and self._schedule:
+        if name == LAST_LR_ATTRIBUTE and self._schedule:
             return self.get_last_lr()
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     @classmethod
-    def _shared(cls) -> dict[str, str]:
-        return {name: getattr(cls, name).field for name in dir(cls) if isinstance(getattr(cls, name), Shared)}
+    def _schedule_fields(cls) -> dict[str, str]:
+        """The name of each `ScheduleAttribute`, and its field."""
+        members = ((name, getattr(cls, name)) for name in dir(cls))
+        return {name: member.field for name, member in members if isinstance(member, ScheduleAttribute)}
 
     def _fuse(self, optimizer: torch.optim.Optimizer, last_epoch: int, **attributes: Any) -> None:
+        """The constructor for `fused=True`."""
         if not isinstance(optimizer, FusedOptimizer):
             kind = type(optimizer)
             raise TypeError(
                 f"fused=True runs the schedule inside the optimizer's step, which {kind.__module__}.{kind.__name__} "
                 "cannot do; use fastcore.optim's Adam, AdamW or SGD, or fused=False"
             )
-        ours = next(cls for cls in type(self).__mro__ if "_kind" in vars(cls))
-        for name in self._formula:
-            if getattr(type(self), name) is not getattr(ours, name):
+        fastcore_class = next(cls for cls in type(self).__mro__ if "_curve_kind" in vars(cls))
+        for name in self._rate_methods:
+            if getattr(type(self), name) is not getattr(fastcore_class, name):
                 raise TypeError(
                     f"{type(self).__name__} overrides {name}, which a fused step never calls; use fused=False"
                 )
-        fresh, groups = last_epoch == -1, optimizer.param_groups
-        if not fresh and any("initial_lr" not in group for group in groups):
+        from_start, groups = last_epoch == -1, optimizer.param_groups
+        if not from_start and any("initial_lr" not in group for group in groups):
             raise KeyError(
                 f"last_epoch={last_epoch} needs 'initial_lr' in each group; load the optimizer's state first"
             )
-        # torch's CosineAnnealingLR alone starts from the current rate, whatever an earlier one left in "initial_lr".
-        key = "lr" if fresh and self._kind == "cosine" else "initial_lr"
-        fields = self._shared()
-        shape = {"kind": self._kind} | {fields[name]: value for name, value in attributes.items()}
-        self._schedule = Schedule(shape, [group.get(key, group["lr"]) for group in groups], last_epoch + 1)
+        # Only torch's CosineAnnealingLR starts from the current rate, whatever an earlier one left in "initial_lr".
+        key = "lr" if from_start and self._curve_kind == "cosine" else "initial_lr"
+        fields, scheduled_rates = self._schedule_fields(), _scheduled_rates(optimizer)
+        settings = {"kind": self._curve_kind} | {fields[name]: value for name, value in attributes.items()}
+        self._schedule = Schedule(settings, [group.get(key, group["lr"]) for group in groups], last_epoch + 1)
         self.optimizer = optimizer
-        optimizer._fuse(self._schedule, resume=fresh, new=True)
+        optimizer._attach_schedule(self._schedule, resume=from_start)
+        self._record_overwritten(scheduled_rates)
 
-    def _change(self, attributes: dict[str, Any], **more: Any) -> None:
+    def _owner(self) -> Any:
+        """The optimizer that runs the schedule, unless the user has put a wrapper in `self.optimizer`."""
+        return self.optimizer if getattr(self.optimizer, "_schedule", None) is self._schedule else None
+
+    def _is_fused(self) -> bool:
+        """An optimizer has no reference to its scheduler, so one whose schedule it has dropped is converted here."""
+        if self._schedule and self._schedule.is_detached:
+            self._become_ordinary(self._schedule)
+            self._handed_over = True
+        return self._schedule is not None
+
+    def _synced_schedule(self) -> Schedule | None:
+        """The schedule, if it is still fused once the optimizer has looked at its groups and other schedulers."""
+        if self._schedule and (optimizer := self._owner()):
+            optimizer._sync_schedule()
+        return self._schedule if self._is_fused() else None
+
+    def _become_ordinary(self, schedule: Schedule) -> None:
+        attributes = self._fused_attributes(schedule)
+        del self._schedule
+        self.__dict__.update(attributes)
+
+    def _fused_attributes(self, schedule: Schedule) -> dict[str, Any]:
+        """The attributes that the original scheduler would have at this point."""
+        attributes = {name: getattr(self, name) for name in self._schedule_fields()}
+        progress = scheduler_progress(attributes["last_epoch"], schedule.rates())
+        return attributes | progress | {"base_lrs": list(schedule.bases)}
+
+    def _update_schedule(self, attributes: dict[str, Any], **extra_settings: Any) -> None:
         schedule: Any = self._schedule
-        fields = {field: attributes[name] for name, field in self._shared().items() if name in attributes}
-        own = {field: fields.pop(field) for field in ("bases", "position") if field in fields}
-        shape = schedule.shape | fields
-        if {"period", "growth", "position"} & {*fields, *own}:  # a loaded cycle no longer applies
-            shape = {key: value for key, value in shape.items() if key not in LOADED_CYCLE}
-        schedule.change(shape=shape | more, **own)
+        fields = {field: attributes[name] for name, field in self._schedule_fields().items() if name in attributes}
+        arguments = {field: fields.pop(field) for field in ("bases", "position") if field in fields}
+        settings = schedule.settings | fields
+        if {"period", "growth", "position"} & {*fields, *arguments}:  # a loaded restart cycle no longer applies
+            settings = {key: value for key, value in settings.items() if key not in LOADED_CYCLE_KEYS}
+        schedule.update(settings=settings | extra_settings, **arguments)
+
+    def _unfuse_if_restarted_by_another_scheduler(self) -> None:
+        """`SequentialLR` sets its members' `last_epoch` to -1, and later starts each from the initial rates."""
+        optimizer = self._owner()
+        if optimizer and (optimizer._has_other_scheduler or optimizer._has_new_scheduler()):
+            optimizer._hand_over(self._schedule)
+            self.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
+
+    def _record_overwritten(self, scheduled_rates: list[tuple[dict[str, Any], float]]) -> None:
+        rates = tuple((group, before, float(group["lr"])) for group, before in scheduled_rates)
+        if any(before != after for _, before, after in rates):
+            self._overwritten_rates = rates
+
+    def _restore_overwritten(self, rates: _OverwrittenRates) -> None:
+        """Put back the loaded rates that the constructor replaced, unless something has set them since."""
+        # Loading an optimizer's state replaces its groups, which makes this a write to discarded ones.
+        if all(float(group["lr"]) == after for group, _, after in rates):
+            for group, before, _ in rates:
+                group["lr"] = group["lr"].fill_(before) if isinstance(group["lr"], torch.Tensor) else before
 
     def unfuse(self) -> None:
-        """Take the schedule out of the optimizer's step. From here on `step()` advances it, from the same point."""
-        if schedule := self._schedule:
-            state = self.state_dict()
-            optimizer: Any = self.optimizer
-            if optimizer._schedule is schedule:
-                schedule.seek(schedule.position)  # the rates become floats again
-                optimizer._schedule = None
-            del self._schedule
-            self.load_state_dict(state)
+        """Take the schedule out of the optimizer's step. From here on ``step()`` advances it, from the same point."""
+        if self._is_fused() and (schedule := self._schedule):
+            if optimizer := self._owner():
+                schedule.follow_groups(optimizer.param_groups)
+                optimizer._detach_schedule(schedule)
+            else:
+                schedule.detach()
+            self._become_ordinary(schedule)
 
     def step(self, epoch: Any = None) -> None:
-        if not self._schedule:
+        """Advance the schedule. While it is fused this does nothing, since ``optimizer.step()`` advances it.
+
+        Args:
+            epoch: the position to move to, as in torch. By default, the next one.
+        """
+        self.__dict__.pop("_overwritten_rates", None)
+        if not self._is_fused():
             super().step(epoch)
 
     def get_last_lr(self) -> list[Any]:
-        if not self._schedule:
+        """The current learning rates.
+
+        Returns:
+            Each parameter group's rate for the next step: a float, or a 0-d tensor if it is fused on a GPU.
+        """
+        if not self._is_fused():
             return super().get_last_lr()
         rates = [group["lr"] for group in self.optimizer.param_groups]
         return [rate.clone() if isinstance(rate, torch.Tensor) else rate for rate in rates]
 
     def get_lr(self) -> list[Any]:
-        return self.get_last_lr() if self._schedule else super().get_lr()
+        """Compute the rates for ``step()``. To read the current ones, use :meth:`get_last_lr`.
+
+        Returns:
+            A rate for each parameter group.
+        """
+        return self.get_last_lr() if self._is_fused() else super().get_lr()
 
     def state_dict(self) -> dict[str, Any]:
-        """The state in the original scheduler's format, fused or not."""
-        state = super().state_dict()
-        if schedule := state.pop("_schedule", None):
-            state |= {name: getattr(self, name) for name in self._shared()}
-            state.update(base_lrs=list(schedule.bases), _step_count=state["last_epoch"] + 1, _last_lr=schedule.rates())
-        return state
+        """The scheduler's state.
+
+        Returns:
+            A dict in the original scheduler's format, whether this one is fused or not.
+        """
+        schedule = self._synced_schedule()
+        state = {k: v for k, v in super().state_dict().items() if k not in ("_schedule", "_overwritten_rates")}
+        return state | self._fused_attributes(schedule) if schedule else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._schedule:
-            self._load_fused(state_dict)
-        else:
-            super().load_state_dict(state_dict)
+        """Load a state. The run resumes at the saved rate even if the scheduler was built after the optimizer's load.
 
-    def _load_fused(self, state: dict[str, Any], **more: Any) -> None:
-        if missing := [name for name in self._shared() if name not in state]:
+        Args:
+            state_dict: from this class, fused or not, or from the original.
+        """
+        if self._synced_schedule() and not state_dict.get("_handed_over"):
+            self._load_fused(state_dict)
+            return
+        if self._schedule and (optimizer := self._owner()):
+            optimizer._hand_over(self._schedule)
+        self.unfuse()
+        super().load_state_dict(state_dict)
+        overwritten = self.__dict__.pop("_overwritten_rates", ())
+        if self.last_epoch > 0 or self._handed_over:
+            self._restore_overwritten(overwritten)
+
+    def _load_fused(self, state: dict[str, Any], **extra_settings: Any) -> None:
+        if missing := [name for name in self._schedule_fields() if name not in state]:
             raise ValueError(f"this is not the state of a {type(self).__name__}: it lacks {', '.join(missing)}")
-        self._change(state, **more)
+        self._update_schedule(state, **extra_settings)
+
+
+def _scheduled_rates(optimizer: Any) -> list[tuple[dict[str, Any], float]]:
+    """Each group that a scheduler has driven before, as in a loaded state, with its current rate."""
+    return [(group, float(group["lr"])) for group in getattr(optimizer, "param_groups", ()) if "initial_lr" in group]

@@ -4,22 +4,47 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from fastcore._compat import optimizers as stock
 from fastcore._ops.step.spec import Group
 from fastcore.optim._base import FusedOptimizer
 
 
-class SGD(FusedOptimizer, torch.optim.SGD):
-    """``torch.optim.SGD``, with its arguments and its state, stepping all tensors in one native call.
+class SGD(FusedOptimizer, stock.SGD):
+    """``torch.optim.SGD``, with the same arguments and state. One compiled call updates all parameters.
 
-    ``foreach``, ``fused``, ``capturable`` and ``max_grad_norm`` are as in :class:`Adam`.
+    Parameters in float16 or bfloat16 are updated in float32 and rounded once.
+
+    Args:
+        params: the tensors to optimize, or a list of parameter groups.
+        lr: the learning rate, as a number or a one-element tensor.
+        momentum: the momentum buffer's decay rate. With 0 there is no buffer.
+        dampening: after the first step, a gradient enters the buffer multiplied by ``1 - dampening``.
+        weight_decay: the L2 penalty's coefficient.
+        nesterov: use Nesterov momentum.
+        maximize: ascend the gradient.
+        foreach, capturable: accepted, but they do not choose the backend.
+        differentiable: let autograd record the step, which then runs torch's own code.
+        fused: if true, the step itself unscales for ``GradScaler`` and skips an overflow, with no GPU sync. Step hooks
+            and wrappers then see scaled gradients, as in torch. The step is compiled either way.
+        max_grad_norm: clip the gradients' global norm in the step, after unscaling, as ``clip_grad_norm_`` does.
+            The attribute ``grad_norm`` then holds the last step's norm before clipping, as a 0-d tensor.
+
+    Example:
+        >>> import torch
+        >>> from fastcore.optim import SGD
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> optimizer = SGD([weight], lr=0.1, momentum=0.9)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.9000, 0.9000])
     """
 
-    _per_element = ("momentum_buffer",)
-    _hallmark = "dampening"
+    _moment_keys = ("momentum_buffer",)
+    _required_group_key = "dampening"
 
     def __init__(
         self,
@@ -52,10 +77,10 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         self.max_grad_norm = max_grad_norm
 
     @staticmethod
-    def _describe(group: dict[str, Any]) -> Group:
+    def _group_spec(group: dict[str, Any]) -> Group:
         return Group(
             group["params"],
-            SGD._per_element if group["momentum"] != 0 else (),
+            SGD._moment_keys if group["momentum"] != 0 else (),
             group["lr"],
             adam=False,
             maximize=bool(group["maximize"]),

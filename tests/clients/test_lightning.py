@@ -1,7 +1,13 @@
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    LearningRateFinder,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
+from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 
@@ -72,9 +78,43 @@ def test_clipping_with_a_gradient_scaler():
 
     expected = scaled(ours=False, gradient_clip_val=0.05)
     assert_alike(scaled(options={"max_grad_norm": 0.05}), expected)
-    assert_alike(scaled(options={"fused": False}, gradient_clip_val=0.05), expected)
+    assert_alike(scaled(options={"max_grad_norm": 0.05, "fused": True}), expected)
+    assert_alike(scaled(gradient_clip_val=0.05), expected)
     with pytest.raises(RuntimeError, match="does not allow for gradient clipping"):
-        scaled(gradient_clip_val=0.05)
+        scaled(options={"fused": True}, gradient_clip_val=0.05)  # as with torch's
+
+
+@pytest.mark.filterwarnings("ignore:another scheduler has taken over", "ignore:SWA is currently only supported")
+@pytest.mark.parametrize(("rate", "start"), [(0.001, 1), (0.01, 2)])
+def test_weight_averaging_takes_over_a_fused_schedule_and_resumes(tmp_path, rate, start):
+    def averaged(ours, folder, **settings):
+        callbacks = [StochasticWeightAveraging(rate, start), *saving(tmp_path / folder)]
+        return fit(ours, callbacks=callbacks, max_epochs=4, **settings)
+
+    assert_alike(averaged(True, "ours"), averaged(False, "stock"))
+    resumed = [averaged(name == "ours", "later", resume=tmp_path / name / "step=8.ckpt") for name in ("ours", "stock")]
+    assert_alike(*resumed)
+
+
+@pytest.mark.filterwarnings("ignore:another scheduler has taken over")
+def test_the_learning_rate_finder_takes_over_a_fused_schedule_and_training_goes_on(tmp_path):
+    def tuned(ours):
+        module, finder = Segmenter(ours, 0, {}), LearningRateFinder(num_training_steps=6, update_attr=False)
+        settings = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_epochs=2, callbacks=[finder], default_root_dir=tmp_path, **settings
+        )
+        # The finder would restore the position of one of our loaders, and so change the batches.
+        trainer.fit(module, torch.utils.data.DataLoader(list(parts.loader(False)), batch_size=None))
+        return module
+
+    assert_alike(tuned(True), tuned(False))
+
+
+def test_lightnings_wrapper_shows_the_norm_and_saves_the_schedule():
+    wrapper = LightningOptimizer(fit(max_epochs=1, options={"max_grad_norm": 0.05}).trainer.optimizers[0])
+    assert (wrapper.max_grad_norm, wrapper.state_dict()["fused_schedule"]["position"]) == (0.05, 4)
+    assert wrapper.grad_norm > 0
 
 
 def test_the_rate_monitor_sees_the_fused_schedule(tmp_path):

@@ -84,7 +84,7 @@ CASES = {
     "tversky": loss(losses.TverskyLoss(**CLASSES), "indices"),
     "metric": metric,
     "adam": step(optim.AdamW),
-    "adam under GradScaler": step(optim.AdamW, scaled=True),
+    "adam under GradScaler": step(optim.AdamW, scaled=True, fused=True),
     "sgd": step(optim.SGD, momentum=0.9),
     "boxes": box_ops,
     "augmentation": augmentation,

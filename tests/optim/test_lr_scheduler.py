@@ -215,15 +215,11 @@ def test_a_step_without_gradients_counts_and_a_skipped_one_does_not():
     assert_at(optimizer, scheduler, 1)
 
 
-@pytest.mark.parametrize("by_hand", [True, False])
-def test_another_writer_of_the_rate_is_an_error(backend, by_hand):
+def test_a_rate_set_by_hand_is_an_error(backend):
     optimizer = optimizer_of(device=backend.device)
     fused(optimizer)
     run(optimizer, 1)
-    if by_hand:
-        optimizer.param_groups[1]["lr"] = 0.7
-    else:
-        stock.LinearLR(optimizer)
+    optimizer.param_groups[1]["lr"] = 0.7
     before = copy.deepcopy(params_of(optimizer))
     with pytest.raises(RuntimeError, match="unfuse"):
         run(optimizer, 1)

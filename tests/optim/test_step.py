@@ -58,13 +58,14 @@ def test_a_nan_gradient_spreads_as_in_clip_grad_norm(backend):
 
 
 @kinds
-@pytest.mark.parametrize("unscale_first", [False, True])
+@pytest.mark.parametrize(("fused", "unscale_first"), [(True, False), (True, True), (None, False)])
 @pytest.mark.filterwarnings("ignore:invalid value")
-def test_under_grad_scaler_a_skipped_step_leaves_the_schedule(backend, options, unscale_first):
+def test_under_grad_scaler_a_skipped_step_leaves_the_schedule(backend, options, fused, unscale_first):
     results = []
     for ours in (True, False):
         param = torch.linspace(1, 2, 9, device=backend.device).requires_grad_()
-        given = {k: v for k, v in options.items() if k != "kind"} | ({"max_grad_norm": 2.0} if ours else {})
+        given = {k: v for k, v in options.items() if k != "kind"}
+        given |= {"max_grad_norm": 2.0, "fused": fused} if ours else {}
         optimizer = getattr(fastcore.optim if ours else torch.optim, options["kind"])([param], lr=0.1, **given)
         scheduler = WarmupCosineSchedule(optimizer, 2, 9, fused=ours)
         scaler = torch.amp.GradScaler(backend.device)
@@ -80,20 +81,52 @@ def test_under_grad_scaler_a_skipped_step_leaves_the_schedule(backend, options, 
                 scheduler.step()
         norm = optimizer.grad_norm if ours else norm
         results.append((param, param.grad, norm, scheduler.last_epoch, float(scheduler.get_last_lr()[0])))
-    assert backend.ran() == ["step"] * 6
+    assert backend.ran() == ["step"] * (6 if fused else 4)
     torch.testing.assert_close(*results)
 
 
-def test_fused_false_leaves_unscaling_to_grad_scaler(calls):
-    param = torch.ones(3, requires_grad=True)
-    scaler = torch.amp.GradScaler("cpu")
-    scaler.scale(torch.inf * param.sum()).backward()
-    scaler.step(Adam([param], fused=False))
-    assert calls == []
-    assert param.tolist() == [1, 1, 1]
+@pytest.mark.parametrize("kind", [Adam, AdamW, SGD])
+@pytest.mark.parametrize("fused", [None, False, True])
+def test_only_with_fused_true_is_the_step_given_scaled_gradients(calls, kind, fused):
+    param, scaler, seen = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu", init_scale=8.0), []
+    optimizer = kind([param], fused=fused)
+    optimizer.register_step_pre_hook(lambda *_: seen.append(param.grad.item()))
+    scaler.scale(param.sum()).backward()
+    scaler.step(optimizer)
+    assert (seen, param.grad.item(), calls) == ([8 if fused else 1], 1, [("cpp", "step")])
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["deepcopy", "pickle"])
+@pytest.mark.parametrize("options", [*KINDS, KINDS[2] | {"dampening": 0.3}], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_tied_parameter_is_updated_once_per_entry(backend, options, dtype):
+    params = tensors(backend, [(5,), (1100,)], dtype)
+    pair = Pair(params, lambda p: [p[0], p[1], p[0], p[1], p[0]], **options, lr=0.1)
+    pair.step(1 if dtype == torch.bfloat16 else 3)
+    assert set(backend.ran()) == {"step"}
+    pair.check(**{"rtol": 0.02, "atol": 0.02} if dtype == torch.bfloat16 else {})
+
+
+@kinds
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_tied_parameters_gradient_is_unscaled_and_clipped_once(backend, options):
+    pair = Pair(tensors(backend, [(5,), (7,)]), lambda p: [*p, p[0]], **options, lr=0.1, max_grad_norm=0.5)
+    pair.step(scale=4.0, found_inf=True)
+    pair.step(2, scale=4.0)
+    pair.check()
+
+
+def test_a_step_with_no_groups_does_nothing():
+    optimizer = SGD([torch.ones(1)])
+    optimizer.param_groups = []
+    assert optimizer.step(lambda: 3) == 3
+
+
+@pytest.mark.parametrize(
+    "clone",
+    [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), lambda x: pickle.loads(pickle.dumps(x, 0))],
+    ids=["deepcopy", "pickle", "protocol 0"],
+)
 @pytest.mark.parametrize("kind", [Adam, AdamW, SGD])
 def test_a_copy_keeps_clipping(clone, kind):
     twin = clone(kind([torch.ones(4, requires_grad=True)], max_grad_norm=0.5))

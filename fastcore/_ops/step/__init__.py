@@ -1,13 +1,15 @@
-"""The step of Adam and SGD: what a backend is given, and the routing of a step to one.
+"""Routes a step of Adam or SGD to a backend.
 
-A backend's `step(groups, state, schedule, guard, device)` updates every parameter that has a gradient, taking the
-rates from the schedule, if there is one, and advancing it. A compiled backend walks a parameter and its companions
-as flat arrays. If state is missing, or their types, dtypes, devices or strides do not allow that, it changes nothing
-and returns False. So the usual step looks at no tensor in Python, and `_unusual_step` sees to the others.
+A backend's `step(groups, state, schedule, guard, device)` updates every parameter that has a gradient. If there is a
+schedule, it takes the rates from it and advances it. A compiled backend treats a parameter, its gradient and its
+moments as flat arrays. If state is missing, or their types, dtypes, devices or strides do not allow that, it changes
+nothing and returns False. So the usual step inspects no tensor in Python, and `_general_step` handles the others.
 """
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,12 +17,12 @@ from torch import Tensor
 
 from fastcore._backends.schedule import Schedule
 from fastcore._ops.select import implementation, select
-from fastcore._ops.step.spec import DTYPES, PLAIN, Group, Guard, State
+from fastcore._ops.step.spec import DTYPES, PLAIN_TENSOR_TYPES, Group, Guard, State
 
 
 def take_step(groups: list[Group], state: State, schedule: Schedule | None, guard: Guard) -> Tensor | None:
-    """Step, and return the gradients' norm if the guard has a `max_norm`."""
-    op = "adam" if groups[0].adam else "sgd"
+    """Take one step. Returns the gradients' norm if `guard.max_norm` is set."""
+    op = "adam" if groups and groups[0].adam else "sgd"
     first = next((p for group in groups for p in group.params if p.grad is not None), None)
     if guard.max_norm:
         guard = guard._replace(
@@ -28,34 +30,59 @@ def take_step(groups: list[Group], state: State, schedule: Schedule | None, guar
         )
     if first is not None and not any(group.differentiable for group in groups):
         backend = select(op, first.device)
-        if backend != "reference" and implementation(op, backend).step(groups, state, schedule, guard, first.device):
+        # C++ updates a repeated parameter once per entry, as torch does, but would rescale its gradient each time too.
+        allows_repeats = backend == "cpp" and not guard.rescales
+        is_compiled = backend != "reference" and (allows_repeats or not _has_repeats(groups))
+        if is_compiled and implementation(op, backend).step(groups, state, schedule, guard, first.device):
             return guard.norm
     with torch.set_grad_enabled(any(group.differentiable for group in groups)):
-        _unusual_step(op, groups, state, schedule, guard)
+        _general_step(op, groups, state, schedule, guard)
     return guard.norm
 
 
-def _unusual_step(op: str, groups: list[Group], state: State, schedule: Schedule | None, guard: Guard) -> None:
+def _has_repeats(groups: list[Group]) -> bool:
+    """Whether a parameter is listed twice, as a tied weight is when the parameter lists of two modules are joined."""
+    ids = [id(param) for group in groups for param in group.params]
+    return len(set(ids)) < len(ids)
+
+
+def _general_step(op: str, groups: list[Group], state: State, schedule: Schedule | None, guard: Guard) -> None:
     groups = [group._replace(params=[p for p in group.params if p.grad is not None]) for group in groups]
     fallback_reason = _fallback_reason(groups)
     backends = {
         device: select(op, device, fallback_reason) for device in {p.device for group in groups for p in group.params}
     }
-    if len(backends) == 1:
+    has_repeats = _has_repeats(groups)
+    if len(backends) == 1 and not has_repeats:
         ((device, backend),) = backends.items()
-        _run(op, backend, device, groups, state, schedule, guard)
+        _step_on_device(op, backend, device, groups, state, schedule, guard)
         return
-    # Several devices cannot share a counter or a norm, so the host sees to both.
+    # The step takes several calls, which cannot share a norm or a schedule's position. So the host handles both.
     if not implementation(op, "reference").apply_guard(groups, guard):
         return
     if schedule:
         schedule.seek(schedule.position)
         groups = [group._replace(lr=rate) for group, rate in zip(groups, schedule.rates(), strict=True)]
-    for device, backend in backends.items():
-        local = [group._replace(params=[p for p in group.params if p.device == device]) for group in groups]
-        _run(op, backend, device, local, state, None, Guard())
+    for part in _parts_without_repeats(groups, state) if has_repeats else [groups]:
+        for device, backend in backends.items():
+            local = [group._replace(params=[p for p in group.params if p.device == device]) for group in part]
+            if any(group.params for group in local):
+                _step_on_device(op, backend, device, local, state, None, Guard())
     if schedule:
         schedule.seek(schedule.position + 1)
+
+
+def _parts_without_repeats(groups: list[Group], state: State) -> Iterator[list[Group]]:
+    """Split each group so that a parameter is in as many parts as it has entries. Step each part before the next."""
+    for group in groups:
+        counts = Counter(group.params)
+        # torch's SGD reads all of a group's buffers before it updates any, so each entry starts a missing one anew.
+        unstarted = [p for p in counts if not group.adam and state.get(p, {}).get("momentum_buffer") is None]
+        for repeat in range(max(counts.values(), default=0)):
+            for param in unstarted:
+                if counts[param] > repeat:
+                    state.get(param, {}).pop("momentum_buffer", None)
+            yield [group._replace(params=[param for param, count in counts.items() if count > repeat])]
 
 
 def _fallback_reason(groups: list[Group]) -> str | None:
@@ -69,14 +96,14 @@ def _fallback_reason(groups: list[Group]) -> str | None:
                         "Adam does not support sparse gradients; use torch.optim.SparseAdam for those parameters"
                     )
                 fallback_reason = "sparse gradients"
-            elif type(param) not in PLAIN:
+            elif type(param) not in PLAIN_TENSOR_TYPES:
                 fallback_reason = f"{type(param).__name__} parameters"
             elif param.dtype not in DTYPES:
                 fallback_reason = f"{param.dtype} parameters"
     return fallback_reason
 
 
-def _run(
+def _step_on_device(
     op: str,
     backend: str,
     device: torch.device,
@@ -89,60 +116,57 @@ def _run(
     if backend == "reference":
         step(groups, state, schedule, guard, device)
         return
-    # The backend gets stand-ins that it cannot refuse, and the optimizer's state changes only once it is done.
-    flat = {param: _flatten(param) for group in groups for param in group.params}
-    own = {flat[p]: _flat_state(group, flat[p], state.get(p, {})) for group in groups for p in group.params}
-    if not step([g._replace(params=[flat[p] for p in g.params]) for g in groups], own, schedule, guard, device):
+    # The backend works on dense views or copies, which it cannot refuse. The optimizer's state changes only afterwards.
+    dense = {param: _dense_param(param) for group in groups for param in group.params}
+    dense_state = {dense[p]: _dense_state(group, dense[p], state.get(p, {})) for group in groups for p in group.params}
+    dense_groups = [group._replace(params=[dense[p] for p in group.params]) for group in groups]
+    if not step(dense_groups, dense_state, schedule, guard, device):
         raise RuntimeError(f"the {backend} backend refused an optimizer state; 'step' must be a single number")
-    # A skipped step leaves no new state. On a GPU that is worth a sync only where zeros would not do as well.
-    can_look = backend != "cuda" or any(g.dampening and "fresh" in own[flat[p]] for g in groups for p in g.params)
-    if guard.found_inf is not None and can_look and guard.found_inf.item():
+    # A skipped step should leave no new state. On a GPU, finding out takes a sync, so zeros are stored instead. They
+    # give the same next step, except under SGD's dampening, which spares the first gradient.
+    starts_damped_momentum = any(g.dampening and "fresh" in dense_state[p] for g in dense_groups for p in g.params)
+    if guard.found_inf is not None and (backend != "cuda" or starts_damped_momentum) and guard.found_inf.item():
         return
-    for param, stand_in in flat.items():
-        own[stand_in].pop("fresh", None)
-        if own[stand_in]:
-            state[param].update(own[stand_in])
-        if stand_in.data_ptr() != param.data_ptr():
-            param.copy_(stand_in)
-        grad, used = (t.grad for t in (param, stand_in))
-        if (
-            grad is not None
-            and used is not None
-            and used is not grad
-            and (guard.max_norm or guard.grad_scale is not None)
-        ):
-            grad.copy_(used)
+    for param, dense_param in dense.items():
+        dense_state[dense_param].pop("fresh", None)
+        if dense_state[dense_param]:
+            state[param].update(dense_state[dense_param])
+        if dense_param.data_ptr() != param.data_ptr():
+            param.copy_(dense_param)
+        grad, dense_grad = param.grad, dense_param.grad
+        if guard.rescales and grad is not None and dense_grad is not None and dense_grad is not grad:
+            grad.copy_(dense_grad)
 
 
-def _flatten(param: Tensor) -> Tensor:
-    """The parameter without gaps, with a plain gradient in its layout. It shares memory and version if it can."""
-    flat = _like(param, param.detach(), "parameter")
+def _dense_param(param: Tensor) -> Tensor:
+    """The parameter as a dense tensor, with its gradient in the same layout. It is a view if that is possible."""
+    dense = _dense_like(param, param.detach(), "parameter")
     grad: Any = param.grad
-    flat.grad = _like(flat, grad if type(grad) in PLAIN else grad.as_subclass(Tensor), "gradient")
-    return flat
+    dense.grad = _dense_like(dense, grad if type(grad) in PLAIN_TENSOR_TYPES else grad.as_subclass(Tensor), "gradient")
+    return dense
 
 
-def _flat_state(group: Group, param: Tensor, old: dict[str, Any]) -> dict[str, Any]:
+def _dense_state(group: Group, param: Tensor, old: dict[str, Any]) -> dict[str, Any]:
+    """A parameter's state in the parameter's layout, with zeros for what is missing."""
     new: dict[str, Any] = {}
-    if group.adam:
-        new["step"] = torch.as_tensor(old["step"]).to(param.device, torch.float32) if "step" in old else _zero(param)
+    if group.adam and "step" in old:
+        new["step"] = torch.as_tensor(old["step"]).to(param.device, torch.float32)
+    elif group.adam:
+        new["step"] = param.new_zeros((), dtype=torch.float32)
     for key in group.moments:
-        new[key] = torch.zeros_like(param) if old.get(key) is None else _like(param, old[key], key)
+        new[key] = torch.zeros_like(param) if old.get(key) is None else _dense_like(param, old[key], key)
         if old.get(key) is None and not group.adam:
-            new["fresh"] = True  # SGD's first momentum is the gradient itself, undamped
+            new["fresh"] = True  # tells the backend that SGD's momentum starts as the gradient itself, undamped
     return new
 
 
-def _zero(param: Tensor) -> Tensor:
-    return param.new_zeros((), dtype=torch.float32)
-
-
-def _like(param: Tensor, tensor: Tensor, name: str) -> Tensor:
-    """`tensor` as a plain one with the dtype, device and axis order of `param`, and with no gaps."""
+def _dense_like(param: Tensor, tensor: Tensor, name: str) -> Tensor:
+    """`tensor` as a plain, dense tensor with the dtype, device and axis order of `param`."""
     if tensor.shape != param.shape:
         raise shape_mismatch(param, tensor, name)
     strides = torch.empty_like(param, device="meta").stride()
-    if type(tensor) in PLAIN and (tensor.dtype, tensor.device, tensor.stride()) == (param.dtype, param.device, strides):
+    has_layout = (tensor.dtype, tensor.device, tensor.stride()) == (param.dtype, param.device, strides)
+    if type(tensor) in PLAIN_TENSOR_TYPES and has_layout:
         return tensor
     return param.new_empty_strided(param.shape, strides).copy_(tensor)
 

@@ -1,4 +1,4 @@
-"""The step in csrc/step.cpp: one call for all tensors, the guard and the schedule."""
+"""The step in csrc/step.cpp: one call unscales, clips, updates all tensors and advances the schedule."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The step in kernels/_step.py: one tiny launch for the counters, and one per dtype. Clipping adds one per dtype."""
+"""The step in kernels/_step.py: one tiny launch for the step counts, and one per dtype, or two with clipping."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def step(groups: list[Group], state: State, schedule: Schedule | None, guard: Gu
         return False
     rows, sizes, written, grads = found
     with on(device):
-        # The rate is a tensor once the counter is on the device. Its upload, if captured, would rewind every replay.
+        # The rate is a tensor once the position is on the device. A captured upload would reset it at every replay.
         if schedule and not isinstance(groups[0].lr, torch.Tensor) and capturing(device):
             raise RuntimeError(
                 "the fused schedule has taken no step since it was built, loaded or changed, so a CUDA graph could "
@@ -35,7 +35,7 @@ def step(groups: list[Group], state: State, schedule: Schedule | None, guard: Gu
                 kernels.square[(len(blocks),)](table, blocks, scale, parts, count, **options)
                 count += len(blocks)
         scalars = table.new_empty((len(grads), kernels.SCALARS.value), dtype=torch.float64)
-        counter = schedule.counter(device) if schedule else None
+        counter = schedule.device_state(device) if schedule else None
         if counter is not None:
             tables.keep_if_captured(counter)
         kernels.prepare[(1,)](
@@ -48,7 +48,7 @@ def step(groups: list[Group], state: State, schedule: Schedule | None, guard: Gu
             options = {"ADAM": groups[0].adam, "DTYPE": kernels.DTYPES[dtype], "BLOCK": tables.BLOCK, **LAUNCH}
             kernels.update[(len(blocks),)](table, scalars, blocks, found_inf, **options)
     # Autograd cannot see a raw write. Without this, a stale backward pass gives wrong gradients silently.
-    torch.autograd.graph.increment_version(written if scale is None and guard.norm is None else written + grads)
+    torch.autograd.graph.increment_version(written + grads if guard.rescales else written)
     return True
 
 
@@ -59,12 +59,12 @@ def self_check(device: torch.device) -> None:
         for run in (step, reference.step):
             param = ramp.sin()
             param.grad = ramp.cos()
-            own = {key: ramp + 1 + index for index, key in enumerate(moments)} | {"step": ramp.new_ones(())}
+            entries = {key: ramp + 1 + index for index, key in enumerate(moments)} | {"step": ramp.new_ones(())}
             group = Group([param], moments, 0.0, adam, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.1)
             schedule = Schedule({"kind": "cosine", "period": 5, "floor": 0.01}, [0.5], 2)
             schedule.bind([{}])
             guard = Guard(ramp[2], ramp[0], 3.0, ramp.new_empty(()))
             with torch.no_grad():
-                run([group], defaultdict(dict, {param: own}), schedule, guard, param.device)
-            results.append((param, own, guard.norm, schedule.position))
+                run([group], defaultdict(dict, {param: entries}), schedule, guard, param.device)
+            results.append((param, entries, guard.norm, schedule.position))
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

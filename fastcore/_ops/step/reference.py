@@ -10,22 +10,22 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from fastcore._backends.schedule import Schedule
-from fastcore._ops.step.spec import PLAIN, Group, Guard, State
+from fastcore._ops.step.spec import PLAIN_TENSOR_TYPES, Group, Guard, State
 
 
 def step(groups: list[Group], state: State, schedule: Schedule | None, guard: Guard, device: torch.device) -> bool:
-    """Every parameter of the groups has a gradient."""
+    """Update every parameter of the groups. Each must have a gradient, and be listed once."""
     if not apply_guard(groups, guard):
         return True
     rates = schedule.rates() if schedule else [group.lr for group in groups]
     for group, rate in zip(groups, rates, strict=True):
         if group.adam:
-            _start_adam(group, state)
+            _init_adam_state(group, state)
         stored: list[list[Any]] = [group.params, *([state[p].get(key) for p in group.params] for key in group.moments)]
-        wide = [list(map(_wide, row)) for row in stored]
-        grads = [_wide(p.grad) for p in group.params]
-        (_adam if group.adam else _sgd)(group, state, rate, grads, *wide)
-        for key, olds, news in zip((None, *group.moments), stored, wide, strict=True):
+        upcast = [list(map(_half_to_float, row)) for row in stored]
+        grads = [_half_to_float(p.grad) for p in group.params]
+        (_adam if group.adam else _sgd)(group, state, rate, grads, *upcast)
+        for key, olds, news in zip((None, *group.moments), stored, upcast, strict=True):
             for param, old, new in zip(group.params, olds, news, strict=True):
                 if old is None and key:
                     state[param][key] = new.to(param.dtype)
@@ -37,14 +37,15 @@ def step(groups: list[Group], state: State, schedule: Schedule | None, guard: Gu
 
 
 def apply_guard(groups: list[Group], guard: Guard) -> bool:
-    """Unscale and clip the gradients, and say whether the step goes ahead."""
-    grads = [p.grad for group in groups for p in group.params if p.grad is not None]
+    """Unscale and clip the gradients in place. Returns whether the step goes ahead."""
+    params = dict.fromkeys(p for group in groups for p in group.params)  # one that is listed twice counts once
+    grads = [p.grad for p in params if p.grad is not None]
     factor = None if guard.grad_scale is None else guard.grad_scale.double().reciprocal().float().reshape(())
     if guard.norm is not None and grads:
-        values = (_wide(g.coalesce().values() if g.is_sparse else g) for g in grads)
+        values = (_half_to_float(g.coalesce().values() if g.is_sparse else g) for g in grads)
         norms = [torch.linalg.vector_norm(v if factor is None else v * factor.to(v.device)) for v in values]
-        whole = (norm.full_tensor() if hasattr(norm, "full_tensor") else norm for norm in norms)  # of a DTensor
-        total = torch.linalg.vector_norm(torch.stack([norm.to(guard.norm.device) for norm in whole]))
+        full_norms = (norm.full_tensor() if hasattr(norm, "full_tensor") else norm for norm in norms)  # for DTensors
+        total = torch.linalg.vector_norm(torch.stack([norm.to(guard.norm.device) for norm in full_norms]))
         guard.norm.copy_(total.detach())
         clip = (guard.max_norm / (total + 1e-6)).clamp(max=1)
         factor = clip if factor is None else clip * factor.to(clip.device)
@@ -56,16 +57,20 @@ def apply_guard(groups: list[Group], guard: Guard) -> bool:
     return True
 
 
-def _wide(tensor: Any) -> Any:
-    return tensor.float() if type(tensor) in PLAIN and tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+def _half_to_float(tensor: Any) -> Any:
+    return (
+        tensor.float()
+        if type(tensor) in PLAIN_TENSOR_TYPES and tensor.dtype in (torch.float16, torch.bfloat16)
+        else tensor
+    )
 
 
-def _start_adam(group: Group, state: State) -> None:
+def _init_adam_state(group: Group, state: State) -> None:
     for param in group.params:
-        own = state[param]
-        if "step" not in own:
-            own["step"] = torch.zeros((), dtype=torch.float32, device=param.device if group.capturable else "cpu")
-        own.update({key: torch.zeros_like(param) for key in group.moments if key not in own})
+        entries = state[param]
+        if "step" not in entries:
+            entries["step"] = torch.zeros((), dtype=torch.float32, device=param.device if group.capturable else "cpu")
+        entries.update({key: torch.zeros_like(param) for key in group.moments if key not in entries})
 
 
 def _adam(

@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)  # in the order of csrc/dtype.h
-PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN_TENSOR_TYPES = (Tensor, torch.nn.Parameter)
 
 State = dict[Tensor, dict[str, Any]]
 
 
 class Group(NamedTuple):
-    """csrc/step_items.h reads the fields in this order."""
+    """One parameter group. csrc/step_items.h reads the fields in this order."""
 
     params: list[Tensor]
-    moments: tuple[str, ...]  # keys of the state, which is laid out as in torch
+    moments: tuple[str, ...]  # the keys of the moment tensors in each parameter's state, as torch names them
     lr: float | Tensor
     adam: bool  # else SGD
     maximize: bool = False
-    decoupled: bool = False
+    decoupled: bool = False  # weight decay as in AdamW
     nesterov: bool = False
     beta1: float | Tensor = 0.0  # or SGD's momentum
     beta2: float | Tensor = 0.0
@@ -34,9 +34,13 @@ class Group(NamedTuple):
 
 
 class Guard(NamedTuple):
-    """What happens to the gradients first, in place: unscaling, then clipping. Then the step may be skipped."""
+    """How the gradients are unscaled and then clipped, in place, before the update, and whether it is skipped."""
 
-    grad_scale: Tensor | None = None
-    found_inf: Tensor | None = None
-    max_norm: float = 0.0
-    norm: Tensor | None = None  # to clip, a 0-d fp32 tensor that gets the norm before clipping
+    grad_scale: Tensor | None = None  # GradScaler's scale, to divide by
+    found_inf: Tensor | None = None  # if not 0, the step is skipped
+    max_norm: float = 0.0  # 0 for no clipping
+    norm: Tensor | None = None  # with `max_norm`, a 0-d fp32 output for the norm before clipping
+
+    @property
+    def rescales(self) -> bool:
+        return self.grad_scale is not None or self.norm is not None

@@ -15,17 +15,21 @@ from fastcore._backends.schedule import Schedule
 from fastcore._ops.launch import capturing
 from fastcore._ops.memory import in_memory
 from fastcore._ops.select import extension
-from fastcore._ops.step.spec import DTYPES, PLAIN, Group, State
+from fastcore._ops.step.spec import DTYPES, PLAIN_TENSOR_TYPES, Group, State
 
 BLOCK = 1024  # eight elements for each thread of four warps: at least one 128-bit load of any dtype
 
-_captured: list[Tensor] = []  # a CUDA graph reads its tables on every replay
+_captured: list[Tensor] = []  # kept alive, since a CUDA graph reads its tables on every replay
 
 Tables = tuple[bytes, bytes, list[Tensor], list[Tensor]]
 
 
 def collect(groups: list[Group], state: State, device: torch.device) -> Tables | None:
-    """The rows of `table`; each row's dtype and length; the tensors to be written; and the gradients."""
+    """Walk the optimizer's tensors. Returns None unless the kernels can treat them all as flat arrays.
+
+    Otherwise it returns the rows for `table`, each row's dtype and length for `blocks`, the tensors that the step
+    writes, and the gradients.
+    """
     if native := extension():
         return native.step_tables(groups, state, device.index if device.type == "cuda" else -1)
     return _tables(groups, state, device)
@@ -40,36 +44,40 @@ def _tables(groups: list[Group], state: State, device: torch.device) -> Tables |
                 continue
             if (grad := in_memory(param.grad)) is not param.grad:
                 param.grad = grad
-            own = state.get(param, {})
-            tensors: list[Any] = [param, grad, *(own.get(key) for key in group.moments)]
-            counter: list[Any] = [own.get("step")] * group.adam
-            if not _flat(tensors, counter, device):
+            entries = state.get(param, {})
+            tensors: list[Any] = [param, grad, *(entries.get(key) for key in group.moments)]
+            step_count: list[Any] = [entries.get("step")] * group.adam
+            if not _are_flat_arrays(tensors, step_count, device):
                 return None
             rows.extend([t.data_ptr() for t in tensors] + [0] * (5 - len(tensors)))
-            fresh = not group.adam and bool(group.dampening) and "fresh" in own
-            rows.extend((counter[0].data_ptr() if counter else 0, param.numel(), index, fresh))
+            fresh = not group.adam and bool(group.dampening) and "fresh" in entries
+            rows.extend((step_count[0].data_ptr() if step_count else 0, param.numel(), index, fresh))
             sizes.extend((DTYPES.index(param.dtype), param.numel()))
-            written += [param, *tensors[2:], *counter]
+            written += [param, *tensors[2:], *step_count]
             grads.append(grad)
     return rows.tobytes(), sizes.tobytes(), written, grads
 
 
-def _flat(tensors: list[Any], counter: list[Any], device: torch.device) -> bool:
+def _are_flat_arrays(tensors: list[Any], step_count: list[Any], device: torch.device) -> bool:
     param = tensors[0]
-    if any(type(t) not in PLAIN or t.layout != torch.strided or t.device != device for t in tensors + counter):
+    if any(
+        type(t) not in PLAIN_TENSOR_TYPES or t.layout != torch.strided or t.device != device
+        for t in tensors + step_count
+    ):
         return False
-    if param.dtype not in DTYPES or any((t.dtype, t.numel()) != (torch.float32, 1) for t in counter):
+    if param.dtype not in DTYPES or any((t.dtype, t.numel()) != (torch.float32, 1) for t in step_count):
         return False
     order = sorted(range(param.dim()), key=param.stride, reverse=True)
     return all((t.dtype, t.shape) == (param.dtype, param.shape) and t.permute(order).is_contiguous() for t in tensors)
 
 
 def table(rows: bytes, device: torch.device) -> Tensor:
+    """One int64 row per parameter, with the addresses of its tensors. kernels/_step.py lists the columns."""
     return _upload(_tensor, device, rows, torch.int64)
 
 
 def settings(groups: list[Group], schedule: Schedule | None, max_norm: float, device: torch.device) -> Tensor:
-    """The curve, the largest norm, and then one row per group, in fp64. Triton would round arguments to fp32."""
+    """The curve, `max_norm`, and one row per group, in fp64. As kernel arguments, Triton would round them to fp32."""
     values = array("d", schedule.curve if schedule else [0.0] * 8)
     values.append(max_norm)
     for index, group in enumerate(groups):
@@ -86,7 +94,7 @@ def settings(groups: list[Group], schedule: Schedule | None, max_norm: float, de
 
 
 def blocks(sizes: bytes, device: torch.device) -> list[tuple[torch.dtype, Tensor]]:
-    """For each dtype's launch, and each of its programs: the tensor's row, and the block within that tensor."""
+    """Per dtype, a (programs, 2) tensor: each program's row in `table`, and its block within that row's tensor."""
     return [(DTYPES[code], _upload(_blocks, device, sizes, code)) for code in _dtype_codes(sizes)]
 
 
