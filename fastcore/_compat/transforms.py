@@ -28,6 +28,10 @@ def has_fired(transform: Any) -> bool:
     return getattr(transform, "_do_transform", True)
 
 
+def set_fired(transform: Any, fired: bool) -> None:
+    transform._do_transform = fired
+
+
 def stock_class(transform: Any) -> type:
     """The transform's class or, if that is one of fastcore's drop-ins, the MONAI class that it replaces."""
     return vars(type(transform)).get("_stock_class", type(transform))

@@ -106,12 +106,15 @@ class Metadata:
                 record[_EXTRA] = extra_info
             self.records += (record,)
 
+    def pop_record(self) -> dict[Any, Any]:
+        """Take back the last record that a rule has pushed."""
+        record, self.records = self.records[-1], self.records[:-1]
+        return record
+
     def wrap_record(self, transform: Any, size: Any) -> None:
         """As `push_transform(replace=True)`: if `transform` fired, its record replaces the last and holds that one."""
         if self.is_tracked:
-            inner: dict[Any, Any] = {}
-            if has_fired(transform):
-                inner, self.records = self.records[-1], self.records[:-1]
+            inner = self.pop_record() if has_fired(transform) else {}
             self.push_record(transform, inner.get(_SIZE, size), inner)
 
     def applied_operations(self) -> list[Any]:

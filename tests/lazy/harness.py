@@ -62,8 +62,20 @@ def run_both(transforms, items, seed=0):
     ours, results = Compose(transforms), []
     for compose in (ours, T.Compose(transforms)):
         compose.set_random_state(seed)
+        forget_drawn_matrices(compose)
         results.append([compose(copy.deepcopy(item)) for item in items])
     return ours, *results
+
+
+def forget_drawn_matrices(transform):
+    """`RandAffine` records its last matrix even when it does not fire, and seeding does not reset that."""
+    if isinstance(transform, T.RandAffineGrid):
+        transform.affine = torch.eye(4, dtype=torch.float64)
+    for part in (
+        transform.transforms if isinstance(transform, T.Compose) else getattr(transform, "__dict__", {}).values()
+    ):
+        if isinstance(part, T.Transform):
+            forget_drawn_matrices(part)
 
 
 def assert_fused(compose):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from monai import transforms as T
-from monai.utils import ImageMetaKey
+from monai.utils import ImageMetaKey, ensure_tuple_rep
 
 from fastcore._compat.transforms import drawn_size, drawn_slices
 from fastcore._lazy.image import LazyImage
@@ -34,7 +35,16 @@ def center_spatial_crop(transform: Any, images: Images, sample: Sample) -> None:
         crop_to_slices(cropper, image, cropper.compute_slices(image.spatial_shape))
 
 
-@rule(T.RandSpatialCrop, T.RandSpatialCropd)
+@rule(T.CenterScaleCrop, T.CenterScaleCropd)
+def center_scale_crop(transform: Any, images: Images, sample: Sample) -> None:
+    cropper = getattr(transform, "cropper", transform)
+    for image in images.values():
+        shape = image.spatial_shape
+        sizes = [math.ceil(a * b) for a, b in zip(ensure_tuple_rep(cropper.roi_scale, len(shape)), shape, strict=True)]
+        crop_to_slices(cropper, image, T.CenterSpatialCrop(sizes).compute_slices(shape))
+
+
+@rule(T.RandSpatialCrop, T.RandSpatialCropd, T.RandScaleCrop, T.RandScaleCropd)
 def rand_spatial_crop(transform: Any, images: Images, sample: Sample) -> None:
     cropper = getattr(transform, "cropper", transform)
     slices = _draw_slices(cropper, common_spatial_shape(images))

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastcore._lazy.compact import CompactArray
 from fastcore._lazy.image import LazyImage
 from fastcore._lazy.rules.crop import PATCH_INDEX, crop_to_box
-from fastcore._lazy.rules.registry import Images, UnsupportedSample, common_spatial_shape, rule
+from fastcore._lazy.rules.registry import Images, UnsupportedSample, common_spatial_shape, first_image, rule
 from fastcore._lazy.sample import Sample, lazy_image
 from fastcore._lazy.voxel_index import index_voxels
 from fastcore._tree import as_plain_tensor, map_leaves
@@ -26,7 +26,7 @@ def crop_by_label_key(transform: Any, images: Images, sample: Sample) -> list[Sa
     label, indices = candidate_centers(transform, sample, shape)
     for key in _index_keys(transform):
         sample.values.pop(key, None)
-    return _crop_around_centers(transform.cropper, label, indices, images, sample)
+    return _draw_and_crop(transform.cropper, label, indices, images, sample)
 
 
 @rule(T.RandCropByPosNegLabel, T.RandCropByLabelClasses)
@@ -36,7 +36,7 @@ def crop_by_own_label(transform: Any, images: Images, sample: Sample) -> list[Sa
     if (indices := _own_indices(transform)) is None:
         image = None if transform.image is None else _checked(lazy_image(transform.image, True, sample.backends), shape)
         indices = _find_indices(transform, label, image, label.metadata.kind is np.ndarray)
-    return _crop_around_centers(transform, label, indices, images, sample)
+    return _draw_and_crop(transform, label, indices, images, sample)
 
 
 def candidate_centers(transform: Any, sample: Sample, shape: tuple[int, ...]) -> tuple[LazyImage, list[Any]]:
@@ -89,15 +89,20 @@ def _find_indices(cropper: Any, label: LazyImage, image: LazyImage | None, is_fr
     )
 
 
-def _crop_around_centers(cropper: Any, label: Any, indices: Any, images: Images, sample: Sample) -> list[Sample]:
+def _draw_and_crop(cropper: Any, label: Any, indices: Any, images: Images, sample: Sample) -> list[Sample]:
     if isinstance(cropper, T.RandCropByLabelClasses):
         cropper.randomize(label, indices)
     else:
         cropper.randomize(label, *indices)
-    shape, pieces = label.spatial_shape, []
+    return crop_around_centers(cropper, images, sample)
+
+
+def crop_around_centers(cropper: Any, images: Images, sample: Sample) -> list[Sample]:
+    """One sample for each of the `centers` that the cropper has drawn."""
+    shape, pieces = first_image(images).spatial_shape, []
     wanted = [int(length) for length in fall_back_tuple(cropper.spatial_size, shape)]
     for index, center in enumerate(cropper.centers):
-        starts = [max(at - length // 2, 0) for at, length in zip(center, wanted, strict=True)]
+        starts = [max(int(at) - length // 2, 0) for at, length in zip(center, wanted, strict=True)]
         sizes = [min(length, limit - start) for length, limit, start in zip(wanted, shape, starts, strict=True)]
         pieces.append(piece := sample.copy())
         for key in images:

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from monai.data import MetaTensor, get_track_meta
 from monai.transforms import MapTransform, RandomizableTrait
+from torch import Tensor
 
 from fastcore._compat.transforms import has_fired
 from fastcore._lazy.image import LazyImage
+from fastcore._lazy.metadata import Metadata
 from fastcore._lazy.sample import Sample
 
 Images = dict[Any, LazyImage]  # under those of the transform's keys that the sample has, or under `ARRAY`
@@ -80,6 +83,13 @@ def with_options(transform: Any, images: Images, *options: Any) -> Iterator[tupl
     for key, *own in zip(transform.keys, *options, strict=True):
         if key in images:
             yield images[key], *own
+
+
+def convert_to_tensor(image: LazyImage) -> None:
+    """What `converts_to_tensor` does, for a rule that must first see the image's own type."""
+    tracked = get_track_meta()
+    if image.metadata.kind is not (MetaTensor if tracked else Tensor):
+        image.metadata = Metadata.default(tracked, image.ndim)
 
 
 def draw_firing(transform: Any, data: Any = None) -> bool:
