@@ -35,7 +35,7 @@ def entries(section: Any, path: str) -> dict[str, Any]:
 
 
 def lookup(cfg: Any, path: str, default: Any = _REQUIRED) -> Any:
-    """The value at a dotted path."""
+    """The value at a dotted path, such as "optim.lr". Without a `default`, a missing key raises ConfigError."""
     value, walked = cfg, "cfg"
     for key in path.split("."):
         if isinstance(value, Mapping) and key in value:
@@ -52,7 +52,7 @@ def lookup(cfg: Any, path: str, default: Any = _REQUIRED) -> Any:
 
 
 def number(cfg: Any, path: str, least: float = 0, most: float = math.inf) -> float:
-    """A finite number in a range. It may be text, as which YAML reads 1e-3."""
+    """A finite number in a range. Text is accepted, since YAML reads 1e-3 as a string."""
     given = lookup(cfg, path)
     value = _as_float(given)
     if not (math.isfinite(value) and least <= value <= most):
@@ -62,6 +62,7 @@ def number(cfg: Any, path: str, least: float = 0, most: float = math.inf) -> flo
 
 
 def whole(cfg: Any, path: str, least: int = 1) -> int:
+    """An integer of at least `least`."""
     given = lookup(cfg, path)
     value = _as_float(given)
     if not (value.is_integer() and value >= least):
@@ -70,6 +71,7 @@ def whole(cfg: Any, path: str, least: int = 1) -> int:
 
 
 def flag(cfg: Any, path: str, default: Any = _REQUIRED) -> bool:
+    """A boolean, given as true, false, 1 or 0."""
     given = lookup(cfg, path, default)
     if str(given).lower() not in ("true", "false", "1", "0"):
         raise ConfigError(f"cfg.{path} must be true or false; got {given!r}")
@@ -77,7 +79,7 @@ def flag(cfg: Any, path: str, default: Any = _REQUIRED) -> bool:
 
 
 def one_of(cfg: Any, path: str, valid: tuple[str, ...]) -> str:
-    """One of some lower-case names, written in any case."""
+    """One of the lower-case names in `valid`. The user may write it in any case."""
     try:
         given = lookup(cfg, path)
     except ConfigError as error:
@@ -88,7 +90,7 @@ def one_of(cfg: Any, path: str, valid: tuple[str, ...]) -> str:
 
 
 def choices(given: Any, valid: Iterable[Any], lead: str = "The choices are") -> str:
-    """The nearest matches to a wrong name, and all the right ones."""
+    """The part of an error message that suggests names close to `given`, and lists all valid ones."""
     names = sorted(map(str, valid))
     lowered = {name.lower(): name for name in names}
     near = [repr(lowered[name]) for name in difflib.get_close_matches(str(given).lower(), lowered)]

@@ -19,10 +19,22 @@ __all__ = ["BackendError", "BackendWarning", "Choice", "explain", "instruction_s
 
 
 def use(name: str) -> AbstractContextManager[object]:
-    """Force ``"cpp"``, ``"cuda"`` or ``"reference"`` on all threads, or return to ``"auto"``.
+    """Force a backend on all threads.
 
-    It takes effect at once and overrides ``FASTCORE_BACKEND``. In a ``with`` statement it lasts to the end of the
-    block. An op that the forced backend cannot run raises :class:`BackendError`.
+    It takes effect at once, and overrides ``FASTCORE_BACKEND``. Input that the forced backend does not support raises
+    :class:`BackendError`. An op that has no kernel for that backend uses ``"reference"``.
+
+    Args:
+        name: ``"cpp"``, ``"cuda"``, ``"reference"``, or ``"auto"`` for the default choice.
+
+    Returns:
+        A context manager that undoes the change on exit. Without ``with``, the change lasts.
+
+    Example:
+        >>> from fastcore import backend
+        >>> with backend.use("reference"):
+        ...     backend.explain()["dice"].backend
+        'reference'
     """
     undo = ExitStack()
     undo.callback(_select.force(name))
@@ -30,17 +42,32 @@ def use(name: str) -> AbstractContextManager[object]:
 
 
 def explain(device: torch.device | str = "cpu") -> dict[str, Choice]:
-    """The backend that each op would use for ordinary tensors on ``device``, with the reason."""
+    """Report which backend each op would use, and why.
+
+    Args:
+        device: where the op's tensors would be.
+
+    Returns:
+        A :class:`Choice` for each op, by the op's name.
+    """
     return {op: _select.choose(op, torch.device(device)) for op in _OPS}
 
 
 def instruction_set() -> str | None:
-    """``"avx512"``, ``"avx2"``, ``"neon"`` or ``"baseline"``; ``None`` without the extension."""
+    """Report the SIMD instruction set that the C++ extension uses.
+
+    Returns:
+        ``"avx512"``, ``"avx2"``, ``"neon"`` or ``"baseline"``; ``None`` without the extension.
+    """
     extension = _select.extension()
     return extension.isa() if extension else None
 
 
 def threads() -> int:
-    """The threads that the extension would use now. It follows ``torch.set_num_threads``."""
+    """Report how many threads the C++ extension would use now.
+
+    Returns:
+        ``torch.get_num_threads()``; or 1 in a forked process, and without the extension or OpenMP.
+    """
     extension = _select.extension()
     return _select.threads() if extension and extension.threaded else 1

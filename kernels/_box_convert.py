@@ -1,17 +1,16 @@
-"""Box conversion. A program loads whole rows at once, and each thread recombines the columns of its own."""
+"""The Triton kernel of box conversion. A program loads ROWS boxes, and each thread converts its own."""
 
-# Triton has no lists, so tuples grow.
-# mypy: disable-error-code="assignment"
+# Triton has no lists, so tuples are extended in place of them, which changes their type.
 
 import triton
 import triton.language as tl
 
-from fastcore.kernels._box import read_boxes, write_boxes
+from fastcore.kernels._box import load_boxes, store_boxes
 from fastcore.kernels._common import divide
 
 
 @triton.jit
-def _number(bits: tl.tensor, like: tl.tensor) -> tl.tensor:
+def _from_bits(bits: tl.tensor, like: tl.tensor) -> tl.tensor:
     return tl.cast(bits, tl.int64).to(tl.float64, bitcast=True).to(like.dtype)
 
 
@@ -19,16 +18,16 @@ def _number(bits: tl.tensor, like: tl.tensor) -> tl.tensor:
 def _clamp(x: tl.tensor, low: tl.tuple, high: tl.tuple, C: tl.constexpr) -> tl.tensor:
     """NaN stays NaN."""
     if low is not None:
-        x = tl.where(x < _number(low[C], x), _number(low[C], x), x)
+        x = tl.where(x < _from_bits(low[C], x), _from_bits(low[C], x), x)
     if high is not None:
-        x = tl.where(x > _number(high[C], x), _number(high[C], x), x)
+        x = tl.where(x > _from_bits(high[C], x), _from_bits(high[C], x), x)
     return x
 
 
 @triton.jit(do_not_specialize=["count"])
-def convert(
-    boxes: tl.tensor,
-    result: tl.tensor,
+def box_convert_kernel(
+    boxes: tl.tensor,  # (count, COLUMNS)
+    result: tl.tensor,  # output: (count, COLUMNS)
     count: tl.tensor,
     first_weight: tl.tuple,
     second_weight: tl.tuple,
@@ -42,36 +41,36 @@ def convert(
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """The tuples are a Plan's numbers, as the bits of fp64."""
+    """The tuples are the fields of a `Plan`. Each float is passed as the integer with its fp64 bits."""
     WIDTH: tl.constexpr = len(FIRST)
     first = tl.program_id(0).to(tl.int64) * ROWS
     row = first + tl.arange(0, ROWS)
-    real, start = row < count, row * COLUMNS
+    valid, start = row < count, row * COLUMNS
     if COLUMNS == WIDTH:
-        given = read_boxes(boxes, first, count, WIDTH, ROWS)
+        inputs = load_boxes(boxes, first, count, WIDTH, ROWS)
     else:
-        given = ()
+        inputs = ()
         for c in tl.static_range(WIDTH):
-            given += (tl.load(boxes + start + c, mask=real),)
-    made = ()
+            inputs += (tl.load(boxes + start + c, mask=valid),)
+    outputs = ()
     for c in tl.static_range(WIDTH):
-        y = _clamp(given[FIRST[c]], low, high, FIRST[c])
-        y *= _number(first_weight[c], y)
+        y = _clamp(inputs[FIRST[c]], low, high, FIRST[c])
+        y *= _from_bits(first_weight[c], y)
         if SECOND[c] >= 0:
-            y += _number(second_weight[c], y) * _clamp(given[SECOND[c]], low, high, SECOND[c])
+            y += _from_bits(second_weight[c], y) * _clamp(inputs[SECOND[c]], low, high, SECOND[c])
         if divisor is not None:
-            y = divide(y, _number(divisor[c], y))
+            y = divide(y, _from_bits(divisor[c], y))
         if factor is not None:
-            y *= _number(factor[c], y)
+            y *= _from_bits(factor[c], y)
         if offset is not None:
-            y += _number(offset[c], y)
-        made += (y,)
+            y += _from_bits(offset[c], y)
+        outputs += (y,)
     if COLUMNS == WIDTH:
-        write_boxes(result, made, first, count, WIDTH, ROWS)
+        store_boxes(result, outputs, first, count, WIDTH, ROWS)
     else:
         for c in tl.static_range(WIDTH):
-            tl.store(result + start + c, made[c], mask=real)
+            tl.store(result + start + c, outputs[c], mask=valid)
         for column in range(WIDTH, COLUMNS, 8):  # 8: a 32-byte sector of each row at a time
             rest = column + tl.arange(0, 8)[None, :]
-            places, inside = start[:, None] + rest, real[:, None] & (rest < COLUMNS)
-            tl.store(result + places, tl.load(boxes + places, mask=inside), mask=inside)
+            offsets, inside = start[:, None] + rest, valid[:, None] & (rest < COLUMNS)
+            tl.store(result + offsets, tl.load(boxes + offsets, mask=inside), mask=inside)

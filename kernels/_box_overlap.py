@@ -1,12 +1,11 @@
-"""IoU, GIoU and area of contiguous boxes, and their gradient. reference/box_overlap.py has the maths."""
+"""The Triton kernels of IoU, GIoU and area. fastcore/_ops/box_overlap/reference.py has the maths."""
 
-# Triton has no lists, so tuples grow.
-# mypy: disable-error-code="assignment"
+# Triton has no lists, so tuples are extended in place of them, which changes their type.
 
 import triton
 import triton.language as tl
 
-from fastcore.kernels._box import read_boxes, write_boxes
+from fastcore.kernels._box import load_boxes, store_boxes
 from fastcore.kernels._common import divide
 
 GIOU, AREA = tl.constexpr(1), tl.constexpr(2)
@@ -29,8 +28,10 @@ def _box(columns: tl.tuple, AXES: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _edge(boxes: tl.tensor, batch: tl.tensor, index: tl.tensor, count: tl.tensor, AXES: tl.constexpr) -> tl.tuple:
-    """The boxes along one edge of a tile. Many threads read each one, so it comes from the cache."""
+def _load_tile_boxes(
+    boxes: tl.tensor, batch: tl.tensor, index: tl.tensor, count: tl.tensor, AXES: tl.constexpr
+) -> tl.tuple:
+    """The boxes of a tile's rows or columns. Many threads read each one, so it comes from the cache."""
     columns = ()
     for c in tl.static_range(2 * AXES):
         columns += (tl.load(boxes + (batch * count + index) * 2 * AXES + c, mask=index < count, other=0.0),)
@@ -38,108 +39,114 @@ def _edge(boxes: tl.tensor, batch: tl.tensor, index: tl.tensor, count: tl.tensor
 
 
 @triton.jit
-def _face(sides: tl.tuple, WITHOUT: tl.constexpr, AXES: tl.constexpr) -> tl.tensor:
-    face = sides[(WITHOUT + 1) % AXES]
+def _product_without(sides: tl.tuple, WITHOUT: tl.constexpr, AXES: tl.constexpr) -> tl.tensor:
+    product = sides[(WITHOUT + 1) % AXES]
     if AXES == 3:
-        face *= sides[(WITHOUT + 2) % AXES]
-    return face
+        product *= sides[(WITHOUT + 2) % AXES]
+    return product
 
 
 @triton.jit
 def _product(sides: tl.tuple, AXES: tl.constexpr) -> tl.tensor:
-    return _face(sides, AXES - 1, AXES) * sides[AXES - 1]
+    return _product_without(sides, AXES - 1, AXES) * sides[AXES - 1]
 
 
 @triton.jit
 def _pair(a: tl.tuple, b: tl.tuple, AXES: tl.constexpr) -> tl.tuple:
-    gap, inner, outer = (), (), ()
+    signed_inner, inner, outer = (), (), ()
     for k in tl.static_range(AXES):
-        gap += (tl.minimum(a[1][k], b[1][k]) - tl.maximum(a[0][k], b[0][k]),)
-        inner += (tl.maximum(gap[k], 0.0),)
+        signed_inner += (tl.minimum(a[1][k], b[1][k]) - tl.maximum(a[0][k], b[0][k]),)
+        inner += (tl.maximum(signed_inner[k], 0.0),)
         outer += (tl.maximum(a[1][k], b[1][k]) - tl.minimum(a[0][k], b[0][k]),)
-    shared = _product(inner, AXES)
-    return gap, inner, outer, shared, a[3] + b[3] - shared, _product(outer, AXES)
+    intersection = _product(inner, AXES)
+    return signed_inner, inner, outer, intersection, a[3] + b[3] - intersection, _product(outer, AXES)
 
 
 @triton.jit
 def _value(a: tl.tuple, b: tl.tuple, MEASURE: tl.constexpr, AXES: tl.constexpr) -> tl.tensor:
-    _, _, _, shared, joined, hull = _pair(a, b, AXES)
-    value = a[3] if MEASURE == AREA else divide(shared, joined + EPSILON)
+    _, _, _, intersection, union, enclosing = _pair(a, b, AXES)
+    value = a[3] if MEASURE == AREA else divide(intersection, union + EPSILON)
     if MEASURE == GIOU:
-        value -= divide(hull - joined, hull + EPSILON)
+        value -= divide(enclosing - union, enclosing + EPSILON)
     return value
 
 
 @triton.jit
-def _share(more: tl.tensor, less: tl.tensor) -> tl.tensor:
-    """At a tie each side gets half, as from torch.maximum."""
+def _max_grad(more: tl.tensor, less: tl.tensor) -> tl.tensor:
+    """The derivative of max(more, less) with respect to `more`. At a tie it is a half, as for torch.maximum."""
     return tl.where(more > less, 1.0, tl.where(more == less, 0.5, 0.0))
 
 
 @triton.jit
-def _slopes(a: tl.tuple, b: tl.tuple, pull: tl.tensor, MEASURE: tl.constexpr, AXES: tl.constexpr) -> tl.tuple:
-    """Each pair's part in the gradient of each column of `a`."""
-    gap, inner, outer, shared, joined, hull = _pair(a, b, AXES)
-    per_joined, per_hull = 1 / (joined + EPSILON), 1 / (hull + EPSILON)
-    by_area, by_hull = -pull * shared * per_joined * per_joined, pull * 0
+def _pair_gradient(a: tl.tuple, b: tl.tuple, grad: tl.tensor, MEASURE: tl.constexpr, AXES: tl.constexpr) -> tl.tuple:
+    """What each pair adds to the gradient of each coordinate of `a`."""
+    signed_inner, inner, outer, intersection, union, enclosing = _pair(a, b, AXES)
+    inverse_union, inverse_enclosing = 1 / (union + EPSILON), 1 / (enclosing + EPSILON)
+    grad_area, grad_enclosing = -grad * intersection * inverse_union * inverse_union, grad * 0
     if MEASURE == GIOU:
-        by_area, by_hull = by_area + pull * per_hull, -pull * (joined + EPSILON) * per_hull * per_hull
-    by_shared = pull * per_joined - by_area
+        grad_area, grad_enclosing = (
+            grad_area + grad * inverse_enclosing,
+            -grad * (union + EPSILON) * inverse_enclosing * inverse_enclosing,
+        )
+    grad_intersection = grad * inverse_union - grad_area
     if MEASURE == AREA:
-        by_area, by_shared = pull, pull * 0
+        grad_area, grad_intersection = grad, grad * 0
     low, high = (), ()
     for k in tl.static_range(AXES):
-        own, around = by_area * _face(a[2], k, AXES), by_hull * _face(outer, k, AXES)
-        within = tl.where(gap[k] >= 0, by_shared * _face(inner, k, AXES), 0.0)
-        later, sooner = _share(a[0][k], b[0][k]), _share(b[1][k], a[1][k])
-        low += (-(own + within * later + around * (1 - later)),)
-        high += (own + within * sooner + around * (1 - sooner),)
+        via_area, via_enclosing = (
+            grad_area * _product_without(a[2], k, AXES),
+            grad_enclosing * _product_without(outer, k, AXES),
+        )
+        via_intersection = tl.where(signed_inner[k] >= 0, grad_intersection * _product_without(inner, k, AXES), 0.0)
+        low_is_inner, high_is_inner = _max_grad(a[0][k], b[0][k]), _max_grad(b[1][k], a[1][k])
+        low += (-(via_area + via_intersection * low_is_inner + via_enclosing * (1 - low_is_inner)),)
+        high += (via_area + via_intersection * high_is_inner + via_enclosing * (1 - high_is_inner),)
     return low + high
 
 
 @triton.jit(do_not_specialize=["count"])
-def paired(
-    first: tl.tensor,
-    second: tl.tensor,
-    values: tl.tensor,
+def paired_overlap_kernel(
+    first: tl.tensor,  # (count, 2 * AXES)
+    second: tl.tensor,  # the same, or None for AREA
+    values: tl.tensor,  # output: (count,)
     count: tl.tensor,
     MEASURE: tl.constexpr,
     AXES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Write the values of ROWS boxes with their counterparts. The area has no `second`."""
+    """Measure ROWS boxes of `first`, each with the box of `second` at the same index."""
     start = tl.program_id(0).to(tl.int64) * ROWS
-    a = _box(read_boxes(first, start, count, 2 * AXES, ROWS), AXES)
-    b = a if second is None else _box(read_boxes(second, start, count, 2 * AXES, ROWS), AXES)
+    a = _box(load_boxes(first, start, count, 2 * AXES, ROWS), AXES)
+    b = a if second is None else _box(load_boxes(second, start, count, 2 * AXES, ROWS), AXES)
     i = start + tl.arange(0, ROWS)
     tl.store(values + i, _value(a, b, MEASURE, AXES), mask=i < count)
 
 
-@triton.jit(do_not_specialize=["step", "count"])
-def paired_gradient(
-    first: tl.tensor,
-    second: tl.tensor,
-    upstream: tl.tensor,
-    step: tl.tensor,
-    gradient: tl.tensor,
+@triton.jit(do_not_specialize=["grad_output_stride", "count"])
+def paired_overlap_backward_kernel(
+    first: tl.tensor,  # (count, 2 * AXES)
+    second: tl.tensor,  # the same, or None for AREA
+    grad_output: tl.tensor,  # (count,)
+    grad_output_stride: tl.tensor,
+    gradient: tl.tensor,  # output, for `first`: (count, 2 * AXES)
     count: tl.tensor,
     MEASURE: tl.constexpr,
     AXES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     start = tl.program_id(0).to(tl.int64) * ROWS
-    a = _box(read_boxes(first, start, count, 2 * AXES, ROWS), AXES)
-    b = a if second is None else _box(read_boxes(second, start, count, 2 * AXES, ROWS), AXES)
+    a = _box(load_boxes(first, start, count, 2 * AXES, ROWS), AXES)
+    b = a if second is None else _box(load_boxes(second, start, count, 2 * AXES, ROWS), AXES)
     i = start + tl.arange(0, ROWS)
-    pull = tl.load(upstream + i * step, mask=i < count, other=0.0)
-    write_boxes(gradient, _slopes(a, b, pull, MEASURE, AXES), start, count, 2 * AXES, ROWS)
+    grad = tl.load(grad_output + i * grad_output_stride, mask=i < count, other=0.0)
+    store_boxes(gradient, _pair_gradient(a, b, grad, MEASURE, AXES), start, count, 2 * AXES, ROWS)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def all_pairs(
-    first: tl.tensor,
-    second: tl.tensor,
-    values: tl.tensor,
+def all_pairs_overlap_kernel(
+    first: tl.tensor,  # (batch, rows, 2 * AXES)
+    second: tl.tensor,  # (batch, columns, 2 * AXES)
+    values: tl.tensor,  # output: (batch, rows, columns)
     rows: tl.tensor,
     columns: tl.tensor,
     MEASURE: tl.constexpr,
@@ -153,17 +160,19 @@ def all_pairs(
     batch = tile // across // down
     i = tile // across % down * ROWS + tl.arange(0, ROWS)[:, None]
     j = tile % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    value = _value(_edge(first, batch, i, rows, AXES), _edge(second, batch, j, columns, AXES), MEASURE, AXES)
+    value = _value(
+        _load_tile_boxes(first, batch, i, rows, AXES), _load_tile_boxes(second, batch, j, columns, AXES), MEASURE, AXES
+    )
     tl.store(values + (batch * rows + i) * columns + j, value, mask=(i < rows) & (j < columns))
 
 
 @triton.jit(do_not_specialize=["rows", "columns"])
-def all_pairs_gradient(
-    first: tl.tensor,
-    second: tl.tensor,
-    upstream: tl.tensor,
+def all_pairs_overlap_backward_kernel(
+    first: tl.tensor,  # (batch, rows, 2 * AXES)
+    second: tl.tensor,  # (batch, columns, 2 * AXES)
+    grad_output: tl.tensor,  # (batch, rows, columns)
     strides: tl.tuple,
-    gradient: tl.tensor,
+    gradient: tl.tensor,  # output, for `first`: (batch, rows, 2 * AXES)
     rows: tl.tensor,
     columns: tl.tensor,
     MEASURE: tl.constexpr,
@@ -174,18 +183,18 @@ def all_pairs_gradient(
     """A program adds up the whole gradient of its rows, so the order is fixed."""
     tile, down = tl.program_id(0).to(tl.int64), (rows - 1) // ROWS + 1
     batch, i = tile // down, tile % down * ROWS + tl.arange(0, ROWS)[:, None]
-    a = _edge(first, batch, i, rows, AXES)
+    a = _load_tile_boxes(first, batch, i, rows, AXES)
     sums = ()
     for _ in tl.static_range(2 * AXES):
         sums += (tl.zeros((ROWS, COLUMNS), a[3].dtype),)
     start = tile * 0
     while start < columns:
         j = start + tl.arange(0, COLUMNS)[None, :]
-        real = (i < rows) & (j < columns)
-        pull = tl.load(upstream + batch * strides[0] + i * strides[1] + j * strides[2], mask=real, other=0.0)
-        slopes, added = _slopes(a, _edge(second, batch, j, columns, AXES), pull, MEASURE, AXES), ()
+        valid = (i < rows) & (j < columns)
+        grad = tl.load(grad_output + batch * strides[0] + i * strides[1] + j * strides[2], mask=valid, other=0.0)
+        grads, added = _pair_gradient(a, _load_tile_boxes(second, batch, j, columns, AXES), grad, MEASURE, AXES), ()
         for c in tl.static_range(2 * AXES):
-            added += (sums[c] + slopes[c],)
+            added += (sums[c] + grads[c],)
         sums = added
         start += COLUMNS
     for c in tl.static_range(2 * AXES):

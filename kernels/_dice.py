@@ -1,82 +1,97 @@
-"""Triton kernels of the Dice family: gather the sums, finish the loss, and write the gradient."""
+"""The Triton kernels of the Dice losses: two for the forward pass, and one for the backward pass."""
 
 import triton
 import triton.language as tl
 
-from fastcore.kernels._dice_math import gradient_of, masks, summands
-from fastcore.kernels._volume import blocks_of, place, read, tile_of, write
+from fastcore.kernels._dice_math import label_masks, voxel_gradient, voxel_terms
+from fastcore.kernels._volume import block_range, load_tile, locate_program, locate_tile, store_tile
 
 
 @triton.jit
-def _weight(weights: tl.tensor, step: tl.tensor, c: tl.tensor, first: tl.tensor, channels: tl.tensor) -> tl.tensor:
+def _weight(
+    weights: tl.tensor, weight_stride: tl.tensor, c: tl.tensor, first: tl.tensor, channels: tl.tensor
+) -> tl.tensor:
     """The weight of channel c, among those given for the channels from `first` on."""
     if weights is None:
         weight = tl.full(c.shape, 1.0, tl.float32)
     else:
-        weight = tl.load(weights + (c - first) * step, mask=(c >= first) & (c < channels), other=0.0)
+        weight = tl.load(weights + (c - first) * weight_stride, mask=(c >= first) & (c < channels), other=0.0)
     return weight
 
 
 @triton.jit
-def _fp32(numbers: tl.tuple) -> tuple:
-    return [tl.cast(number, tl.float32) for number in numbers]  # type: ignore[return-value]
+def _fp32(coefficients: tl.tuple) -> tuple:
+    return [tl.cast(number, tl.float32) for number in coefficients]  # type: ignore[return-value]
 
 
-@triton.jit(do_not_specialize=["pos_step", "first", "ignore_index", "batch", "channels", "voxels", "splits", "each"])
-def gather_sums(
-    logits: tl.tensor,
+@triton.jit(
+    do_not_specialize=[
+        "pos_weight_stride",
+        "first",
+        "ignore_index",
+        "batch",
+        "channels",
+        "voxels",
+        "splits",
+        "blocks_per_program",
+    ]
+)
+def dice_sums_kernel(
+    logits: tl.tensor,  # (batch, channels, voxels)
     logit_strides: tl.tuple,
-    labels: tl.tensor,
+    labels: tl.tensor,  # the same, or (batch, 1, voxels) if INDICES
     label_strides: tl.tuple,
-    pos_weights: tl.tensor,
-    pos_step: tl.tensor,
-    first: tl.tensor,
+    pos_weights: tl.tensor,  # (1,), (channels - first,) or None
+    pos_weight_stride: tl.tensor,
+    first: tl.tensor,  # the first channel that has a second term
     ignore_index: tl.tensor,
-    numbers: tl.tuple,
-    parts: tl.tensor,
+    coefficients: tl.tuple,  # floats; see _dice_math.py
+    parts: tl.tensor,  # output: (4, channels, batch, splits)
     batch: tl.tensor,
     channels: tl.tensor,
     voxels: tl.tensor,
     splits: tl.tensor,
-    each: tl.tensor,
+    blocks_per_program: tl.tensor,
     ACTIVATION: tl.constexpr,
     FORM: tl.constexpr,
     TERM: tl.constexpr,
     INDICES: tl.constexpr,
-    MASS: tl.constexpr,
+    WEIGHTED_MEAN: tl.constexpr,
     DENSE: tl.constexpr,
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Write the sums over `each` blocks to parts[sum, channel, sample, split]."""
-    b, c, split, row = place(channels, splits, voxels, CHANNELS, DENSE)
-    real = c < channels
-    pos_weight = _weight(pos_weights, pos_step, c, first, channels)
-    overlap = tl.zeros((CHANNELS, BLOCK), tl.float32)
-    miss, term, mass = overlap, overlap, overlap
-    block, last = blocks_of(row, split, each, BLOCK)
+    """Add up `blocks_per_program` blocks of one row, and write the partial sums to `parts`."""
+    b, c, split, row = locate_program(channels, splits, voxels, CHANNELS, DENSE)
+    valid = c < channels
+    pos_weight = _weight(pos_weights, pos_weight_stride, c, first, channels)
+    intersection = tl.zeros((CHANNELS, BLOCK), tl.float32)
+    mismatch, term, label_sum = intersection, intersection, intersection
+    block, last = block_range(row, split, blocks_per_program, BLOCK)
     while block < last:
-        tile, inside = tile_of(row, block, BLOCK)
-        x = read(logits, logit_strides, tile, c, channels, False, DENSE)
-        t = read(labels, label_strides, tile, c, channels, INDICES, DENSE)
-        t, keep = masks(t, c, channels, ignore_index, INDICES)
-        new = summands(x, t, keep, real, pos_weight, _fp32(numbers), ACTIVATION, FORM, TERM, ignore_index is not None)
-        overlap += tl.where(inside, new[0], 0.0)
-        miss += tl.where(inside, new[1], 0.0)
-        term += tl.where(inside, new[2], 0.0)
-        if MASS:
-            mass += tl.where(inside, t, 0.0)
+        tile, inside = locate_tile(row, block, BLOCK)
+        x = load_tile(logits, logit_strides, tile, c, channels, False, DENSE)
+        t = load_tile(labels, label_strides, tile, c, channels, INDICES, DENSE)
+        t, keep = label_masks(t, c, channels, ignore_index, INDICES)
+        terms = voxel_terms(
+            x, t, keep, valid, pos_weight, _fp32(coefficients), ACTIVATION, FORM, TERM, ignore_index is not None
+        )
+        intersection += tl.where(inside, terms[0], 0.0)
+        mismatch += tl.where(inside, terms[1], 0.0)
+        term += tl.where(inside, terms[2], 0.0)
+        if WEIGHTED_MEAN:
+            label_sum += tl.where(inside, t, 0.0)
         block += 1
     out, plane = parts + (c * batch + b) * splits + split, tl.cast(channels, tl.int64) * batch * splits
-    tl.store(out, tl.sum(overlap, 1)[:, None], mask=real)
-    tl.store(out + plane, tl.sum(miss, 1)[:, None], mask=real)
-    tl.store(out + 2 * plane, tl.sum(term, 1)[:, None], mask=real)
-    if MASS:
-        tl.store(out + 3 * plane, tl.sum(mass, 1)[:, None], mask=real)
+    tl.store(out, tl.sum(intersection, 1)[:, None], mask=valid)
+    tl.store(out + plane, tl.sum(mismatch, 1)[:, None], mask=valid)
+    tl.store(out + 2 * plane, tl.sum(term, 1)[:, None], mask=valid)
+    if WEIGHTED_MEAN:
+        tl.store(out + 3 * plane, tl.sum(label_sum, 1)[:, None], mask=valid)
 
 
 @triton.jit
-def _add_up(rows: tl.tensor, real: tl.tensor, length: tl.tensor, plane: tl.tensor, COUNT: tl.constexpr) -> tuple:
+def _sum_parts(rows: tl.tensor, valid: tl.tensor, length: tl.tensor, plane: tl.tensor, COUNT: tl.constexpr) -> tuple:
     """The fp64 sums of the first `length` parts of some rows, in COUNT planes: one or three."""
     COLUMNS: tl.constexpr = 128
     first = tl.zeros(rows.shape, tl.float64)
@@ -84,7 +99,7 @@ def _add_up(rows: tl.tensor, real: tl.tensor, length: tl.tensor, plane: tl.tenso
     column = length * 0
     while column < length:
         j = column + tl.arange(0, COLUMNS)[None, :]
-        inside, pointers = real[:, None] & (j < length), rows[:, None] + j
+        inside, pointers = valid[:, None] & (j < length), rows[:, None] + j
         first += tl.sum(tl.load(pointers, mask=inside, other=0.0).to(tl.float64), 1)
         if COUNT == 3:
             second += tl.sum(tl.load(pointers + plane, mask=inside, other=0.0).to(tl.float64), 1)
@@ -93,90 +108,101 @@ def _add_up(rows: tl.tensor, real: tl.tensor, length: tl.tensor, plane: tl.tenso
     return first, second, third
 
 
-@triton.jit(do_not_specialize=["step", "term_step", "first", "first_term", "rows", "channels", "length"])
-def finish(
-    parts: tl.tensor,
-    weights: tl.tensor,
-    step: tl.tensor,
+@triton.jit(
+    do_not_specialize=["weight_stride", "term_weight_stride", "first", "first_term", "rows", "channels", "length"]
+)
+def dice_finalize_kernel(
+    parts: tl.tensor,  # (4, channels, rows, length)
+    weights: tl.tensor,  # (1,), (channels - first,) or None
+    weight_stride: tl.tensor,
     first: tl.tensor,
-    term_weights: tl.tensor,
-    term_step: tl.tensor,
+    term_weights: tl.tensor,  # (1,), (channels - first_term,) or None
+    term_weight_stride: tl.tensor,
     first_term: tl.tensor,
-    losses: tl.tensor,
-    slopes: tl.tensor,
-    rows: tl.tensor,
+    losses: tl.tensor,  # output: a scalar if REDUCE, else (rows, channels)
+    sum_grads: tl.tensor,  # output: (rows, channels, 3)
+    rows: tl.tensor,  # 1 if the spec pools the batch, else the batch size
     channels: tl.tensor,
     length: tl.tensor,
     smooth_nr: tl.tensor,
     smooth_dr: tl.tensor,
-    smooth_gap: tl.tensor,
+    smooth_difference: tl.tensor,  # smooth_dr - smooth_nr, subtracted in fp64
     dice_scale: tl.tensor,
     term_scale: tl.tensor,
-    MASS: tl.constexpr,
+    WEIGHTED_MEAN: tl.constexpr,
     REDUCE: tl.constexpr,
     CELLS: tl.constexpr,
 ) -> None:
-    """Add up the parts in fp64 and in a fixed order, and write the loss and slopes. One program.
+    """Total the partial sums, in fp64 and in a fixed order, and write the loss and `sum_grads`. It is one program.
 
-    A cell is one channel of one row of losses, and has `length` parts.
+    A cell is one channel of one row of losses, and has `length` partial sums.
     """
     cells = tl.cast(channels, tl.int64) * rows
     plane, total = cells * length, tl.zeros((CELLS,), tl.float64)
-    by_term = tl.cast(term_scale, tl.float64)
-    if MASS:
-        mass, start = total, cells * 0
+    grad_term = tl.cast(term_scale, tl.float64)
+    if WEIGHTED_MEAN:
+        label_sum, start = total, cells * 0
         while start < cells:
             cell = start + tl.arange(0, CELLS)
-            weight = _weight(term_weights, term_step, cell // rows, first_term, channels)
-            mass += weight * _add_up(parts + 3 * plane + cell * length, cell < cells, length, plane, 1)[0]
+            weight = _weight(term_weights, term_weight_stride, cell // rows, first_term, channels)
+            label_sum += weight * _sum_parts(parts + 3 * plane + cell * length, cell < cells, length, plane, 1)[0]
             start += CELLS
-        by_term /= tl.sum(mass)
+        grad_term /= tl.sum(label_sum)
     start = cells * 0
     while start < cells:
         cell = start + tl.arange(0, CELLS)
-        real, c = cell < cells, cell // rows
-        overlap, miss, term = _add_up(parts + cell * length, real, length, plane, 3)
-        counted, termed = real & (c >= first), real & (c >= first_term)
-        weight = _weight(weights, step, c, first, channels)
-        weight = tl.where(weight < 0, float("nan"), weight)  # the host cannot look without a sync
-        lost = tl.where(counted, miss + smooth_gap, 0.0)
-        hit = tl.where(counted, 2 * overlap + smooth_nr, 0.0)
-        inverse = 1 / tl.where(counted, 2 * overlap + miss + smooth_dr, 1.0)
-        by_whole = inverse * dice_scale * weight
-        scale = tl.where(termed, by_term * _weight(term_weights, term_step, c, first_term, channels), 0.0)
-        loss = by_whole * lost + scale * tl.where(termed, term, 0.0)
+        valid, c = cell < cells, cell // rows
+        intersection, mismatch, term = _sum_parts(parts + cell * length, valid, length, plane, 3)
+        has_dice, has_term = valid & (c >= first), valid & (c >= first_term)
+        weight = _weight(weights, weight_stride, c, first, channels)
+        weight = tl.where(weight < 0, float("nan"), weight)  # raising on the host would need a sync
+        numerator = tl.where(has_dice, mismatch + smooth_difference, 0.0)
+        matched = tl.where(has_dice, 2 * intersection + smooth_nr, 0.0)
+        inverse = 1 / tl.where(has_dice, 2 * intersection + mismatch + smooth_dr, 1.0)
+        ratio_scale = inverse * dice_scale * weight
+        scale = tl.where(has_term, grad_term * _weight(term_weights, term_weight_stride, c, first_term, channels), 0.0)
+        loss = ratio_scale * numerator + scale * tl.where(has_term, term, 0.0)
         out = cell % rows * channels + c
-        tl.store(slopes + 3 * out, by_whole * -2 * lost * inverse, mask=real)
-        tl.store(slopes + 3 * out + 1, by_whole * hit * inverse, mask=real)
-        tl.store(slopes + 3 * out + 2, scale, mask=real)
+        tl.store(sum_grads + 3 * out, ratio_scale * -2 * numerator * inverse, mask=valid)
+        tl.store(sum_grads + 3 * out + 1, ratio_scale * matched * inverse, mask=valid)
+        tl.store(sum_grads + 3 * out + 2, scale, mask=valid)
         if REDUCE:
             total += loss
         else:
-            tl.store(losses + out, loss, mask=real)
+            tl.store(losses + out, loss, mask=valid)
         start += CELLS
     if REDUCE:
         tl.store(losses, tl.sum(total))
 
 
 @triton.jit(
-    do_not_specialize=["pos_step", "first", "ignore_index", "row_step", "upstream_step", "channels", "voxels", "blocks"]
+    do_not_specialize=[
+        "pos_weight_stride",
+        "first",
+        "ignore_index",
+        "row_stride",
+        "grad_output_stride",
+        "channels",
+        "voxels",
+        "blocks",
+    ]
 )
-def write_gradient(
-    logits: tl.tensor,
+def dice_backward_kernel(
+    logits: tl.tensor,  # (batch, channels, voxels)
     logit_strides: tl.tuple,
-    labels: tl.tensor,
+    labels: tl.tensor,  # the same, or (batch, 1, voxels) if INDICES
     label_strides: tl.tuple,
-    pos_weights: tl.tensor,
-    pos_step: tl.tensor,
-    first: tl.tensor,
+    pos_weights: tl.tensor,  # (1,), (channels - first,) or None
+    pos_weight_stride: tl.tensor,
+    first: tl.tensor,  # the first channel that has a second term
     ignore_index: tl.tensor,
-    numbers: tl.tuple,
-    gradient: tl.tensor,
+    coefficients: tl.tuple,  # floats; see _dice_math.py
+    gradient: tl.tensor,  # output: (batch, channels, voxels)
     gradient_strides: tl.tuple,
-    slopes: tl.tensor,
-    row_step: tl.tensor,
-    upstreams: tl.tensor,
-    upstream_step: tl.tensor,
+    sum_grads: tl.tensor,  # (1 or batch, channels, 3)
+    row_stride: tl.tensor,
+    grad_outputs: tl.tensor,  # a scalar, or (1 or batch, channels)
+    grad_output_stride: tl.tensor,
     channels: tl.tensor,
     voxels: tl.tensor,
     blocks: tl.tensor,
@@ -189,20 +215,32 @@ def write_gradient(
     BLOCK: tl.constexpr,
 ) -> None:
     """Write one tile of the gradient."""
-    b, c, block, row = place(channels, blocks, voxels, CHANNELS, DENSE)
-    real = c < channels
-    tile, _inside = tile_of(row, block, BLOCK)
-    x = read(logits, logit_strides, tile, c, channels, False, DENSE)
-    t = read(labels, label_strides, tile, c, channels, INDICES, DENSE)
-    t, keep = masks(t, c, channels, ignore_index, INDICES)
+    b, c, block, row = locate_program(channels, blocks, voxels, CHANNELS, DENSE)
+    valid = c < channels
+    tile, _inside = locate_tile(row, block, BLOCK)
+    x = load_tile(logits, logit_strides, tile, c, channels, False, DENSE)
+    t = load_tile(labels, label_strides, tile, c, channels, INDICES, DENSE)
+    t, keep = label_masks(t, c, channels, ignore_index, INDICES)
 
-    cell = b * row_step + c
-    upstream = tl.load(upstreams + cell * upstream_step, mask=real, other=0.0)
-    own = (
-        upstream * tl.load(slopes + 3 * cell, mask=real, other=0.0),
-        upstream * tl.load(slopes + 3 * cell + 1, mask=real, other=0.0),
-        upstream * tl.load(slopes + 3 * cell + 2, mask=real, other=0.0),
+    cell = b * row_stride + c
+    grad_output = tl.load(grad_outputs + cell * grad_output_stride, mask=valid, other=0.0)
+    scaled_grads = (
+        grad_output * tl.load(sum_grads + 3 * cell, mask=valid, other=0.0),
+        grad_output * tl.load(sum_grads + 3 * cell + 1, mask=valid, other=0.0),
+        grad_output * tl.load(sum_grads + 3 * cell + 2, mask=valid, other=0.0),
     )
-    pos_weight = _weight(pos_weights, pos_step, c, first, channels)
-    g = gradient_of(x, t, keep, real, pos_weight, _fp32(numbers), own, ACTIVATION, FORM, TERM, ignore_index is not None)
-    write(gradient, gradient_strides, tile, c, channels, g, DENSE)
+    pos_weight = _weight(pos_weights, pos_weight_stride, c, first, channels)
+    g = voxel_gradient(
+        x,
+        t,
+        keep,
+        valid,
+        pos_weight,
+        _fp32(coefficients),
+        scaled_grads,
+        ACTIVATION,
+        FORM,
+        TERM,
+        ignore_index is not None,
+    )
+    store_tile(gradient, gradient_strides, tile, c, channels, g, DENSE)

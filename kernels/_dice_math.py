@@ -1,14 +1,21 @@
-"""Device functions with the maths of the Dice family. fastcore/_ops/dice/reference.py defines it."""
+"""The per-voxel maths of the Dice losses, as Triton device functions on (CHANNELS, BLOCK) tiles.
+
+fastcore/_ops/dice/reference.py defines it. x is a logit and t a label. `valid` is false for the channels that pad a
+tile, and `keep` is each voxel's weight under `ignore_index`.
+
+`coefficients` holds fp_weight, fn_weight, label_scale, label_offset, gamma, alpha_negative and alpha_positive.
+Label smoothing turns t into label_scale * t + label_offset.
+"""
 
 import triton
 import triton.language as tl
 
-from fastcore.kernels._volume import across, kept
+from fastcore.kernels._volume import ignore_weights, sum_channels
 
 IDENTITY, SIGMOID, SOFTMAX = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 SQUARED, SOFT = tl.constexpr(1), tl.constexpr(2)
 BINARY, CATEGORICAL, FOCAL = tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
-LEADS = tl.constexpr(0.7)  # at most one class is above it; for the others, 1 - p loses no digits
+DOMINANT = tl.constexpr(0.7)  # at most one class is above it; for the others, 1 - p keeps its precision
 
 
 @triton.jit
@@ -33,23 +40,27 @@ def _sign(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _softmax(x: tl.tensor, real: tl.tensor) -> tuple:
+def _softmax(x: tl.tensor, valid: tl.tensor) -> tuple:
     """p, each voxel's 1 - p of its top class, and -log p."""
-    x = tl.where(real, x, -float("inf"))
-    below = tl.max(x, 0)[None, :] - x
-    e = tl.exp(-below)
-    total = across(e)
-    beyond_one = tl.where(total < 1.5, across(tl.where(below != 0, e, 0.0)), total - 1)
+    x = tl.where(valid, x, -float("inf"))
+    max_minus_x = tl.max(x, 0)[None, :] - x
+    e = tl.exp(-max_minus_x)
+    total = sum_channels(e)
+    total_minus_one = tl.where(total < 1.5, sum_channels(tl.where(max_minus_x != 0, e, 0.0)), total - 1)
     inverse = 1 / total
-    return e * inverse, beyond_one * inverse, below + tl.where(total < 2, _log1p(beyond_one), tl.log(total))
+    return (
+        e * inverse,
+        total_minus_one * inverse,
+        max_minus_x + tl.where(total < 2, _log1p(total_minus_one), tl.log(total)),
+    )
 
 
 @triton.jit
-def masks(
+def label_masks(
     labels: tl.tensor, c: tl.tensor, channels: tl.tensor, ignore_index: tl.tensor, INDICES: tl.constexpr
 ) -> tuple:
-    """One mask per class, NaN where an index names no class; and each voxel's share."""
-    keep = 1.0 if ignore_index is None else kept(labels, c, channels, ignore_index)
+    """One mask per class, with NaN where an index is out of range; and each voxel's weight under `ignore_index`."""
+    keep = 1.0 if ignore_index is None else ignore_weights(labels, c, channels, ignore_index)
     if INDICES:
         valid = (labels > -1) & (labels < channels)
         index = tl.where(valid, labels, 0.0).to(tl.int32)
@@ -60,13 +71,13 @@ def masks(
 
 
 @triton.jit
-def _guess(
-    x: tl.tensor, t: tl.tensor, keep: tl.tensor, real: tl.tensor, ACTIVATION: tl.constexpr, IGNORING: tl.constexpr
+def _prediction(
+    x: tl.tensor, t: tl.tensor, keep: tl.tensor, valid: tl.tensor, ACTIVATION: tl.constexpr, IGNORING: tl.constexpr
 ) -> tuple:
     """The Dice term's p, 1 - p, t and p - t."""
     if ACTIVATION == SOFTMAX:
-        p, rest, _surprise = _softmax(x, real)
-        not_p = tl.where(p > LEADS, rest, 1 - p)
+        p, top_not_p, _neg_log_p = _softmax(x, valid)
+        not_p = tl.where(p > DOMINANT, top_not_p, 1 - p)
     elif ACTIVATION == SIGMOID:
         _e, p, not_p = _sigmoid(x)
     else:
@@ -83,87 +94,103 @@ def _entropy(x: tl.tensor, t: tl.tensor, positive: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _focus(x: tl.tensor, t: tl.tensor, pos_weight: tl.tensor, numbers: tl.tuple) -> tuple:
-    """The focal loss's factor on the entropy, and the slope of its negative logarithm."""
-    gamma, negative, positive = numbers[4], numbers[5], numbers[6]
-    side = 2 * t - 1
-    e, right, _wrong = _sigmoid(x * side)
+def _focal_factor(x: tl.tensor, t: tl.tensor, pos_weight: tl.tensor, coefficients: tl.tuple) -> tuple:
+    """The factor that turns binary cross-entropy into focal loss, and the derivative of its negative logarithm."""
+    gamma, negative, positive = coefficients[4], coefficients[5], coefficients[6]
+    label_sign = 2 * t - 1
+    e, p_correct, _p_wrong = _sigmoid(x * label_sign)
     alpha = tl.where(t == 1, positive * pos_weight, negative + (positive - negative) * t)
-    return alpha * tl.exp(-gamma * (_log1p(e) + tl.maximum(x * side, 0.0))), gamma * side * right
+    return alpha * tl.exp(-gamma * (_log1p(e) + tl.maximum(x * label_sign, 0.0))), gamma * label_sign * p_correct
 
 
 @triton.jit
-def summands(
+def voxel_terms(
     x: tl.tensor,
     t: tl.tensor,
     keep: tl.tensor,
-    real: tl.tensor,
+    valid: tl.tensor,
     pos_weight: tl.tensor,
-    numbers: tl.tuple,
+    coefficients: tl.tuple,
     ACTIVATION: tl.constexpr,
     FORM: tl.constexpr,
     TERM: tl.constexpr,
     IGNORING: tl.constexpr,
 ) -> tuple:
-    """Each element's overlap, miss and term. `numbers` is laid out by fastcore/_ops/dice/cuda.py."""
-    p, not_p, t, error = _guess(x, t, keep, real, ACTIVATION, IGNORING)
+    """What each element adds to the intersection, the mismatch and the second term."""
+    fp_weight, fn_weight = coefficients[0], coefficients[1]
+    label_scale, label_offset = coefficients[2], coefficients[3]
+    p, not_p, t, error = _prediction(x, t, keep, valid, ACTIVATION, IGNORING)
     if FORM == SOFT:
         excess = tl.where((p >= 0) & (t >= 0), error, tl.abs(p) - tl.abs(t))
-        overlap = tl.where((p < 0) == (t < 0), tl.minimum(tl.abs(p), tl.abs(t)), 0.0)
-        miss = 0.5 * numbers[0] * (tl.abs(error) + excess) + 0.5 * numbers[1] * (tl.abs(error) - excess)
+        intersection = tl.where((p < 0) == (t < 0), tl.minimum(tl.abs(p), tl.abs(t)), 0.0)
+        mismatch = 0.5 * fp_weight * (tl.abs(error) + excess) + 0.5 * fn_weight * (tl.abs(error) - excess)
     else:
-        overlap = p * t
-        miss = numbers[0] * error * error if FORM == SQUARED else numbers[0] * p * (1 - t) + numbers[1] * not_p * t
+        intersection = p * t
+        mismatch = fp_weight * error * error if FORM == SQUARED else fp_weight * p * (1 - t) + fn_weight * not_p * t
     if TERM == CATEGORICAL:
-        smooth = numbers[2] * t + numbers[3]
-        term = smooth * tl.where(smooth != 0, _softmax(x, real)[2], 0.0)  # a logit of -inf may rule a class out
+        smooth = label_scale * t + label_offset
+        term = smooth * tl.where(smooth != 0, _softmax(x, valid)[2], 0.0)  # a logit of -inf may rule a class out
     elif TERM == FOCAL:
-        term = _focus(x, t, pos_weight, numbers)[0] * _entropy(x, t, t)
+        term = _focal_factor(x, t, pos_weight, coefficients)[0] * _entropy(x, t, t)
     else:
         term = _entropy(x, t, pos_weight * t) if TERM == BINARY else tl.zeros_like(x)
-    return overlap, miss, term
+    return intersection, mismatch, term
 
 
 @triton.jit
-def gradient_of(
+def voxel_gradient(
     x: tl.tensor,
     t: tl.tensor,
     keep: tl.tensor,
-    real: tl.tensor,
+    valid: tl.tensor,
     pos_weight: tl.tensor,
-    numbers: tl.tuple,
-    slopes: tl.tuple,
+    coefficients: tl.tuple,
+    sum_grads: tl.tuple,
     ACTIVATION: tl.constexpr,
     FORM: tl.constexpr,
     TERM: tl.constexpr,
     IGNORING: tl.constexpr,
 ) -> tl.tensor:
-    by_overlap, by_over, by_under, by_term = slopes[0], slopes[1] * numbers[0], slopes[1] * numbers[1], slopes[2]
-    p, _not_p, t, error = _guess(x, t, keep, real, ACTIVATION, IGNORING)
+    """The gradient of each logit, from the loss's gradient with respect to the three sums of its channel."""
+    fp_weight, fn_weight = coefficients[0], coefficients[1]
+    label_scale, label_offset = coefficients[2], coefficients[3]
+    grad_intersection, grad_fp, grad_fn, grad_term = (
+        sum_grads[0],
+        sum_grads[1] * fp_weight,
+        sum_grads[1] * fn_weight,
+        sum_grads[2],
+    )
+    p, _not_p, t, error = _prediction(x, t, keep, valid, ACTIVATION, IGNORING)
     if FORM == SOFT:
-        size, side = _sign(p), _sign(error)
-        by_p = 0.5 * (by_overlap - by_under) * (size - side) + 0.5 * by_over * (size + side)
+        sign_p, sign_error = _sign(p), _sign(error)
+        grad_p = 0.5 * (grad_intersection - grad_fn) * (sign_p - sign_error) + 0.5 * grad_fp * (sign_p + sign_error)
     elif FORM == SQUARED:
-        by_p = by_overlap * t + 2 * by_over * error
+        grad_p = grad_intersection * t + 2 * grad_fp * error
     else:
-        by_p = (by_overlap - by_under) * t + by_over * (1 - t)
+        grad_p = (grad_intersection - grad_fn) * t + grad_fp * (1 - t)
     if IGNORING:
-        by_p *= keep
+        grad_p *= keep
 
-    # The compiler merges these activations with those in _guess, and drops any that go unused.
-    _e, yes, no = _sigmoid(x)
-    by_x = by_p * (yes * no) if ACTIVATION == SIGMOID else by_p if ACTIVATION == IDENTITY else tl.zeros_like(x)
+    # The compiler merges these activations with those in _prediction, and drops any that go unused.
+    _e, sigmoid, not_sigmoid = _sigmoid(x)
+    grad_x = (
+        grad_p * (sigmoid * not_sigmoid)
+        if ACTIVATION == SIGMOID
+        else grad_p
+        if ACTIVATION == IDENTITY
+        else tl.zeros_like(x)
+    )
     if TERM == BINARY:
-        by_x += by_term * ((1 - t) * yes - pos_weight * t * no)
+        grad_x += grad_term * ((1 - t) * sigmoid - pos_weight * t * not_sigmoid)
     elif TERM == FOCAL:
-        focus, slope = _focus(x, t, pos_weight, numbers)
-        by_x += by_term * focus * ((1 - t) * yes - t * no - slope * _entropy(x, t, t))
+        focal_factor, slope = _focal_factor(x, t, pos_weight, coefficients)
+        grad_x += grad_term * focal_factor * ((1 - t) * sigmoid - t * not_sigmoid - slope * _entropy(x, t, t))
     if ACTIVATION == SOFTMAX or TERM == CATEGORICAL:
-        q, rest, _surprise = _softmax(x, real)
-        by_log_q = by_p * q if ACTIVATION == SOFTMAX else tl.zeros_like(x)
+        q, top_not_p, _neg_log_p = _softmax(x, valid)
+        grad_log_q = grad_p * q if ACTIVATION == SOFTMAX else tl.zeros_like(x)
         if TERM == CATEGORICAL:
-            by_log_q -= by_term * (numbers[2] * t + numbers[3])
-        by_log_q = tl.where(real, by_log_q, 0.0)
-        pull, others = across(by_log_q), across(tl.where(q > LEADS, 0.0, by_log_q))
-        by_x += tl.where(q > LEADS, rest * pull - others, by_log_q - q * pull)
-    return by_x
+            grad_log_q -= grad_term * (label_scale * t + label_offset)
+        grad_log_q = tl.where(valid, grad_log_q, 0.0)
+        total, others = sum_channels(grad_log_q), sum_channels(tl.where(q > DOMINANT, 0.0, grad_log_q))
+        grad_x += tl.where(q > DOMINANT, top_not_p * total - others, grad_log_q - q * total)
+    return grad_x

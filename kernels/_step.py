@@ -1,12 +1,36 @@
-"""Triton kernels of Adam and SGD, over many tensors at once. They read these tables:
+"""The Triton kernels of Adam and SGD, which update many tensors in one launch.
 
-table     int64, per tensor: the addresses of its parameter, gradient, three moments and step, or 0 for those that it
-          lacks; its length; its group; whether SGD's momentum starts now
-settings  fp64: the schedule's Curve; the largest norm; and per group: the rate (the base, under a schedule), or its
-          address and whether it is fp64; beta1 (SGD's momentum); beta2; their logarithms; eps; sign; coupled decay;
-          decoupled decay; the gradient's share in the first moment; nesterov
-blocks    int32, per program: its tensor's row in `table`, and its block within that tensor
-scalars   fp64, per tensor: the constants of this step, which `prepare` writes and `update` reads
+They read four tables. fastcore/_ops/step/tables.py builds the first three. The kernels give the columns by number,
+because Triton checks each global constant that a kernel names again at every launch.
+
+`blocks` (int32) has a row per program: its parameter's row in `table`, and its block within that parameter.
+
+`table` (int64) has a row per parameter:
+
+    0 to 5  the addresses of the parameter, its gradient, three moments and its step count; 0 for any that it lacks
+    6       its length
+    7       its parameter group
+    8       whether SGD's momentum starts with this step
+
+`settings` (fp64) starts with the eight fields of the schedule's `Curve` and the clipping norm. Then it has a row per
+parameter group:
+
+    0       the learning rate, or the base rate under a schedule
+    1, 2    for a learning rate that is a tensor on the device: its address, and whether it is fp64
+    3, 4    beta1 (or SGD's momentum) and beta2
+    5, 6    their logarithms
+    7       eps
+    8       the gradient's sign: -1 to maximize
+    9, 10   L2 weight decay, and decoupled weight decay
+    11      the gradient's weight in the first moment
+    12      nesterov
+
+`scalars` (fp64) has a row per parameter, which `step_scalars_kernel` writes and `step_update_kernel` reads:
+
+    0 to 3  the gradient's scale (from unscaling and clipping), sign, L2 decay and weight in the first moment
+    4       the learning rate; for Adam, over 1 - beta1^step
+    5, 6    Adam's beta2 and 1 - beta2, or SGD's momentum and nesterov
+    7 to 9  Adam's 1 / sqrt(1 - beta2^step), eps, and 1 - lr * decoupled decay
 """
 
 import math
@@ -17,20 +41,20 @@ import triton.language as tl
 
 from fastcore.kernels._common import narrow, widen
 
-COLUMNS = tl.constexpr(9)
-HEADER = tl.constexpr(9)
-SETTINGS = tl.constexpr(13)
-SCALARS = tl.constexpr(10)
-WIDTH = tl.constexpr(128)
+COLUMNS = tl.constexpr(9)  # of `table`
+HEADER = tl.constexpr(9)  # the length of the header of `settings`
+SETTINGS = tl.constexpr(13)  # the columns of `settings`
+SCALARS = tl.constexpr(10)  # the columns of `scalars`
+WIDTH = tl.constexpr(128)  # tensors that `step_scalars_kernel` handles at a time
 PI = tl.constexpr(math.pi)
 
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float64: tl.float64}
 
 
 @triton.jit
-def _scheduled(curve: tl.tensor, base: tl.tensor, position: tl.tensor) -> tl.tensor:
-    """Curve.rate in fastcore/_backends/curve.py."""
-    period, growth, steps = tl.load(curve), tl.load(curve + 1), position - tl.load(curve + 2)
+def _scheduled_lr(curve: tl.tensor, base: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """The learning rate at step `position`. fastcore/_backends/curve.py defines it."""
+    period, growth, steps = (tl.load(curve), tl.load(curve + 1), position - tl.load(curve + 2))
     if growth == 1:
         steps -= period * tl.floor(steps / period)
     while (growth > 1) & (steps >= period):
@@ -39,14 +63,14 @@ def _scheduled(curve: tl.tensor, base: tl.tensor, position: tl.tensor) -> tl.ten
     low = tl.load(curve + 3) + tl.load(curve + 4) * base
     height = (1 + tl.cos(tl.full((), PI, tl.float64) * steps / period)) / 2
     warmup, start = tl.load(curve + 6), tl.load(curve + 7)
-    warming = base * (start + (1 - start) * position / tl.maximum(warmup, 1.0))
+    warmup_lr = base * (start + (1 - start) * position / tl.maximum(warmup, 1.0))
     return tl.where(
-        (warmup > 0) & (position < warmup), warming, tl.maximum(tl.load(curve + 5), low + (base - low) * height)
+        (warmup > 0) & (position < warmup), warmup_lr, tl.maximum(tl.load(curve + 5), low + (base - low) * height)
     )
 
 
 @triton.jit
-def _given_rate(setting: tl.tensor) -> tl.tensor:
+def _group_lr(setting: tl.tensor) -> tl.tensor:
     address, double = tl.load(setting + 1).to(tl.int64), tl.load(setting + 2) != 0
     wide = tl.load(address.to(tl.pointer_type(tl.float64)), mask=double, other=0.0)
     single = tl.load(address.to(tl.pointer_type(tl.float32)), mask=(address != 0) & ~double, other=0.0)
@@ -54,12 +78,12 @@ def _given_rate(setting: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _unscale(scale: tl.tensor) -> tl.tensor:
+def _inverse_scale(scale: tl.tensor) -> tl.tensor:
     return tl.full((), 1.0, tl.float64) if scale is None else 1 / tl.load(scale).to(tl.float64)
 
 
 @triton.jit
-def _clip(parts: tl.tensor, count: tl.tensor, max_norm: tl.tensor, norm_out: tl.tensor) -> tl.tensor:
+def _clip_factor(parts: tl.tensor, count: tl.tensor, max_norm: tl.tensor, norm_out: tl.tensor) -> tl.tensor:
     """Add up the squares in a fixed order, store the norm, and return the factor that clips it."""
     squares = tl.zeros((8 * WIDTH,), tl.float64)
     first = count * 0
@@ -74,52 +98,52 @@ def _clip(parts: tl.tensor, count: tl.tensor, max_norm: tl.tensor, norm_out: tl.
 
 
 @triton.jit(do_not_specialize=["tensors", "groups", "count"])
-def prepare(
+def step_scalars_kernel(
     table: tl.tensor,
     settings: tl.tensor,
     scalars: tl.tensor,
-    counter: tl.tensor,
-    scale: tl.tensor,
+    counter: tl.tensor,  # (1 + groups,): the schedule's position and learning rates, or None
+    scale: tl.tensor,  # GradScaler's scale, or None
     found_inf: tl.tensor,
-    parts: tl.tensor,
-    norm: tl.tensor,
+    parts: tl.tensor,  # (count,): partial sums from `grad_norm_kernel`, or None
+    norm: tl.tensor,  # output: the gradients' norm before clipping, or None
     tensors: tl.tensor,
     groups: tl.tensor,
     count: tl.tensor,
     ADAM: tl.constexpr,
 ) -> None:
-    """Count the step for every tensor and for the schedule, unless it is skipped, and write `scalars`. One program."""
+    """Write `scalars`, and advance each step count and the schedule unless `found_inf`. It is one program."""
     taken = 1.0 if found_inf is None else tl.where(tl.load(found_inf) == 0, 1.0, 0.0)
-    factor = _unscale(scale)
+    grad_scale = _inverse_scale(scale)
     if parts is not None:
-        factor *= _clip(parts, count, tl.load(settings + HEADER - 1), norm)
+        grad_scale *= _clip_factor(parts, count, tl.load(settings + HEADER - 1), norm)
     if counter is not None:
         position = tl.load(counter)
     first = tl.program_id(0)
     while first < tensors:
-        real = first + tl.arange(0, WIDTH) < tensors
+        valid = first + tl.arange(0, WIDTH) < tensors
         i = tl.minimum(first + tl.arange(0, WIDTH), tensors - 1)
         setting = settings + HEADER + tl.load(table + i * COLUMNS + 7) * SETTINGS
-        rate = _given_rate(setting) if counter is None else _scheduled(settings, tl.load(setting), position)
+        lr = _group_lr(setting) if counter is None else _scheduled_lr(settings, tl.load(setting), position)
         out = scalars + i * SCALARS
-        tl.store(out, tl.zeros_like(rate) + factor, mask=real)
-        tl.store(out + 1, tl.load(setting + 8), mask=real)
-        tl.store(out + 2, tl.load(setting + 9), mask=real)
-        tl.store(out + 3, tl.where(tl.load(table + i * COLUMNS + 8) != 0, 1.0, tl.load(setting + 11)), mask=real)
+        tl.store(out, tl.zeros_like(lr) + grad_scale, mask=valid)
+        tl.store(out + 1, tl.load(setting + 8), mask=valid)
+        tl.store(out + 2, tl.load(setting + 9), mask=valid)
+        tl.store(out + 3, tl.where(tl.load(table + i * COLUMNS + 8) != 0, 1.0, tl.load(setting + 11)), mask=valid)
         if ADAM:
             steps = tl.load(table + i * COLUMNS + 5).to(tl.pointer_type(tl.float32))
-            step = tl.load(steps, mask=real, other=0.0)
-            tl.store(steps, step + taken, mask=real)
-            tl.store(out + 4, rate / (1 - tl.exp(tl.load(setting + 5) * (step + 1))), mask=real)
-            tl.store(out + 5, tl.load(setting + 4), mask=real)
-            tl.store(out + 6, 1 - tl.load(setting + 4), mask=real)
-            tl.store(out + 7, 1 / tl.sqrt(1 - tl.exp(tl.load(setting + 6) * (step + 1))), mask=real)
-            tl.store(out + 8, tl.load(setting + 7), mask=real)
-            tl.store(out + 9, 1 - rate * tl.load(setting + 10), mask=real)
+            step = tl.load(steps, mask=valid, other=0.0)
+            tl.store(steps, step + taken, mask=valid)
+            tl.store(out + 4, lr / (1 - tl.exp(tl.load(setting + 5) * (step + 1))), mask=valid)
+            tl.store(out + 5, tl.load(setting + 4), mask=valid)
+            tl.store(out + 6, 1 - tl.load(setting + 4), mask=valid)
+            tl.store(out + 7, 1 / tl.sqrt(1 - tl.exp(tl.load(setting + 6) * (step + 1))), mask=valid)
+            tl.store(out + 8, tl.load(setting + 7), mask=valid)
+            tl.store(out + 9, 1 - lr * tl.load(setting + 10), mask=valid)
         else:
-            tl.store(out + 4, rate, mask=real)
-            tl.store(out + 5, tl.load(setting + 3), mask=real)
-            tl.store(out + 6, tl.load(setting + 12), mask=real)
+            tl.store(out + 4, lr, mask=valid)
+            tl.store(out + 5, tl.load(setting + 3), mask=valid)
+            tl.store(out + 6, tl.load(setting + 12), mask=valid)
         first += WIDTH
     if counter is not None:
         tl.debug_barrier()  # every warp has read the position
@@ -128,19 +152,19 @@ def prepare(
         while first < groups:
             group = tl.minimum(first + tl.arange(0, WIDTH), groups - 1)
             base = tl.load(settings + HEADER + group * SETTINGS)
-            tl.store(counter + 1 + group, _scheduled(settings, base, position + taken))
+            tl.store(counter + 1 + group, _scheduled_lr(settings, base, position + taken))
             first += WIDTH
 
 
 @triton.jit
-def _block(table: tl.tensor, blocks: tl.tensor, BLOCK: tl.constexpr) -> tuple:
-    """This program's tensor, its row, its elements, and whether they can be loaded 128 bits at a time."""
+def _locate_block(table: tl.tensor, blocks: tl.tensor, BLOCK: tl.constexpr) -> tuple:
+    """This program's parameter, its row in `table`, its elements, and whether they are a full, aligned block."""
     program = tl.program_id(0).to(tl.int64)
     tensor = tl.load(blocks + 2 * program)
     start = tl.load(blocks + 2 * program + 1).to(tl.int64) * BLOCK
     row = table + tensor * COLUMNS
     addresses = tl.load(row) | tl.load(row + 1) | tl.load(row + 2) | tl.load(row + 3) | tl.load(row + 4)
-    return tensor, row, start + tl.arange(0, BLOCK), (start + BLOCK <= tl.load(row + 6)) & (addresses % 16 == 0)
+    return (tensor, row, start + tl.arange(0, BLOCK), (start + BLOCK <= tl.load(row + 6)) & (addresses % 16 == 0))
 
 
 @triton.jit
@@ -152,7 +176,7 @@ def _pointers(entry: tl.tensor, i: tl.tensor, mask: tl.tensor, DTYPE: tl.constex
 
 
 @triton.jit(do_not_specialize=["first"])
-def square(
+def grad_norm_kernel(
     table: tl.tensor,
     blocks: tl.tensor,
     scale: tl.tensor,
@@ -163,56 +187,60 @@ def square(
 ) -> None:
     """Write the sum of squares of one block of one unscaled gradient."""
     WIDE: tl.constexpr = tl.float64 if tl.float64 == DTYPE else tl.float32
-    _tensor, row, i, whole = _block(table, blocks, BLOCK)
-    if whole:
+    _tensor, row, i, is_full = _locate_block(table, blocks, BLOCK)
+    if is_full:
         grad = widen(tl.load(_pointers(row + 1, i, None, DTYPE)), WIDE)
     else:
         inside = i < tl.load(row + 6)
         grad = tl.where(inside, widen(tl.load(_pointers(row + 1, i, inside, DTYPE), mask=inside), WIDE), 0.0)
-    grad *= _unscale(scale).to(WIDE)
+    grad *= _inverse_scale(scale).to(WIDE)
     tl.store(parts + first + tl.program_id(0), tl.sum(grad * grad))
 
 
 @triton.jit
 def _update_block(
-    row: tl.tensor, own: tl.tensor, i: tl.tensor, mask: tl.tensor, ADAM: tl.constexpr, DTYPE: tl.constexpr
+    row: tl.tensor, scalars: tl.tensor, i: tl.tensor, mask: tl.tensor, ADAM: tl.constexpr, DTYPE: tl.constexpr
 ) -> None:
     WIDE: tl.constexpr = tl.float64 if tl.float64 == DTYPE else tl.float32
-    factor, sign, decay = tl.load(own).to(WIDE), tl.load(own + 1).to(WIDE), tl.load(own + 2).to(WIDE)
-    share, rate, beta = tl.load(own + 3).to(WIDE), tl.load(own + 4).to(WIDE), tl.load(own + 5).to(WIDE)
+    grad_scale, sign, decay = (tl.load(scalars).to(WIDE), tl.load(scalars + 1).to(WIDE), tl.load(scalars + 2).to(WIDE))
+    grad_weight, lr, beta = (
+        tl.load(scalars + 3).to(WIDE),
+        tl.load(scalars + 4).to(WIDE),
+        tl.load(scalars + 5).to(WIDE),
+    )
     params, grads = _pointers(row, i, mask, DTYPE), _pointers(row + 1, i, mask, DTYPE)
-    firsts = _pointers(row + 2, i, mask, DTYPE)
+    first_moments = _pointers(row + 2, i, mask, DTYPE)
     param = widen(tl.load(params, mask=mask), WIDE)
-    unscaled = factor * widen(tl.load(grads, mask=mask), WIDE)
+    unscaled = grad_scale * widen(tl.load(grads, mask=mask), WIDE)
     grad = tl.where(decay != 0, sign * unscaled + decay * param, sign * unscaled)
     if ADAM:
-        rest2, inverse_root = tl.load(own + 6).to(WIDE), tl.load(own + 7).to(WIDE)
-        eps, shrink = tl.load(own + 8).to(WIDE), tl.load(own + 9).to(WIDE)
+        one_minus_beta2, inverse_sqrt_bias2 = (tl.load(scalars + 6).to(WIDE), tl.load(scalars + 7).to(WIDE))
+        eps, param_scale = tl.load(scalars + 8).to(WIDE), tl.load(scalars + 9).to(WIDE)
         squares = _pointers(row + 3, i, mask, DTYPE)
-        mean = widen(tl.load(firsts, mask=mask), WIDE)
-        second = beta * widen(tl.load(squares, mask=mask), WIDE) + rest2 * grad * grad
-        mean += share * (grad - mean)
-        tl.store(firsts, narrow(mean, DTYPE), mask=mask)
+        mean = widen(tl.load(first_moments, mask=mask), WIDE)
+        second = beta * widen(tl.load(squares, mask=mask), WIDE) + one_minus_beta2 * grad * grad
+        mean += grad_weight * (grad - mean)
+        tl.store(first_moments, narrow(mean, DTYPE), mask=mask)
         tl.store(squares, narrow(second, DTYPE), mask=mask)
         if tl.load(row + 4) != 0:
-            peaks = _pointers(row + 4, i, mask, DTYPE)
-            peak = widen(tl.load(peaks, mask=mask), WIDE)
-            second = tl.where(peak > second, peak, second)
-            tl.store(peaks, narrow(second, DTYPE), mask=mask)
-        param = shrink * param - rate * mean / (tl.sqrt(second) * inverse_root + eps)
+            max_second_moments = _pointers(row + 4, i, mask, DTYPE)
+            max_second = widen(tl.load(max_second_moments, mask=mask), WIDE)
+            second = tl.where(max_second > second, max_second, second)
+            tl.store(max_second_moments, narrow(second, DTYPE), mask=mask)
+        param = param_scale * param - lr * mean / (tl.sqrt(second) * inverse_sqrt_bias2 + eps)
     else:
         if tl.load(row + 2) != 0:
-            velocity = beta * widen(tl.load(firsts, mask=mask), WIDE) + share * grad
-            tl.store(firsts, narrow(velocity, DTYPE), mask=mask)
-            grad = tl.where(tl.load(own + 6) != 0, grad + beta * velocity, velocity)
-        param -= rate * grad
+            velocity = beta * widen(tl.load(first_moments, mask=mask), WIDE) + grad_weight * grad
+            tl.store(first_moments, narrow(velocity, DTYPE), mask=mask)
+            grad = tl.where(tl.load(scalars + 6) != 0, grad + beta * velocity, velocity)
+        param -= lr * grad
     tl.store(params, narrow(param, DTYPE), mask=mask)
-    if factor != 1:
+    if grad_scale != 1:
         tl.store(grads, narrow(unscaled, DTYPE), mask=mask)
 
 
 @triton.jit
-def update(
+def step_update_kernel(
     table: tl.tensor,
     scalars: tl.tensor,
     blocks: tl.tensor,
@@ -225,8 +253,8 @@ def update(
     if found_inf is not None:  # noqa: SIM102 (this test is made when compiling, and the next when running)
         if tl.load(found_inf) != 0:
             return
-    tensor, row, i, whole = _block(table, blocks, BLOCK)
-    if whole:
+    tensor, row, i, is_full = _locate_block(table, blocks, BLOCK)
+    if is_full:
         _update_block(row, scalars + tensor * SCALARS, i, None, ADAM, DTYPE)
     else:
         _update_block(row, scalars + tensor * SCALARS, i, i < tl.load(row + 6), ADAM, DTYPE)

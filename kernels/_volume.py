@@ -12,69 +12,75 @@ ALIGN = tl.constexpr(16)  # elements; a whole number of 128-bit loads in any dty
 
 
 @triton.jit
-def place(
-    channels: tl.tensor, pieces: tl.tensor, voxels: tl.tensor, CHANNELS: tl.constexpr, DENSE: tl.constexpr
+def locate_program(
+    channels: tl.tensor, splits: tl.tensor, voxels: tl.tensor, CHANNELS: tl.constexpr, DENSE: tl.constexpr
 ) -> tuple:
-    """This program's sample, column of channels and piece of the voxels; and its row, for `tile_of`.
+    """Return this program's sample, its channel indices, its split of the voxels, and its row for `locate_tile`.
 
-    DENSE means one channel of contiguous tensors. Its blocks then start at `origin`, the aligned offset below the
-    row, so that loads stay wide when the length is odd. The row starts `lead` elements later.
+    DENSE means that a program has one channel and the tensors are contiguous. Its blocks then start at `origin`, the
+    aligned offset just before the row, so that loads stay wide when the length is odd. The row itself starts `padding`
+    elements later.
     """
     program = tl.program_id(0).to(tl.int64)
     groups = channels if CHANNELS == 1 else 1
     first = program % groups
-    b = program // groups // pieces
+    b = program // groups // splits
     offset = (b * channels + first) * voxels
     origin = offset // ALIGN * ALIGN
-    lead = offset - origin if DENSE else offset * 0
-    return b, first + tl.arange(0, CHANNELS)[:, None], program // groups % pieces, (b, origin, lead, lead + voxels)
+    padding = offset - origin if DENSE else offset * 0
+    return (
+        b,
+        first + tl.arange(0, CHANNELS)[:, None],
+        program // groups % splits,
+        (b, origin, padding, padding + voxels),
+    )
 
 
 @triton.jit
-def blocks_of(row: tl.tuple, piece: tl.tensor, each: tl.tensor, BLOCK: tl.constexpr) -> tuple:
-    """The first block of a piece of `each` blocks, and the one after its last."""
-    return piece * each, tl.minimum((piece + 1) * each, (row[3] + BLOCK - 1) // BLOCK)
+def block_range(row: tl.tuple, split: tl.tensor, blocks_per_program: tl.tensor, BLOCK: tl.constexpr) -> tuple:
+    """The first block of a split, and the one after its last."""
+    return split * blocks_per_program, tl.minimum((split + 1) * blocks_per_program, (row[3] + BLOCK - 1) // BLOCK)
 
 
 @triton.jit
-def tile_of(row: tl.tuple, block: tl.tensor, BLOCK: tl.constexpr) -> tuple:
-    """One block, for `read` and `write`; and which of its voxels are inside the row."""
-    b, origin, lead, end = row
+def locate_tile(row: tl.tuple, block: tl.tensor, BLOCK: tl.constexpr) -> tuple:
+    """Return one block's position, for `load_tile` and `store_tile`, and a mask of its voxels inside the row."""
+    b, origin, padding, end = row
     start = block * BLOCK
     i = start + tl.arange(0, BLOCK)[None, :]
-    inside = (i >= lead) & (i < end)
-    return (b, origin, i, inside, (start >= lead) & (start + BLOCK <= end)), inside
+    inside = (i >= padding) & (i < end)
+    return (b, origin, i, inside, (start >= padding) & (start + BLOCK <= end)), inside
 
 
 @triton.jit
 def _pointers(data: tl.tensor, strides: tl.tuple, tile: tl.tuple, c: tl.tensor, DENSE: tl.constexpr) -> tuple:
-    b, origin, i, inside, whole = tile
-    return data + origin + i if DENSE else data + b * strides[0] + c * strides[1] + i * strides[2], inside, whole
+    b, origin, i, inside, is_full = tile
+    return data + origin + i if DENSE else data + b * strides[0] + c * strides[1] + i * strides[2], inside, is_full
 
 
 @triton.jit
-def read(
+def load_tile(
     data: tl.tensor,
     strides: tl.tuple,
     tile: tl.tuple,
     c: tl.tensor,
     channels: tl.tensor,
-    LONE: tl.constexpr,
+    ONE_CHANNEL: tl.constexpr,
     DENSE: tl.constexpr,
 ) -> tl.tensor:
-    """A tile as fp32, with zeros outside the tensor. LONE says that it has one channel, as class indices do."""
-    own = tl.zeros((1, 1), tl.int64) if LONE else c
-    pointers, inside, whole = _pointers(data, strides, tile, own, DENSE)
-    real = own < channels
-    if whole:  # a mask that varies along the voxels would make the loads scalar
-        values = tl.where(real, tl.load(pointers, mask=real).to(tl.float32), 0.0)
+    """Load a tile as fp32, with zeros outside the tensor. ONE_CHANNEL is for class indices."""
+    channel = tl.zeros((1, 1), tl.int64) if ONE_CHANNEL else c
+    pointers, inside, is_full = _pointers(data, strides, tile, channel, DENSE)
+    valid = channel < channels
+    if is_full:  # a mask that varies along the voxels would make the loads scalar
+        values = tl.where(valid, tl.load(pointers, mask=valid).to(tl.float32), 0.0)
     else:
-        values = tl.where(real & inside, tl.load(pointers, mask=real & inside).to(tl.float32), 0.0)
+        values = tl.where(valid & inside, tl.load(pointers, mask=valid & inside).to(tl.float32), 0.0)
     return values
 
 
 @triton.jit
-def write(
+def store_tile(
     data: tl.tensor,
     strides: tl.tuple,
     tile: tl.tuple,
@@ -83,27 +89,27 @@ def write(
     values: tl.tensor,
     DENSE: tl.constexpr,
 ) -> None:
-    pointers, inside, whole = _pointers(data, strides, tile, c, DENSE)
+    pointers, inside, is_full = _pointers(data, strides, tile, c, DENSE)
     values = narrow(values, data.dtype.element_ty)
-    if whole:
+    if is_full:
         tl.store(pointers, values, mask=c < channels)
     else:
         tl.store(pointers, values, mask=(c < channels) & inside)
 
 
 @triton.jit
-def across(values: tl.tensor) -> tl.tensor:
+def sum_channels(values: tl.tensor) -> tl.tensor:
     """Each voxel's sum over the channels."""
     return tl.sum(values, 0)[None, :]
 
 
 @triton.jit
-def kept(labels: tl.tensor, c: tl.tensor, channels: tl.tensor, ignore_index: tl.tensor) -> tl.tensor:
-    """Each voxel's share in the sums. fastcore/_ops/labels.py defines it."""
+def ignore_weights(labels: tl.tensor, c: tl.tensor, channels: tl.tensor, ignore_index: tl.tensor) -> tl.tensor:
+    """Each voxel's weight under `ignore_index`. fastcore/_ops/labels.py defines it."""
     if labels.shape[0] == 1:
-        share = tl.where(labels != ignore_index, 1.0, 0.0)
+        weight = tl.where(labels != ignore_index, 1.0, 0.0)
     else:
-        named = (ignore_index >= 0) & (ignore_index < channels)
-        total = across(tl.where((c == ignore_index) | ~named, labels, 0.0))
-        share = tl.where(named, 1 - total, tl.where(total > 0, 1.0, 0.0))
-    return share
+        is_channel = (ignore_index >= 0) & (ignore_index < channels)
+        total = sum_channels(tl.where((c == ignore_index) | ~is_channel, labels, 0.0))
+        weight = tl.where(is_channel, 1 - total, tl.where(total > 0, 1.0, 0.0))
+    return weight

@@ -116,7 +116,7 @@ def test_a_missing_extension_warns_once_or_raises_if_forced(fresh, monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="sends CPU tensors to the interpreter")
-@pytest.mark.parametrize(("op", "kernel"), [("dice", "write_gradient"), ("adam", "update")])
+@pytest.mark.parametrize(("op", "kernel"), [("dice", "dice_backward_kernel"), ("adam", "step_update_kernel")])
 def test_a_gpu_kernel_that_disagrees_is_not_used(fresh, monkeypatch, op, kernel):
     pytest.importorskip("triton")
 

@@ -66,7 +66,7 @@ def build(tree: Path) -> None:
         wheel.extractall(tree, [name for name in wheel.namelist() if name.endswith(".so")])
 
 
-def prove(tree: Path, environment: dict[str, str]) -> None:
+def check_sanitizer_works(tree: Path, environment: dict[str, str]) -> None:
     """Fail unless a fault inside the extension is caught, and in the file that was just built."""
     environment = environment | {"ASAN_OPTIONS": f"{OPTIONS['ASAN_OPTIONS']}:symbolize=0"}  # then frames name the file
     done = subprocess.run([sys.executable, "-c", OVERRUN], cwd=tree, env=environment, capture_output=True, text=True)
@@ -82,7 +82,7 @@ def prove(tree: Path, environment: dict[str, str]) -> None:
 def test(tree: Path, preloaded: list[str], arguments: list[str]) -> int:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("FASTCORE_")}
     environment |= OPTIONS | {"LD_PRELOAD": " ".join(preloaded), "PYTHONPATH": str(tree)}
-    prove(tree, environment)
+    check_sanitizer_works(tree, environment)
     paths = [] if any(argument.startswith("tests") for argument in arguments) else TESTS
     # A report goes to the process's own stderr, and would be lost if pytest captured that.
     command = [sys.executable, "-m", "pytest", "--capture=sys", *SELECTION, *paths, *arguments]

@@ -1,4 +1,4 @@
-"""What the launches of all GPU kernels share."""
+"""Options and helpers for launching GPU kernels."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ LAUNCH = {"enable_fp_fusion": True}
 
 
 def on(device: torch.device) -> AbstractContextManager[object]:
-    """Triton launches on the current device, whichever one the tensors are on."""
+    """Make `device` the current one, since Triton launches there whichever device the tensors are on."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def capturing(device: torch.device) -> bool:
-    """Whether launches go into a CUDA graph now. Call it under `on(device)`."""
+    """Whether a CUDA graph is being captured. Call it under `on(device)`."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -2,22 +2,24 @@
 
 from torch import Tensor
 
+from fastcore._compat.zero_tensors import is_zero_tensor
+
 
 def is_unreadable(tensor: Tensor) -> bool:
-    """Whether its memory is not simply its values, which DLPack does not show.
+    """Whether C++ would misread the tensor's memory, for a reason that DLPack does not show.
 
-    `z.conj().imag` is negated lazily, one from `torch.frombuffer` may start in the middle of an element, and autograd
-    hands out gradients of zeros that have no memory.
+    There are three: `z.conj().imag` is negated lazily, a tensor from `torch.frombuffer` may be misaligned, and autograd
+    can pass a gradient of zeros that has no memory.
     """
     address = tensor.data_ptr()
-    return tensor.is_neg() or (address % tensor.itemsize != 0 if address else tensor._is_zerotensor())
+    return tensor.is_neg() or (address % tensor.itemsize != 0 if address else is_zero_tensor(tensor))
 
 
 def readable(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy if its memory cannot be read as it lies."""
+    """For C++ kernels: the tensor itself, or a copy of it if `is_unreadable`."""
     return tensor.detach().clone() if is_unreadable(tensor) else tensor
 
 
 def in_memory(tensor: Tensor) -> Tensor:
-    """Kernels read memory, but autograd hands out zeros that have none, and `z.conj().imag` is negated lazily."""
-    return tensor.clone() if tensor._is_zerotensor() or tensor.is_neg() else tensor
+    """For GPU kernels: the tensor itself, or a copy if it is lazily negated or is a zero gradient without memory."""
+    return tensor.clone() if is_zero_tensor(tensor) or tensor.is_neg() else tensor

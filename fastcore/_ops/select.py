@@ -19,7 +19,7 @@ from fastcore._ops.registry import BACKEND_FILES, OPS
 NAMES = ("auto", "cpp", "cuda", "reference")
 
 _NATIVE = {"cpu": "cpp", "cuda": "cuda"}
-_CURES = {
+_REMEDIES = {
     "cpp": "Reinstall fastcore-train with a C++17 compiler, and without FASTCORE_NO_EXTENSION",
     "cuda": "Install the extra cuda12 or cuda13 of fastcore-train, to match torch's CUDA version",
 }
@@ -27,16 +27,21 @@ _CURES = {
 
 @dataclass(frozen=True)
 class Choice:
-    """A backend's name, and why it is the one to run."""
+    """The backend that an op would use, as :func:`fastcore.backend.explain` reports it.
+
+    Args:
+        backend: ``"cpp"``, ``"cuda"`` or ``"reference"``.
+        reason: why it was chosen, in words.
+    """
 
     backend: str
     reason: str
 
 
-_forced: dict[object, str] = {}  # the latest entry rules; blocks on different threads may end in any order
-_faults: dict[tuple[object, ...], str | None] = {}
+_forced: dict[object, str] = {}  # the latest entry wins; blocks on different threads may end in any order
+_faults: dict[tuple[object, ...], str | None] = {}  # what `_load_error` has found
 _warned: set[str] = set()
-_first_process = os.getpid()
+_importing_pid = os.getpid()
 _CPU = torch.device("cpu")
 
 
@@ -50,15 +55,15 @@ def force(name: str) -> Callable[[], object]:
 
 
 def select(op: str, device: torch.device, fallback_reason: str | None = None) -> str:
-    """The backend to run now. `fallback_reason` names something in the input that only `reference` covers."""
+    """The backend to run now. `fallback_reason` names something in the input that only `reference` handles."""
     if not fallback_reason and device == _CPU and _defaults_to_cpp(op):
         return "cpp"
-    name, _, fault = _decide(op, device, fallback_reason)
-    if fault and (missing := _NATIVE[device.type]) not in _warned:
+    name, _, load_error = _decide(op, device, fallback_reason)
+    if load_error and (missing := _NATIVE[device.type]) not in _warned:
         _warned.add(missing)
         warnings.warn(
-            f"fastcore's {missing} backend is unavailable: {fault}. Using the slower reference backend. "
-            f"{_CURES[missing]}; or set FASTCORE_BACKEND=reference to silence this.",
+            f"fastcore's {missing} backend is unavailable: {load_error}. Using the slower reference backend. "
+            f"{_REMEDIES[missing]}; or set FASTCORE_BACKEND=reference to silence this.",
             BackendWarning,
             stacklevel=2,
         )
@@ -66,15 +71,15 @@ def select(op: str, device: torch.device, fallback_reason: str | None = None) ->
 
 
 def cpu_implementation(op: str) -> ModuleType | None:
-    """The op's cpp module, if that is what CPU input gets now. It is a shortcut for small calls."""
-    if _defaults_to_cpp(op) or (_request()[0] in ("auto", "cpp") and not _fault(op, "cpp", _CPU)):
+    """The op's cpp backend if CPU input would use it now, else None. It is faster than `select`, for small calls."""
+    if _defaults_to_cpp(op) or (_requested_backend()[0] in ("auto", "cpp") and not _load_error(op, "cpp", _CPU)):
         return implementation(op, "cpp")
     return None
 
 
 def select_if_compiled(op: str, device: torch.device) -> str | None:
-    """The backend for an op that is only worth running compiled, or None to do without it."""
-    name = _request()[0]
+    """Like `select`, but None in place of a fallback: for an op whose `reference` is slower than not using it."""
+    name = _requested_backend()[0]
     if name not in ("auto", "reference") and _wrong_device(name, device):
         return None  # such as a host cache that feeds a GPU, with cuda forced
     chosen = select(op, device)
@@ -82,8 +87,9 @@ def select_if_compiled(op: str, device: torch.device) -> str | None:
 
 
 def choose(op: str, device: torch.device) -> Choice:
-    name, reason, fault = _decide(op, device, None)
-    return Choice(name, f"{reason}: {fault}" if fault else reason)
+    """What `select` would return for ordinary tensors, with the reason and without a warning."""
+    name, reason, load_error = _decide(op, device, None)
+    return Choice(name, f"{reason}: {load_error}" if load_error else reason)
 
 
 @functools.cache
@@ -99,7 +105,7 @@ def implementation(op: str, backend: str) -> Any:
 
 def extension() -> Any:
     """The C++ extension, or None if it did not load."""
-    return None if _fault("dice", "cpp", _CPU) else _import_extension()
+    return None if _load_error("dice", "cpp", _CPU) else _import_extension()
 
 
 @functools.cache
@@ -108,8 +114,9 @@ def _import_extension() -> ModuleType:
 
 
 def threads() -> int:
+    """How many threads a C++ kernel may use."""
     # OpenMP's pool does not survive a fork: a team of two would wait forever.
-    return torch.get_num_threads() if os.getpid() == _first_process else 1
+    return torch.get_num_threads() if os.getpid() == _importing_pid else 1
 
 
 def _defaults_to_cpp(op: str) -> bool:
@@ -118,7 +125,8 @@ def _defaults_to_cpp(op: str) -> bool:
     return loaded and not _forced and not _import_extension().is_backend_variable_set()
 
 
-def _request() -> tuple[str, str]:
+def _requested_backend() -> tuple[str, str]:
+    """The backend that the user asked for, or "auto"; and how they asked, for messages."""
     if names := list(_forced.values()):
         return names[-1], "fastcore.backend.use"
     name = os.environ.get("FASTCORE_BACKEND", "").strip().lower() or "auto"
@@ -128,8 +136,8 @@ def _request() -> tuple[str, str]:
 
 
 def _decide(op: str, device: torch.device, fallback_reason: str | None) -> tuple[str, str, str | None]:
-    """The backend, the reason, and the fault that made it fall back, if any."""
-    name, source = _request()
+    """The backend, the reason for it, and the load error that caused a fallback, if any."""
+    name, source = _requested_backend()
     backends = OPS[op].backends
     if name not in ("auto", *backends):
         # Forcing a backend does not rule out the ops that it lacks.
@@ -138,8 +146,8 @@ def _decide(op: str, device: torch.device, fallback_reason: str | None) -> tuple
     elif name != "auto":
         if name != "reference":
             problem = f"only reference covers {fallback_reason}" if fallback_reason else _wrong_device(name, device)
-            if not problem and (fault := _fault(op, name, device)):
-                problem = f"{fault}. {_CURES[name]}"
+            if not problem and (load_error := _load_error(op, name, device)):
+                problem = f"{load_error}. {_REMEDIES[name]}"
             if problem:
                 raise BackendError(f"the {name} backend was forced by {source}, but cannot run {op}: {problem}")
         return name, f"forced by {source}", None
@@ -148,8 +156,8 @@ def _decide(op: str, device: torch.device, fallback_reason: str | None) -> tuple
         return "reference", f"no compiled kernel covers {fallback_reason or device.type + ' tensors'}", None
     if native not in backends:
         return "reference", f"{op} has no {native} kernel", None
-    if fault := _fault(op, native, device):
-        return "reference", f"{native} is unavailable", fault
+    if load_error := _load_error(op, native, device):
+        return "reference", f"{native} is unavailable", load_error
     return native, f"the default for {device.type} tensors", None
 
 
@@ -163,24 +171,24 @@ def _wrong_device(name: str, device: torch.device) -> str | None:
     return f"it takes {needed} tensors, and these are on {device}{hint}"
 
 
-def _fault(op: str, name: str, device: torch.device) -> str | None:
-    """What stops a compiled backend from running an op, if anything. Found once per process."""
+def _load_error(op: str, name: str, device: torch.device) -> str | None:
+    """Why a compiled backend cannot run an op, or None if it can. It is checked once per process."""
     key = (OPS[op].module, name, device) if name == "cuda" else (op, name)  # a device is slow to hash
     if key in _faults:
         return _faults[key]
-    fault = None
+    load_error = None
     try:
         if name == "cpp":
             _import_extension()
         backend = implementation(op, name)
     except (ImportError, OSError) as error:
-        fault = f"{'the C++ extension' if name == 'cpp' else 'Triton'} did not load ({error})"
-    if name == "cuda" and not fault:
+        load_error = f"{'the C++ extension' if name == 'cpp' else 'Triton'} did not load ({error})"
+    if name == "cuda" and not load_error:
         if device.type == "cuda" and torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
-            return None  # the check would end up in the graph, so it waits for a call outside
+            return None  # the check would be captured into the graph, so it waits for a later call
         try:
             backend.self_check(device)
         except Exception as error:  # a compiler or driver can fail in any way
-            fault = f"its {op} kernels failed their first-use check ({type(error).__name__}: {error})"
-    _faults[key] = fault
-    return fault
+            load_error = f"its {op} kernels failed their first-use check ({type(error).__name__}: {error})"
+    _faults[key] = load_error
+    return load_error

@@ -9,29 +9,35 @@ from torch import Tensor
 from fastcore._ops.launch import LAUNCH
 from fastcore.kernels._volume import ALIGN
 
-PER_WARP = 256  # eight elements for each thread: two 128-bit loads of fp32, or one of fp16
-WARPS = 4096  # in a reduction: enough to fill any current GPU; more would only lengthen the finishing step
-MOST_BLOCKS = 256  # per program, which bounds the rounding error of its fp32 sums and keeps counts exact
+ELEMENTS_PER_WARP = 256  # eight elements for each thread: two 128-bit loads of fp32, or one of fp16
+TARGET_WARPS = 4096  # enough to fill any current GPU; more would only add partial sums to total afterwards
+MAX_BLOCKS_PER_PROGRAM = 256  # bounds the rounding error of a program's fp32 sums, and keeps counts exact
 
 
 class Tiling:
-    def __init__(self, classes: int, coupled: bool, *tensors: Tensor) -> None:
-        """`coupled` says that a voxel's channels share work. With channels last they share cache lines."""
+    """The launch grid and options for kernels that read (batch, channel, voxel) tensors.
+
+    A row is one channel of one sample, or all of its channels if they are needed together or are stored channels-last.
+    Each of the `rows` has `blocks` blocks of voxels. A reduction gives a row `splits` programs, and each of them adds
+    up `blocks_per_program` blocks.
+    """
+
+    def __init__(self, classes: int, needs_all_channels: bool, *tensors: Tensor) -> None:
         batch, _, voxels = tensors[0].shape
-        together = coupled or (classes <= 128 and tensors[0].stride(1) < tensors[0].stride(2))
-        channels = 1 << (classes - 1).bit_length() if together else 1
+        all_channels = needs_all_channels or (classes <= 128 and tensors[0].stride(1) < tensors[0].stride(2))
+        channels = 1 << (classes - 1).bit_length() if all_channels else 1
         # 32 voxels of a row fill a cache line, and 16 warps are the most that leave a thread 128 registers.
-        warps = min(max(channels * 32 // PER_WARP, 4), 16)
-        block = max(warps * PER_WARP // channels, 1)
+        warps = min(max(channels * 32 // ELEMENTS_PER_WARP, 4), 16)
+        block = max(warps * ELEMENTS_PER_WARP // channels, 1)
         self.dense = channels == 1 and all(t.is_contiguous() for t in tensors)
-        lead = ALIGN.value - 1 if self.dense and voxels % ALIGN.value else 0
-        self.rows = batch * (1 if together else classes)
-        self.blocks = -(-(voxels + lead) // block)
-        self.each = min(-(-self.rows * self.blocks * warps // WARPS), MOST_BLOCKS)
-        self.splits = -(-self.blocks // self.each)
+        padding = ALIGN.value - 1 if self.dense and voxels % ALIGN.value else 0
+        self.rows = batch * (1 if all_channels else classes)
+        self.blocks = -(-(voxels + padding) // block)
+        self.blocks_per_program = min(-(-self.rows * self.blocks * warps // TARGET_WARPS), MAX_BLOCKS_PER_PROGRAM)
+        self.splits = -(-self.blocks // self.blocks_per_program)
         self.options: dict[str, Any] = {"DENSE": self.dense, "CHANNELS": channels, "BLOCK": block}
         self.options |= {"num_warps": warps, **LAUNCH}
 
-    def of(self, tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    def with_strides(self, tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
         # Triton compiles anew for each pattern of divisibility, so strides that go unused are zeroed.
         return tensor, (0, 0, 0) if self.dense else tensor.stride()

@@ -1,21 +1,23 @@
-"""What the Dice loss and metric share: (batch, channel, voxel) tensors, and the dtypes that the kernels read."""
+"""Prepares and checks the (batch, channel, voxel) tensors that the losses' and metrics' kernels read."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
+from fastcore._compat.tracing import is_transforming
+
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 READABLE = (*FLOATS, torch.uint8, torch.bool, torch.int64, torch.float64, torch.int8, torch.int16, torch.int32)
 
 
 def flat(tensor: Tensor) -> Tensor:
-    """A view for contiguous and channels-last tensors alike; a copy only if the voxels have no single stride."""
+    """Flatten the spatial axes into one. It is a view of a contiguous or channels-last tensor, and else may copy."""
     return tensor.flatten(2) if tensor.dim() > 2 else tensor.unsqueeze(2)
 
 
 def plain(tensor: Tensor, name: str) -> Tensor:
-    """Unwrap MONAI's MetaTensor, on which each op costs ten times a plain one."""
+    """Unwrap a MONAI MetaTensor, on which each op costs ten times as much. `name` is for the error message."""
     if type(tensor) is Tensor:
         return tensor
     if not isinstance(tensor, Tensor):
@@ -31,13 +33,13 @@ def check_device(prediction: Tensor, name: str, labels: Tensor, label_name: str)
 
 
 def uncovered(prediction: Tensor, dtypes: tuple[torch.dtype, ...], labels: Tensor) -> str | None:
-    """What keeps the compiled backends from reading these tensors, if anything."""
+    """The reason why only `reference` can handle these tensors, or None. It is `select`'s `fallback_reason`."""
     if prediction.dtype not in dtypes:
         return f"{prediction.dtype} logits"
     if labels.dtype not in READABLE:
         return f"{labels.dtype} labels"
     if type(prediction) not in (Tensor, torch.nn.Parameter) or type(labels) not in (Tensor, torch.nn.Parameter):
         return "tensor subclasses"
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if is_transforming():
         return "torch.func transforms and forward-mode autograd"
     return None

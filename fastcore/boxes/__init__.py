@@ -1,4 +1,4 @@
-"""Box conversions, overlaps and non-maximum suppression, in 2D and 3D, under YOLO's, torchvision's and MONAI's names.
+"""Box conversions, overlaps and non-maximum suppression, in 2D and 3D, with YOLO's, torchvision's and MONAI's names.
 
 A tensor gives a tensor on its device. A NumPy array or a list gives a NumPy array. Inputs are never changed.
 """

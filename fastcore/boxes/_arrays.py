@@ -1,4 +1,4 @@
-"""Between what users pass and plain tensors."""
+"""Converts users' tensors, NumPy arrays and lists to plain tensors, and results back."""
 
 from __future__ import annotations
 
@@ -13,25 +13,25 @@ from fastcore._compat.tracing import is_plain_eager
 
 Array = Tensor | np.ndarray | Sequence[Any]
 
-_WIDE = (torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64)
+_NEEDS_FLOAT64 = (torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64)
 
 
-def tensor(given: Array, name: str) -> Tensor:
-    """It may share memory with what was given."""
+def to_tensor(given: Array, name: str) -> Tensor:
+    """A plain tensor, which may share memory with `given`. `name` is for error messages."""
     if type(given) is not Tensor:
-        given = _unwrapped(given, name)
+        given = _convert_to_tensor(given, name)
     if given.is_complex() or given.layout is not torch.strided:
         raise TypeError(f"{name} must be a dense array of real numbers; got {given.layout} {given.dtype}")
     return given
 
 
-def _unwrapped(given: Array, name: str) -> Tensor:
+def _convert_to_tensor(given: Array, name: str) -> Tensor:
     if isinstance(given, Tensor):
         return given.as_tensor() if hasattr(given, "as_tensor") else given
     if isinstance(given, np.ndarray) and torch.compiler.is_compiling():
         return torch.from_numpy(given)
-    if _of_tensors(given):
-        return torch.stack([tensor(part, name) for part in given])
+    if _is_tensor_list(given):
+        return torch.stack([to_tensor(part, name) for part in given])
     try:
         array = np.asarray(given)
     except ValueError as error:
@@ -40,19 +40,21 @@ def _unwrapped(given: Array, name: str) -> Tensor:
         raise TypeError(
             f"{name} must hold real numbers of at most 64 bits; got {type(given).__name__} of {array.dtype}"
         )
-    usual = array.flags.writeable and array.flags.aligned and array.dtype.isnative
-    if not usual or any(stride < 0 or stride % array.itemsize for stride in array.strides):  # torch takes none of these
+    shareable = array.flags.writeable and array.flags.aligned and array.dtype.isnative
+    if not shareable or any(
+        stride < 0 or stride % array.itemsize for stride in array.strides
+    ):  # torch cannot share these
         array = np.array(array, array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)
 
 
-def _of_tensors(given: Array) -> bool:
+def _is_tensor_list(given: Array) -> bool:
     return isinstance(given, (list, tuple)) and len(given) > 0 and all(isinstance(part, Tensor) for part in given)
 
 
-def boxes(given: Array, name: str, empty_width: int = 4) -> Tensor:
-    """With 4 or 6 numbers in the last axis."""
-    found = tensor(given, name)
+def to_boxes(given: Array, name: str, empty_width: int = 4) -> Tensor:
+    """Like `to_tensor`, but check for 4 or 6 columns. An empty list becomes (0, `empty_width`)."""
+    found = to_tensor(given, name)
     if found.dim() and found.shape[-1] in (4, 6):
         return found
     if found.shape == (0,):
@@ -60,24 +62,24 @@ def boxes(given: Array, name: str, empty_width: int = 4) -> Tensor:
     raise ValueError(f"{name} must have shape (..., 4) in 2D or (..., 6) in 3D; got {tuple(found.shape)}")
 
 
-def exact(values: Tensor) -> Tensor:
-    """As the float32 or float64 that holds them."""
-    return cast(values, torch.float64 if values.dtype in _WIDE else torch.float32)
+def to_exact_float(values: Tensor) -> Tensor:
+    """Cast to float32, or to float64 if the dtype needs that much precision."""
+    return cast(values, torch.float64 if values.dtype in _NEEDS_FLOAT64 else torch.float32)
 
 
 def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
     return values if values.dtype is dtype else values.to(dtype)  # `to` takes a microsecond to do nothing
 
 
-def fractional(values: Tensor, given: Array) -> torch.dtype:
-    """The dtype that dividing them would give."""
+def float_dtype(values: Tensor, given: Array) -> torch.dtype:
+    """The dtype of a result with fractions: the one that true division would give in torch or NumPy."""
     if values.is_floating_point():
         return values.dtype
-    return torch.get_default_dtype() if isinstance(given, Tensor) or _of_tensors(given) else torch.float64
+    return torch.get_default_dtype() if isinstance(given, Tensor) or _is_tensor_list(given) else torch.float64
 
 
-def narrowed(result: Tensor, dtype: torch.dtype) -> Tensor:
-    """Cast back to the input's dtype. Overflow raises, where a look costs neither a sync nor a graph break."""
+def checked_cast(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast back to the input's dtype. Overflow raises, unless checking would need a GPU sync or a graph break."""
     if result.dtype is dtype:
         return result
     if dtype is not torch.bool and result.numel() and result.is_cpu and is_plain_eager(result):
@@ -88,9 +90,9 @@ def narrowed(result: Tensor, dtype: torch.dtype) -> Tensor:
     return result.to(dtype)
 
 
-def like(result: Tensor, given: Array) -> Any:
-    """In the container that was given."""
-    if type(given) is Tensor or _of_tensors(given):
+def wrap_like(result: Tensor, given: Array) -> Any:
+    """Return the result as the kind of object that was given: a tensor, a MetaTensor, or else a NumPy array."""
+    if type(given) is Tensor or _is_tensor_list(given):
         return result
     if not isinstance(given, Tensor):
         return result.detach().cpu().numpy()

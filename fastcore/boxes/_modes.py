@@ -1,4 +1,4 @@
-"""Conversions and clipping under MONAI's names. As there, the result has the boxes' dtype, integers too."""
+"""Box conversions and clipping with MONAI's names. As in MONAI, the result keeps the boxes' dtype, even an integer."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fastcore.boxes import _arrays as arrays
 from fastcore.boxes._arrays import Array
 from fastcore.boxes._formats import CENTRE_SIZE, FORMATS, MONAI_PLANS, PLANS
 
-Mode = Any  # a name, a BoxModeName, a BoxMode or its class, or None. MONAI is not imported for these
+Mode = Any  # a name, a BoxModeName, a BoxMode or its class, or None. Naming those would import MONAI
 
 _STANDARD = {4: "xyxy", 6: "xyzxyz"}
 _BY_CLASS = {(f.monai_class, 2 * len(f.columns)): name for name, f in FORMATS.items()}
@@ -23,59 +23,102 @@ _BY_CLASS["CornerCornerModeTypeC", 4] = "xyxy"
 
 
 def convert_box_mode(boxes: Array, src_mode: Mode = None, dst_mode: Mode = None) -> Any:
-    """From one of MONAI's box modes to another. The default for both is corners: ``"xyxy"`` or ``"xyzxyz"``.
+    """Convert boxes from one of MONAI's box modes to another.
 
-    As in MONAI, the boxes decide between 2D and 3D, so ``"xywh"`` with six columns means ``"xyzwhd"``.
+    As in MONAI, the number of columns decides between 2D and 3D, so ``"xywh"`` with six columns means ``"xyzwhd"``.
+
+    Args:
+        boxes: shape (..., 4) in 2D or (..., 6) in 3D.
+        src_mode: a name such as ``"xywh"``, a ``BoxModeName``, or a ``BoxMode`` class or instance. The default is
+            corners: ``"xyxy"`` or ``"xyzxyz"``.
+        dst_mode: the mode of the result, given in the same way.
+
+    Returns:
+        New boxes with the shape, dtype and container type of ``boxes``.
+
+    Example:
+        >>> from fastcore.boxes import convert_box_mode
+        >>> convert_box_mode([[1, 1, 1, 4, 4, 4]], dst_mode="xyzwhd").tolist()
+        [[1, 1, 1, 3, 3, 3]]
     """
-    given = arrays.tensor(boxes, "boxes")
+    given = arrays.to_tensor(boxes, "boxes")
     empty = given.dim() > 0 and given.shape[0] == 0
-    width = 4 if empty else arrays.boxes(given, "boxes").shape[-1]
-    source, target = _name(src_mode, width), _name(dst_mode, width)
+    width = 4 if empty else arrays.to_boxes(given, "boxes").shape[-1]
+    source, target = _format_name(src_mode, width), _format_name(dst_mode, width)
     if empty or (source and source == target):
-        return arrays.like(given.clone(), boxes)
-    if not (source and target):  # a user's own BoxMode, which only MONAI can run
-        from monai.data import box_utils
-
-        rows = box_utils.convert_box_mode(given.reshape(-1, width), src_mode, dst_mode)
-        return arrays.like(torch.as_tensor(rows).reshape(given.shape), boxes)
-    values = arrays.exact(given)
-    if not given.is_floating_point() and FORMATS[source].kind is CENTRE_SIZE:  # MONAI rounds each half size down
+        return arrays.wrap_like(given.clone(), boxes)
+    if not (source and target):
+        rows = _convert_custom_mode(given.reshape(-1, width), src_mode, dst_mode)
+        return arrays.wrap_like(rows.reshape(given.shape), boxes)
+    values = arrays.to_exact_float(given)
+    if not given.is_floating_point() and FORMATS[source].encoding is CENTRE_SIZE:  # MONAI rounds each half size down
         centres, sizes = values.chunk(2, -1)
         values = torch.cat([centres, sizes - sizes % 2], -1)
     result, inverted = convert(values, MONAI_PLANS[source, target])
     if inverted:
         warnings.warn(INVERTED, stacklevel=2)
-    return arrays.like(arrays.narrowed(result, given.dtype), boxes)
+    return arrays.wrap_like(arrays.checked_cast(result, given.dtype), boxes)
 
 
 def convert_box_to_standard_mode(boxes: Array, mode: Mode = None) -> Any:
-    """From ``mode`` to corners: ``"xyxy"`` or ``"xyzxyz"``."""
+    """Convert boxes to MONAI's standard mode, corners: ``"xyxy"`` or ``"xyzxyz"``.
+
+    Args:
+        boxes: shape (..., 4) in 2D or (..., 6) in 3D.
+        mode: the boxes' mode: a name such as ``"xywh"``, a ``BoxModeName``, or a ``BoxMode`` class or instance.
+
+    Returns:
+        New boxes with the shape, dtype and container type of ``boxes``.
+    """
     return convert_box_mode(boxes, mode)
 
 
 def clip_boxes_to_image(boxes: Array, spatial_size: Sequence[float] | Array, remove_empty: bool = True) -> Any:
-    """The corners held inside the image, and a mask of the boxes that were kept.
+    """Clamp boxes to an image, as MONAI does.
 
-    ``remove_empty`` drops each box with a side under 1, and leaves a flat list whatever the leading axes were.
+    Args:
+        boxes: corners, of shape (..., 4) in 2D or (..., 6) in 3D.
+        spatial_size: the image's size, as 2 or 3 numbers.
+        remove_empty: whether to drop each box that then has a side shorter than 1.
+
+    Returns:
+        The clamped boxes, and a bool mask of shape (...) that is true for those kept. With ``remove_empty`` the boxes
+        have shape (kept, 4 or 6), whatever their leading axes were.
     """
     size = [float(side) for side in spatial_size]
-    given = arrays.boxes(boxes, "boxes", 2 * len(size))
+    given = arrays.to_boxes(boxes, "boxes", 2 * len(size))
     width = given.shape[-1]
     if width != 2 * len(size):
         raise ValueError(f"boxes with {width} columns need a spatial_size of {width // 2} numbers; got {size}")
     plan = PLANS[_STANDARD[width], _STANDARD[width]]
     plan = plan._replace(low=(0.0,) * width, high=tuple(max(side, 0.0) for side in size) * 2)
-    result = convert(arrays.exact(given), plan)[0]
+    result = convert(arrays.to_exact_float(given), plan)[0]
     if remove_empty:
         low, high = result.chunk(2, -1)
         keep = (high >= low + 1).all(-1)
         result = result[keep]
     else:
         keep = result.new_ones(result.shape[:-1], dtype=torch.bool)
-    return arrays.like(arrays.cast(result, given.dtype), boxes), arrays.like(keep, boxes)
+    return arrays.wrap_like(arrays.cast(result, given.dtype), boxes), arrays.wrap_like(keep, boxes)
 
 
-def _name(mode: Mode, width: int) -> str | None:
+def _convert_custom_mode(boxes: torch.Tensor, src_mode: Mode, dst_mode: Mode) -> torch.Tensor:
+    """Convert (N, 4 or 6) boxes through the methods of a user's own BoxMode.
+
+    It does not call MONAI's `convert_box_mode`, since a program may have rebound that name to fastcore's.
+    """
+    from monai.data.box_utils import get_boxmode  # MONAI takes seconds to import, and only this path needs it
+
+    source, target = get_boxmode(src_mode), get_boxmode(dst_mode)
+    if isinstance(source, type(target)):
+        return boxes.clone()
+    corners, axes = source.boxes_to_corners(boxes), boxes.shape[1] // 2
+    if any((corners[axes + axis] < corners[axis]).any() for axis in range(axes)):
+        warnings.warn(INVERTED, stacklevel=3)
+    return torch.as_tensor(target.corners_to_boxes(corners), dtype=boxes.dtype, device=boxes.device)
+
+
+def _format_name(mode: Mode, width: int) -> str | None:
     """The format's name, or None for a BoxMode that is not MONAI's own."""
     if mode is None:
         return _STANDARD[width]

@@ -1,4 +1,4 @@
-"""Non-maximum suppression under MONAI's names."""
+"""Non-maximum suppression with MONAI's names."""
 
 from __future__ import annotations
 
@@ -21,10 +21,24 @@ Metric = Callable[..., Any]
 def non_max_suppression(
     boxes: Array, scores: Array, nms_thresh: float, max_proposals: int = -1, box_overlap_metric: Metric = box_iou
 ) -> Any:
-    """The indices of the boxes to keep, best score first, and by position at a tie.
+    """Keep the best-scoring boxes, and drop those that overlap a kept one too much.
 
-    A box is dropped if it overlaps a kept one by more than ``nms_thresh``. A positive ``max_proposals`` limits the
-    count. A box with a NaN or infinite coordinate overlaps nothing.
+    Args:
+        boxes: corners, of shape (N, 4) in 2D or (N, 6) in 3D. A box with a NaN or infinite coordinate overlaps nothing.
+        scores: shape (N,).
+        nms_thresh: a box is dropped if its overlap with a kept box is above this.
+        max_proposals: if positive, the most boxes to keep.
+        box_overlap_metric: a function like ``box_iou``. Any but ``box_iou`` runs at about MONAI's speed.
+
+    Returns:
+        The int64 indices of the kept boxes, of shape (kept,), in the container type of ``boxes``. The highest score
+        comes first, and the earlier box at a tie.
+
+    Example:
+        >>> from fastcore.boxes import non_max_suppression
+        >>> boxes = [[0, 0, 10, 10], [1, 0, 11, 10], [20, 20, 30, 30]]
+        >>> non_max_suppression(boxes, [0.8, 0.9, 0.7], nms_thresh=0.5).tolist()
+        [1, 2]
     """
     return _suppress(boxes, scores, None, nms_thresh, max_proposals, box_overlap_metric)
 
@@ -37,38 +51,57 @@ def batched_nms(
     max_proposals: int = -1,
     box_overlap_metric: Metric = box_iou,
 ) -> Any:
-    """Like :func:`non_max_suppression`, but only boxes with the same label suppress each other."""
+    """Like :func:`non_max_suppression`, but only boxes with the same label suppress each other.
+
+    Args:
+        boxes: corners, of shape (N, 4) in 2D or (N, 6) in 3D. A box with a NaN or infinite coordinate overlaps nothing.
+        scores: shape (N,).
+        labels: each box's class or image, of shape (N,).
+        nms_thresh: a box is dropped if its overlap with a kept box is above this.
+        max_proposals: if positive, the most boxes to keep.
+        box_overlap_metric: a function like ``box_iou``. Any but ``box_iou`` runs at about MONAI's speed.
+
+    Returns:
+        The int64 indices of the kept boxes, of shape (kept,), in the container type of ``boxes``. The highest score
+        comes first, and the earlier box at a tie.
+    """
     return _suppress(boxes, scores, labels, nms_thresh, max_proposals, box_overlap_metric)
 
 
-def _suppress(boxes: Array, scores: Array, labels: Array | None, limit: float, most: int, metric: Metric) -> Any:
-    if torch.compiler.is_compiling():  # the result's length depends on the data. The decorator would load Triton
-        return torch.compiler.disable(_suppress)(boxes, scores, labels, limit, most, metric)
-    given = arrays.boxes(boxes, "boxes").detach()
+def _suppress(
+    boxes: Array, scores: Array, labels: Array | None, iou_threshold: float, max_keep: int, metric: Metric
+) -> Any:
+    # The result's length depends on the data, so this cannot be compiled. Using `disable` as a decorator would make
+    # importing this module import Triton.
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_suppress)(boxes, scores, labels, iou_threshold, max_keep, metric)
+    given = arrays.to_boxes(boxes, "boxes").detach()
     if given.dim() > 2:
         raise ValueError(
             f"boxes must have shape (N, 4) or (N, 6); got {tuple(given.shape)}. "
             "For several images, flatten them and give batched_nms each box's image as its label"
         )
-    rows, limit = torch.atleast_2d(given), float(limit)
-    if math.isnan(limit):
+    rows, iou_threshold = torch.atleast_2d(given), float(iou_threshold)
+    if math.isnan(iou_threshold):
         raise ValueError("nms_thresh must be a number; got NaN")
-    ranks = _column(scores, "scores", rows, torch.float64)
-    groups = None if labels is None else _column(labels, "labels", rows, torch.int64)
-    most = min(math.ceil(most), len(rows)) if 1 <= most < math.inf else len(rows)
+    score_values = _one_per_box(scores, "scores", rows, torch.float64)
+    label_values = None if labels is None else _one_per_box(labels, "labels", rows, torch.int64)
+    max_keep = min(math.ceil(max_keep), len(rows)) if 1 <= max_keep < math.inf else len(rows)
     if not len(rows):
         kept = rows.new_empty(0, dtype=torch.int64)
     elif _is_iou(metric):
         suppress = implementation("nms", select("nms", rows.device)).suppress
-        limit = _as_compared(limit, rows.dtype if labels is None else torch.float32)
-        kept = suppress(arrays.cast(rows, torch.float32), ranks, groups, limit, most)
+        iou_threshold = _float32_threshold(iou_threshold, rows.dtype if labels is None else torch.float32)
+        kept = suppress(arrays.cast(rows, torch.float32), score_values, label_values, iou_threshold, max_keep)
     else:
-        kept = implementation("nms", "reference").by_metric(metric, rows, ranks, groups, limit, most)
-    return arrays.like(kept, boxes)
+        kept = implementation("nms", "reference").suppress_with_metric(
+            metric, rows, score_values, label_values, iou_threshold, max_keep
+        )
+    return arrays.wrap_like(kept, boxes)
 
 
-def _column(given: Array, name: str, boxes: Tensor, dtype: torch.dtype) -> Tensor:
-    values = arrays.tensor(given, name).detach()
+def _one_per_box(given: Array, name: str, boxes: Tensor, dtype: torch.dtype) -> Tensor:
+    values = arrays.to_tensor(given, name).detach()
     if values.numel() != len(boxes) or values.squeeze().dim() > 1:
         raise ValueError(
             f"boxes and {name} should have same length; got shapes {tuple(boxes.shape)} and {tuple(values.shape)}"
@@ -82,10 +115,14 @@ def _is_iou(metric: Metric) -> bool:
     return metric is box_iou or origin == ("monai.data.box_utils", "box_iou")
 
 
-def _as_compared(limit: float, dtype: torch.dtype) -> float:
-    """MONAI finds the IoU in float32, but for float64 boxes without labels it does not round the threshold."""
-    limit = min(max(limit, -2.0), 2.0)
-    rounded = np.float32(limit)
+def _float32_threshold(iou_threshold: float, dtype: torch.dtype) -> float:
+    """The float32 threshold that gives MONAI's verdicts.
+
+    MONAI computes the IoU in float32. For float64 boxes without labels it compares that with the unrounded threshold,
+    which is the same as rounding the threshold down.
+    """
+    iou_threshold = min(max(iou_threshold, -2.0), 2.0)
+    rounded = np.float32(iou_threshold)
     return float(
-        np.nextafter(rounded, np.float32(-3)) if dtype is torch.float64 and float(rounded) > limit else rounded
+        np.nextafter(rounded, np.float32(-3)) if dtype is torch.float64 and float(rounded) > iou_threshold else rounded
     )

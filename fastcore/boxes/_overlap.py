@@ -1,4 +1,4 @@
-"""Areas and overlaps of boxes given by their corners, under MONAI's names."""
+"""Areas and overlaps of boxes that are given by their corners, with MONAI's names."""
 
 from __future__ import annotations
 
@@ -16,36 +16,72 @@ from fastcore.boxes._arrays import Array
 
 
 def box_area(boxes: Array) -> Any:
-    """Each box's area, or volume in 3D."""
-    given = arrays.boxes(boxes, "boxes")
-    rows = arrays.exact(given).reshape(1, -1, given.shape[-1])
+    """Compute each box's area, or its volume in 3D.
+
+    Args:
+        boxes: corners, of shape (..., 4) in 2D or (..., 6) in 3D.
+
+    Returns:
+        Floats of shape (...), in the container type of ``boxes``.
+    """
+    given = arrays.to_boxes(boxes, "boxes")
+    rows = arrays.to_exact_float(given).reshape(1, -1, given.shape[-1])
     area = overlap(rows, rows, AREA, True).view(given.shape[:-1])
-    return arrays.like(arrays.narrowed(area, arrays.fractional(given, boxes)), boxes)
+    return arrays.wrap_like(arrays.checked_cast(area, arrays.float_dtype(given, boxes)), boxes)
 
 
 def box_iou(boxes1: Array, boxes2: Array) -> Any:
-    """Intersection over union of each pair: ``(..., N, M)`` from ``N`` and ``M`` boxes. Leading axes broadcast."""
+    """Compute the intersection over union of every box in one set with every box in another.
+
+    Args:
+        boxes1: corners, of shape (..., N, 4) in 2D or (..., N, 6) in 3D.
+        boxes2: corners, of shape (..., M, 4) or (..., M, 6). The leading axes broadcast with those of ``boxes1``.
+
+    Returns:
+        Values from 0 to 1, of shape (..., N, M), in the container type of ``boxes1``.
+
+    Example:
+        >>> from fastcore.boxes import box_iou
+        >>> box_iou([[0, 0, 2, 2]], [[0, 0, 2, 4], [5, 5, 6, 6]]).tolist()
+        [[0.5, 0.0]]
+    """
     return _measure(boxes1, boxes2, IOU, False)
 
 
 def box_giou(boxes1: Array, boxes2: Array) -> Any:
-    """Generalised IoU of each pair: ``(..., N, M)`` from ``N`` and ``M`` boxes. Leading axes broadcast."""
+    """Compute the generalised IoU of every box in one set with every box in another.
+
+    Args:
+        boxes1: corners, of shape (..., N, 4) in 2D or (..., N, 6) in 3D.
+        boxes2: corners, of shape (..., M, 4) or (..., M, 6). The leading axes broadcast with those of ``boxes1``.
+
+    Returns:
+        Values from -1 to 1, of shape (..., N, M), in the container type of ``boxes1``.
+    """
     return _measure(boxes1, boxes2, GIOU, False)
 
 
 def box_pair_giou(boxes1: Array, boxes2: Array) -> Any:
-    """Generalised IoU of each box with its counterpart, in two sets of one shape."""
+    """Compute the generalised IoU of each box with the one at the same index in another set.
+
+    Args:
+        boxes1: corners, of shape (..., 4) in 2D or (..., 6) in 3D.
+        boxes2: corners, of the same shape.
+
+    Returns:
+        Values from -1 to 1, of shape (...), in the container type of ``boxes1``.
+    """
     return _measure(boxes1, boxes2, GIOU, True)
 
 
 def _measure(boxes1: Array, boxes2: Array, measure: int, paired: bool) -> Any:
-    first, second = arrays.tensor(boxes1, "boxes1"), arrays.tensor(boxes2, "boxes2")
+    first, second = arrays.to_tensor(boxes1, "boxes1"), arrays.to_tensor(boxes2, "boxes2")
     if isinstance(boxes1, Tensor) != isinstance(boxes2, Tensor):
         kinds = type(boxes1), type(boxes2)
         warnings.warn(f"boxes1 is {kinds[0]}, while boxes2 is {kinds[1]}. The result follows boxes1.", stacklevel=3)
         second = second.to(first.device)
-    first = arrays.boxes(first, "boxes1", 6 if second.shape[-1:] == (6,) else 4)
-    second = arrays.boxes(second, "boxes2", first.shape[-1])
+    first = arrays.to_boxes(first, "boxes1", 6 if second.shape[-1:] == (6,) else 4)
+    second = arrays.to_boxes(second, "boxes2", first.shape[-1])
     if first.device != second.device:
         raise ValueError(f"boxes1 is on {first.device} but boxes2 is on {second.device}; move them to one device")
     if first.shape != second.shape if paired else first.shape[-1] != second.shape[-1]:
@@ -53,12 +89,12 @@ def _measure(boxes1: Array, boxes2: Array, measure: int, paired: bool) -> Any:
         raise ValueError(f"boxes1 and boxes2 {need}; got shapes {tuple(first.shape)} and {tuple(second.shape)}")
     dtype = first.dtype if first.is_floating_point() else torch.float32
     working = torch.float64 if dtype is torch.float64 else torch.float32
-    first, second, shape = _stacked(arrays.cast(first, working), arrays.cast(second, working), paired)
-    return arrays.like(arrays.cast(overlap(first, second, measure, paired).view(shape), dtype), boxes1)
+    first, second, shape = _as_batches(arrays.cast(first, working), arrays.cast(second, working), paired)
+    return arrays.wrap_like(arrays.cast(overlap(first, second, measure, paired).view(shape), dtype), boxes1)
 
 
-def _stacked(first: Tensor, second: Tensor, paired: bool) -> tuple[Tensor, Tensor, tuple[int, ...]]:
-    """Both as (batch, count, columns), and the result's shape. A lone box has no axis there."""
+def _as_batches(first: Tensor, second: Tensor, paired: bool) -> tuple[Tensor, Tensor, tuple[int, ...]]:
+    """Reshape both to (batch, count, columns), and give the result's shape, in which a 1-D box has no axis."""
     a, b = first.shape, second.shape
     if paired:
         return first.reshape(1, -1, a[-1]), second.reshape(1, -1, a[-1]), a[:-1]

@@ -1,4 +1,4 @@
-"""What the loss modules share: calling the op, and getting weights to it without a sync."""
+"""The base class of the losses, and the upload of their weights to the GPU without a sync."""
 
 from __future__ import annotations
 
@@ -8,48 +8,49 @@ import warnings
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.modules.loss import _Loss
 
+from fastcore._compat.loss_modules import TorchLoss
 from fastcore._ops.dice import dice_loss
+from fastcore._ops.dice.distributed import sync_batch_loss
 from fastcore._ops.dice.spec import PLAIN, SOFT, SQUARED, DiceSpec, Weights
 
 
-class FusedLoss(_Loss):
+class FusedLoss(TorchLoss):
+    """Calls the Dice op, on this process's batch or on the batches of all processes."""
+
     sync_batch = False
     _warned = False
 
-    def _syncs(self) -> bool:
+    def _syncs_batch(self) -> bool:
         # Not in validation, where ranks may take different numbers of steps and would wait for each other.
         wanted = self.sync_batch and self.training and torch.is_grad_enabled()
         return bool(wanted and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
 
     def _run(self, logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec, mean: bool = False) -> Tensor:
-        """`mean` says that the spec's `term_count` grows with the batch."""
-        if self._syncs():
-            from fastcore._ops.dice.pooled import pooled_loss
-
+        """Compute the loss. `mean` says that the second term is a mean, whose `term_count` grows with the batch."""
+        if self._syncs_batch():
             if not spec.batch:
                 raise ValueError("sync_batch=True needs batch=True, which was switched off after construction")
-            loss, largest = pooled_loss(logits, labels, weights, spec, mean)
+            loss, max_label = sync_batch_loss(logits, labels, weights, spec, mean)
         else:
-            loss, largest = dice_loss(logits, labels, weights, spec)
-        # Not above 1: cubic resampling leaves soft labels a little over it.
-        if largest >= 2 and not self._warned:
+            loss, max_label = dice_loss(logits, labels, weights, spec)
+        # The limit is 2 and not 1, because cubic resampling leaves soft labels a little above 1.
+        if max_label >= 2 and not self._warned:
             self._warned = True
             warnings.warn(
-                f"the mask holds values up to {largest:g}, but {type(self).__name__} expects 0 to 1. Divide a 0/255 "
+                f"the mask holds values up to {max_label:g}, but {type(self).__name__} expects 0 to 1. Divide a 0/255 "
                 "mask by 255; class indices need to_onehot_y=True or one mask per class.",
                 stacklevel=2,
             )
         return loss
 
 
-def form_of(squared: bool, soft: bool) -> int:
+def dice_form(squared: bool, soft: bool) -> int:
     return SQUARED if squared else SOFT if soft else PLAIN
 
 
-def placed(weights: Tensor, device: torch.device) -> Tensor:
-    """As a contiguous 1-D fp32 tensor on the device."""
+def weights_on_device(weights: Tensor, device: torch.device) -> Tensor:
+    """The weights as a contiguous 1-D fp32 tensor on `device`."""
     if weights.is_cpu and device.type == "cuda" and not torch.compiler.is_compiling():
         return _uploaded(tuple(weights.flatten().tolist()), device)
     return weights.detach().to(device, torch.float32).flatten().contiguous()

@@ -1,4 +1,4 @@
-"""Sigmoid Dice plus binary cross-entropy: its arguments, and the checks on its input."""
+"""`DiceBceMultilabelLoss`: sigmoid Dice plus binary cross-entropy."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastcore._ops.dice import spec as op
 from fastcore._ops.volume import check_device, plain
-from fastcore.losses._base import FusedLoss, form_of, placed
+from fastcore.losses._base import FusedLoss, dice_form, weights_on_device
 
 Weights = Tensor | Sequence[float] | float
 
@@ -19,8 +19,8 @@ Weights = Tensor | Sequence[float] | float
 class DiceBceMultilabelLoss(FusedLoss):
     """``w_dice`` times sigmoid Dice plus ``w_bce`` times mean binary cross-entropy, from logits.
 
-    Each channel has one loss: its Dice term and its mean cross-entropy, weighted. The loss is float32, or float64
-    for float64 logits.
+    Channels are independent, so a voxel may belong to several classes. Each channel's loss is the weighted sum of its
+    Dice term and its mean cross-entropy.
 
     Args:
         w_dice: the factor on the Dice term.
@@ -33,6 +33,13 @@ class DiceBceMultilabelLoss(FusedLoss):
             They affect only the Dice term.
         pos_weight: the cross-entropy's weight on positive voxels: one number, or one per channel.
         sync_batch: in training, take the loss over the batches of all processes. It implies ``batch``.
+
+    Example:
+        >>> import torch
+        >>> from fastcore.losses import DiceBceMultilabelLoss
+        >>> logits, masks = torch.zeros(2, 3, 8, 8, 8), torch.ones(2, 3, 8, 8, 8)
+        >>> round(DiceBceMultilabelLoss()(logits, masks).item(), 3)
+        0.447
     """
 
     class_weight: Tensor | None
@@ -55,28 +62,36 @@ class DiceBceMultilabelLoss(FusedLoss):
         pos_weight: Weights | None = None,
         sync_batch: bool = False,
     ) -> None:
-        super().__init__(reduction=_reduction(reduction))
+        super().__init__(reduction=_checked_reduction(reduction))
         self.w_dice, self.w_bce = float(w_dice), float(w_bce)
         self.include_background = include_background
         self.squared_pred, self.jaccard, self.soft_label = squared_pred, jaccard, soft_label
         self.batch, self.sync_batch = batch or sync_batch, sync_batch
         self.smooth_nr, self.smooth_dr = float(smooth_nr), float(smooth_dr)
-        self.register_buffer("class_weight", _weights(weight, "weight"))
-        self.register_buffer("pos_weight", _weights(pos_weight, "pos_weight"))
+        self.register_buffer("class_weight", _checked_weights(weight, "weight"))
+        self.register_buffer("pos_weight", _checked_weights(pos_weight, "pos_weight"))
 
     def forward(self, pred: Tensor, label: Tensor) -> Tensor:
-        """The loss of logits ``pred`` against a mask ``label``, both of shape ``(batch, channels, ...)``."""
+        """Compute the loss.
+
+        Args:
+            pred: logits, of shape (batch, channels, ...).
+            label: one mask per channel with values from 0 to 1, of the same shape.
+
+        Returns:
+            A scalar, or shape (channels,) with ``reduction="none"``. It is float32 unless ``pred`` is float64.
+        """
         pred, label = plain(pred, "pred"), plain(label, "label")
-        _check(pred, label)
+        _check_input(pred, label)
         channels = pred.shape[1]
         if channels == 1 and not self.include_background:
             warnings.warn("single channel prediction, `include_background=False` ignored.", stacklevel=2)
         first = 0 if self.include_background or channels == 1 else 1
-        reduction = _reduction(self.reduction)
+        reduction = _checked_reduction(self.reduction)
         mean = 1 / channels if reduction == "mean" else 1.0
-        miss_weight = 2.0 if self.jaccard else 1.0
+        mismatch_weight = 2.0 if self.jaccard else 1.0
         spec = op.DiceSpec(
-            form=form_of(self.squared_pred, self.soft_label),
+            form=dice_form(self.squared_pred, self.soft_label),
             batch=bool(self.batch),
             reduce=reduction != "none",
             first_channel=first,
@@ -84,28 +99,28 @@ class DiceBceMultilabelLoss(FusedLoss):
             smooth_dr=self.smooth_dr,
             dice_scale=self.w_dice * mean * channels / (channels - first),
             dice_count=1 if self.batch else pred.shape[0],
-            over_weight=miss_weight,
-            under_weight=miss_weight,
+            fp_weight=mismatch_weight,
+            fn_weight=mismatch_weight,
             term=op.BINARY,
             term_scale=self.w_bce * mean,
             term_count=pred.numel() // channels,
         )
-        # MONAI ignores the weight of a lone class.
+        # MONAI ignores the weight when there is only one class.
         weight = _per_channel(self.class_weight, "weight", pred, first) if channels - first > 1 else None
         weights = op.Weights(weight, None, _per_channel(self.pos_weight, "pos_weight", pred, 0))
         loss = self._run(pred, label, weights, spec, mean=True)
         loss = loss if spec.reduce else loss.sum(0)
-        return loss if pred.shape[0] or self._syncs() else loss * torch.nan  # a mean over no samples
+        return loss if pred.shape[0] or self._syncs_batch() else loss * torch.nan  # a mean over no samples
 
 
-def _reduction(given: str | Enum) -> str:
+def _checked_reduction(given: str | Enum) -> str:
     name = given.value if isinstance(given, Enum) else given
     if name not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none'; got {given!r}")
     return name
 
 
-def _weights(given: Weights | None, name: str) -> Tensor | None:
+def _checked_weights(given: Weights | None, name: str) -> Tensor | None:
     if given is None:
         return None
     weights = torch.as_tensor(given, dtype=torch.float32).detach()
@@ -123,10 +138,10 @@ def _per_channel(weights: Tensor | None, name: str, pred: Tensor, first: int) ->
     if weights.numel() not in (1, count):
         besides = " besides the background" if first else ""
         raise ValueError(f"{name} has {weights.numel()} values but pred has {count} channels{besides}")
-    return placed(weights, pred.device)
+    return weights_on_device(weights, pred.device)
 
 
-def _check(pred: Tensor, label: Tensor) -> None:
+def _check_input(pred: Tensor, label: Tensor) -> None:
     if pred.shape != label.shape:
         raise ValueError(
             f"label has shape {tuple(label.shape)} but pred has shape {tuple(pred.shape)}; "

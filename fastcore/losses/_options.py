@@ -1,21 +1,21 @@
-"""Reads the options that MONAI's Dice losses share, and checks the input as they do: with their errors and warnings."""
+"""Turns the options of MONAI's Dice losses into a `DiceSpec`, and checks input with MONAI's errors and warnings."""
 
 from __future__ import annotations
 
 import warnings
 
-import monai.losses as stock
 import torch
 from torch import Tensor
 
+from fastcore._compat import losses as stock
 from fastcore._ops.dice.spec import IDENTITY, SIGMOID, SOFTMAX, DiceSpec
 from fastcore._ops.volume import check_device, plain
-from fastcore.losses._base import form_of, placed
+from fastcore.losses._base import dice_form, weights_on_device
 
-Overlap = stock.DiceLoss | stock.TverskyLoss
+DiceOrTversky = stock.DiceLoss | stock.TverskyLoss
 
 
-def tensors(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+def checked_tensors(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     input, target = plain(input, "input"), plain(target, "target")
     check_device(input, "input", target, "target")
     if input.is_complex() or target.is_complex():
@@ -23,15 +23,17 @@ def tensors(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return input if input.is_floating_point() else input.float(), target
 
 
-def learned(*numbers: float | Tensor) -> str | None:
+def tensor_options(*numbers: float | Tensor) -> str | None:
+    """A reason to run MONAI's code if an option is a tensor, which may need a gradient. Otherwise None."""
     return "options given as tensors" if any(isinstance(number, Tensor) for number in numbers) else None
 
 
-def trained(*weights: Tensor | None) -> str | None:
+def trainable_weights(*weights: Tensor | None) -> str | None:
+    """A reason to run MONAI's code if a class weight needs a gradient. Otherwise None."""
     return "weights that need a gradient" if any(w is not None and w.requires_grad for w in weights) else None
 
 
-def other_act(loss: Overlap, input: Tensor) -> Tensor:
+def other_act(loss: DiceOrTversky, input: Tensor) -> Tensor:
     return input if loss.other_act is None else loss.other_act(input)
 
 
@@ -48,15 +50,15 @@ def check_compound(input: Tensor, target: Tensor) -> None:
         )
 
 
-def overlap_spec(loss: Overlap, input: Tensor, target: Tensor, to_onehot_y: bool, differs: str) -> DiceSpec:
-    """What Dice and Tversky have in common. `differs` is the word that MONAI's error has for this loss."""
-    several = input.shape[1] > 1
-    if not several and not torch.compiler.is_compiling():
+def overlap_spec(loss: DiceOrTversky, input: Tensor, target: Tensor, to_onehot_y: bool, differs: str) -> DiceSpec:
+    """The spec of the options that Dice and Tversky share. `differs` is MONAI's word in this loss's shape error."""
+    multiclass = input.shape[1] > 1
+    if not multiclass and not torch.compiler.is_compiling():
         given = {"softmax=True": loss.softmax, "to_onehot_y=True": to_onehot_y}
         for option, used in (given | {"include_background=False": not loss.include_background}).items():
             if used:
                 warnings.warn(f"single channel prediction, `{option}` ignored.", stacklevel=3)
-    indices = bool(to_onehot_y and several)
+    indices = bool(to_onehot_y and multiclass)
     if indices and target.dim() > 1 and target.shape[1] != 1:
         raise AssertionError(
             f"labels should have a channel with length equal to one. With to_onehot_y=True, target has shape "
@@ -67,11 +69,11 @@ def overlap_spec(loss: Overlap, input: Tensor, target: Tensor, to_onehot_y: bool
         raise AssertionError(f"ground truth has {differs} shape ({target.shape}) from input ({input.shape}){hint}")
     if loss.reduction not in ("mean", "sum", "none"):
         raise ValueError(f'Unsupported reduction: {loss.reduction}, available options are ["mean", "sum", "none"].')
-    first = 0 if loss.include_background or not several else 1
+    first = 0 if loss.include_background or not multiclass else 1
     terms = (input.shape[1] - first) * (1 if loss.batch else input.shape[0])
     ignore_index = getattr(loss, "ignore_index", None)  # MONAI 1.6.0 lacks it
     return DiceSpec(
-        activation=SIGMOID if loss.sigmoid else SOFTMAX if loss.softmax and several else IDENTITY,
+        activation=SIGMOID if loss.sigmoid else SOFTMAX if loss.softmax and multiclass else IDENTITY,
         indices=indices,
         ignore_index=None if ignore_index is None else int(ignore_index),
         batch=bool(loss.batch),
@@ -84,15 +86,15 @@ def overlap_spec(loss: Overlap, input: Tensor, target: Tensor, to_onehot_y: bool
 
 
 def dice_spec(loss: stock.DiceLoss, input: Tensor, target: Tensor, to_onehot_y: bool) -> DiceSpec:
-    miss_weight = 2.0 if loss.jaccard else 1.0
+    mismatch_weight = 2.0 if loss.jaccard else 1.0
     return overlap_spec(loss, input, target, to_onehot_y, "different")._replace(
-        form=form_of(loss.squared_pred, loss.soft_label), over_weight=miss_weight, under_weight=miss_weight
+        form=dice_form(loss.squared_pred, loss.soft_label), fp_weight=mismatch_weight, fn_weight=mismatch_weight
     )
 
 
 def dice_weight(loss: stock.DiceLoss, input: Tensor, spec: DiceSpec) -> Tensor | None:
     classes = input.shape[1] - spec.first_channel
-    # MONAI ignores the weight of a lone class.
+    # MONAI ignores the weight when there is only one class.
     return None if loss.class_weight is None or classes == 1 else class_weight(loss.class_weight, classes, input)
 
 
@@ -105,15 +107,16 @@ def class_weight(weight: Tensor, classes: int, input: Tensor) -> Tensor:
     # Reading a weight on the GPU would sync. There the kernels turn a negative one into a NaN loss.
     if weight.is_cpu and not torch.compiler.is_compiling() and weight.min() < 0:
         raise ValueError(f"the value/values of the `weight` should be no less than 0. Got {weight.tolist()}.")
-    return placed(weight, input.device)
+    return weights_on_device(weight, input.device)
 
 
-def counted(losses: Tensor, spec: DiceSpec) -> Tensor:
-    """The unreduced losses that MONAI returns: (batch, classes), or (classes,) for a pooled batch."""
+def per_class_losses(losses: Tensor, spec: DiceSpec) -> Tensor:
+    """The unreduced losses as MONAI returns them: (batch, classes), or (classes,) with `batch=True`."""
     losses = losses[:, spec.first_channel :].contiguous()
     return losses[0] if spec.batch else losses
 
 
-def broadcastable(losses: Tensor, input: Tensor, spec: DiceSpec) -> Tensor:
-    losses = counted(losses, spec)
+def per_class_losses_broadcastable(losses: Tensor, input: Tensor, spec: DiceSpec) -> Tensor:
+    """`per_class_losses`, with an axis of length 1 for each spatial axis."""
+    losses = per_class_losses(losses, spec)
     return losses.view(*losses.shape, *[1] * (input.dim() - 2))

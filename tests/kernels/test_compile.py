@@ -22,8 +22,14 @@ NARROW_CASES = {
     "metric: indices of 100 classes",
     "convert: 85 columns",
 }
-NARROW_KERNELS = {"finish", "prepare", "all_pairs", "all_pairs_gradient", "gather_batch"}
-WRITERS = {"write_gradient", "update", "convert", "paired_gradient"}
+NARROW_KERNELS = {
+    "dice_finalize_kernel",
+    "step_scalars_kernel",
+    "all_pairs_overlap_kernel",
+    "all_pairs_overlap_backward_kernel",
+    "gather_batch",
+}
+WRITERS = {"dice_backward_kernel", "step_update_kernel", "box_convert_kernel", "paired_overlap_backward_kernel"}
 
 
 @pytest.fixture(scope="module")
@@ -57,16 +63,16 @@ def test_the_streaming_loops_move_128_bits(rows):
 @pytest.mark.parametrize(
     ("case", "kernel", "read", "written"),
     [  # The bytes of one thread: eight elements of each tensor, or two boxes.
-        ("Dice: fp32, odd length", "gather_sums", 8 * (4 + 4), 0),
-        ("Dice: fp32, odd length", "write_gradient", 8 * (4 + 4), 8 * 4),
-        ("Dice: soft, int64, odd length", "write_gradient", 8 * (4 + 8), 8 * 4),
-        ("Dice: bf16, uint8, odd length", "write_gradient", 8 * 2, 8 * 2),
-        ("Adam: fp32, odd length", "update", 8 * 5 * 4, 8 * 5 * 4),
-        ("Adam: bf16, odd length", "update", 8 * 5 * 2, 8 * 5 * 2),
-        ("SGD: fp32, odd length", "update", 8 * 3 * 4, 8 * 3 * 4),
-        ("convert: 2D, odd length", "convert", 2 * 16, 2 * 16),
-        ("convert: 3D, odd length", "convert", 2 * 24, 2 * 24),
-        ("paired GIoU: 3D, odd length", "paired_gradient", 2 * 2 * 24, 2 * 24),
+        ("Dice: fp32, odd length", "dice_sums_kernel", 8 * (4 + 4), 0),
+        ("Dice: fp32, odd length", "dice_backward_kernel", 8 * (4 + 4), 8 * 4),
+        ("Dice: soft, int64, odd length", "dice_backward_kernel", 8 * (4 + 8), 8 * 4),
+        ("Dice: bf16, uint8, odd length", "dice_backward_kernel", 8 * 2, 8 * 2),
+        ("Adam: fp32, odd length", "step_update_kernel", 8 * 5 * 4, 8 * 5 * 4),
+        ("Adam: bf16, odd length", "step_update_kernel", 8 * 5 * 2, 8 * 5 * 2),
+        ("SGD: fp32, odd length", "step_update_kernel", 8 * 3 * 4, 8 * 3 * 4),
+        ("convert: 2D, odd length", "box_convert_kernel", 2 * 16, 2 * 16),
+        ("convert: 3D, odd length", "box_convert_kernel", 2 * 24, 2 * 24),
+        ("paired GIoU: 3D, odd length", "paired_overlap_backward_kernel", 2 * 2 * 24, 2 * 24),
     ],
 )
 def test_an_odd_length_leaves_every_tensor_wide(rows, case, kernel, read, written):
@@ -81,7 +87,7 @@ def test_the_table_has_a_line_for_each_kernel_of_each_case(report):
     lines = [[cell.strip() for cell in line.strip("|").split("|")] for line in table(report).splitlines()[2:]]
     assert 2 * len(lines) == len(report)
     registers = " / ".join(str(row["registers"]) for row in report if row["case"] == "convert: 2D, odd length")
-    assert ["convert: 2D, odd length", "convert", registers, "0", "128", "128"] in lines
+    assert ["convert: 2D, odd length", "box_convert_kernel", registers, "0", "128", "128"] in lines
 
 
 def test_a_spill_would_show():

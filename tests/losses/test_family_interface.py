@@ -330,11 +330,11 @@ def test_three_launches(backend, monkeypatch):
         pytest.skip("only the cuda backend launches kernels")
     from fastcore.kernels import _dice as kernels
 
-    launches, kernel = [], type(kernels.finish)
+    launches, kernel = [], type(kernels.dice_finalize_kernel)
     run = kernel.run
     monkeypatch.setattr(kernel, "run", lambda self, *a, **k: launches.append(self.fn.__name__) or run(self, *a, **k))
     with_gradient(DiceCELoss(**CLASSES, weight=torch.rand(3)), *sample((2, 3, 9), "indices", backend.device))
-    assert launches == ["gather_sums", "finish", "write_gradient"]
+    assert launches == ["dice_sums_kernel", "dice_finalize_kernel", "dice_backward_kernel"]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -204,11 +204,12 @@ def test_launches_depend_on_the_dtypes_alone(cuda_backend, monkeypatch, max_grad
 
     params = tensors(cuda_backend, [(3,)] * 5) + tensors(cuda_backend, [(3,)] * 5, torch.float64)
     pair = Pair(params, lambda p: [{"params": [t]} for t in p], max_grad_norm=max_grad_norm)
-    launches, kernel = [], type(kernels.update)
+    launches, kernel = [], type(kernels.step_update_kernel)
     run = kernel.run
     monkeypatch.setattr(kernel, "run", lambda self, *a, **k: launches.append(self.fn.__name__) or run(self, *a, **k))
     pair.step(scale=2.0)
-    assert launches == ["square"] * 2 * bool(max_grad_norm) + ["prepare", "update", "update"]
+    clipping = ["grad_norm_kernel"] * 2 * bool(max_grad_norm)
+    assert launches == [*clipping, "step_scalars_kernel", "step_update_kernel", "step_update_kernel"]
 
 
 @kinds

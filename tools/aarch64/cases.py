@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from fastcore._ops.box_convert.spec import Plan
 from fastcore._ops.box_overlap import spec as measures
 from fastcore._ops.dice import spec as family
-from fastcore._ops.dice_metric import spec as readings
+from fastcore._ops.dice_metric import spec as kinds
 from fastcore._ops.gather import spec as plans
 from fastcore._ops.gather.spec import OUTPUTS as CODES
 from fastcore._ops.gather.tables import tables
@@ -46,27 +46,27 @@ def dice(call: Call, spec: family.DiceSpec, types: tuple[torch.dtype, torch.dtyp
     logits = (3 * torch.randn(1, VOXELS, classes)).to(types[0]).mT
     logits, labels = logits if channels_last else logits.contiguous(), _labels(classes, spec.indices, types[1])
     weights, exact = family.Weights(positive=torch.rand(classes) + 0.5), logits.double().requires_grad_()
-    loss, slopes = reference.finish(reference.sums(exact, labels, weights.positive, spec)[0][None], weights, spec)
+    loss, sum_grads = reference.finalize(reference.sums(exact, labels, weights.positive, spec)[0][None], weights, spec)
     (expected,) = torch.autograd.grad(loss, exact)
     sums, gradient = torch.zeros(1, classes, 4, dtype=torch.float64), torch.zeros_like(logits)
-    numbers = [spec.activation, spec.form, spec.term, spec.over_weight, spec.under_weight, spec.smoothing, spec.gamma]
+    numbers = [spec.activation, spec.form, spec.term, spec.fp_weight, spec.fn_weight, spec.smoothing, spec.gamma]
     call(
         [*_slab(logits, labels, classes, spec.ignore_index), *numbers, spec.alpha_negative, spec.alpha_positive],
-        [logits, labels, weights.positive, slopes.detach().float(), sums, gradient],  # type: ignore[list-item]
+        [logits, labels, weights.positive, sum_grads.detach().float(), sums, gradient],  # type: ignore[list-item]
     )
-    assert_close(reference.finish(sums, weights, spec)[0], loss, rtol=2e-5, atol=0)
+    assert_close(reference.finalize(sums, weights, spec)[0], loss, rtol=2e-5, atol=0)
     # As in the tests: 2e-5 of the largest element, plus the rounding to the gradient's dtype.
     info = torch.finfo(gradient.dtype)
     floor = 2e-5 * expected.abs().max().item() + info.smallest_normal * info.eps
     assert_close(gradient.double(), expected, rtol=info.eps / 2, atol=floor)
 
 
-def dice_metric(call: Call, reading: int, dtype: torch.dtype, indices: bool, ignore_index: int | None) -> None:
-    discrete = reading in (readings.MASKS, readings.INDICES)
-    prediction = _labels(4, reading == readings.INDICES, dtype) if discrete else torch.randn(1, 4, VOXELS)
+def dice_metric(call: Call, kind: int, dtype: torch.dtype, indices: bool, ignore_index: int | None) -> None:
+    discrete = kind in (kinds.MASKS, kinds.INDICES)
+    prediction = _labels(4, kind == kinds.INDICES, dtype) if discrete else torch.randn(1, 4, VOXELS)
     labels, counts = _labels(4, indices, dtype), torch.zeros(1, 4, 3, dtype=torch.float64)
-    call([*_slab(prediction, labels, 4, ignore_index), reading], [prediction, labels, counts])
-    expected = implementation("dice_metric", "reference").count(prediction, labels, reading, 4, ignore_index)
+    call([*_slab(prediction, labels, 4, ignore_index), kind], [prediction, labels, counts])
+    expected = implementation("dice_metric", "reference").count(prediction, labels, kind, 4, ignore_index)
     assert_close(counts, expected, rtol=0, atol=0)
 
 
@@ -121,7 +121,7 @@ def box_convert(call: Call, plan: Plan, dtype: torch.dtype, extra: int) -> None:
     width = len(plan.first)
     boxes = torch.rand(37, width + extra, dtype=dtype) * 100 - 10
     out, inverted = torch.zeros_like(boxes), torch.zeros((), dtype=torch.bool)
-    fields: list[Sequence[float]] = [plan.first, plan.second, plan.partner or range(width), *plan[2:4]]
+    fields: list[Sequence[float]] = [plan.first, plan.second, plan.high_corner or range(width), *plan[2:4]]
     fields += [given or [n] * width for given, n in zip(plan[5:], (-math.inf, math.inf, 1, 1, -0.0), strict=True)]
     rows = [dtype is torch.float64, *boxes.shape, *boxes.stride()]
     call([*rows, width, any(plan[4:]), *(number for field in fields for number in field)], [boxes, out, inverted])
@@ -134,16 +134,16 @@ def box_overlap(call: Call, measure: int, paired: bool, axes: int, dtype: torch.
     expected = implementation("box_overlap", "reference").definition(
         exact[None], second.double()[None], measure, paired
     )[0]
-    values, upstream = torch.zeros(expected.shape, dtype=dtype), torch.rand(expected.shape, dtype=dtype)
+    values, grad_output = torch.zeros(expected.shape, dtype=dtype), torch.rand(expected.shape, dtype=dtype)
     numbers = [number for t in (first, second, values) for number in (len(t), *t.stride())]
     numbers += [measure, axes, paired, dtype is torch.float64]
     call(numbers, [first, second, values, torch.empty(0)])
-    call(numbers, [first, second, upstream, gradient := torch.zeros_like(first)])
+    call(numbers, [first, second, grad_output, gradient := torch.zeros_like(first)])
     assert_close(values, expected.to(dtype))
-    assert_close(gradient, torch.autograd.grad(expected, exact, upstream.double())[0].to(dtype))
+    assert_close(gradient, torch.autograd.grad(expected, exact, grad_output.double())[0].to(dtype))
 
 
-def nms(call: Call, axes: int, limit: float) -> None:
+def nms(call: Call, axes: int, iou_threshold: float) -> None:
     """Whether each of 200 candidates is suppressed by 37 kept boxes."""
     boxes, labels = _corners(237, axes, torch.float32), torch.randint(2, (237, 1), dtype=torch.int32)
     areas = (boxes[:, axes:] - boxes[:, :axes]).prod(1, keepdim=True)
@@ -151,17 +151,17 @@ def nms(call: Call, axes: int, limit: float) -> None:
     blocks = torch.full((3 * NMS_BLOCK, rows.shape[1]), torch.nan)
     blocks[:37] = rows[200:]
     found = torch.zeros(200, dtype=torch.bool)
-    call([axes, 37, limit], [rows, blocks.view(3, NMS_BLOCK, -1).mT.contiguous(), found])
+    call([axes, 37, iou_threshold], [rows, blocks.view(3, NMS_BLOCK, -1).mT.contiguous(), found])
     iou = implementation("box_overlap", "reference").definition(
         boxes[None, :200], boxes[None, 200:], measures.IOU, False
     )[0]
-    assert_close(found, ((iou > limit) & (labels[:200] == labels[200:].T)).any(1))
+    assert_close(found, ((iou > iou_threshold) & (labels[:200] == labels[200:].T)).any(1))
 
 
 _BASE = family.DiceSpec(batch=True, smooth_nr=1e-5, smooth_dr=1e-5, term_scale=1 / VOXELS)
 _SPECS = [
     _BASE._replace(form=family.SQUARED, term=family.BINARY),
-    _BASE._replace(form=family.SOFT, over_weight=0.6, under_weight=1.4),
+    _BASE._replace(form=family.SOFT, fp_weight=0.6, fn_weight=1.4),
     _BASE._replace(term=family.FOCAL, gamma=2.0, alpha_negative=0.25),
     _BASE._replace(activation=family.SOFTMAX, indices=True, term=family.CATEGORICAL),
     _BASE._replace(activation=family.SOFTMAX, term=family.CATEGORICAL, smoothing=0.1),

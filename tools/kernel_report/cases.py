@@ -14,7 +14,7 @@ from fastcore._ops.box_convert import cuda as box_convert
 from fastcore._ops.box_convert.spec import Plan
 from fastcore._ops.box_overlap import cuda as box_overlap
 from fastcore._ops.box_overlap.spec import AREA, GIOU, IOU
-from fastcore._ops.dice import _outputs
+from fastcore._ops.dice import allocate_outputs
 from fastcore._ops.dice import cuda as dice
 from fastcore._ops.dice import spec as op
 from fastcore._ops.dice_metric import cuda as dice_metric
@@ -24,19 +24,19 @@ from fastcore._ops.step.spec import Group, Guard
 from fastcore.boxes._formats import MONAI_PLANS, PLANS
 
 
-def _masks(logits: Tensor, labels: Tensor, weighted: bool = False, **fields: Any) -> None:
+def _dice_on_masks(logits: Tensor, labels: Tensor, weighted: bool = False, **fields: Any) -> None:
     fields = {"indices": labels.shape[1] < logits.shape[1], "form": op.SQUARED, "term": op.BINARY} | fields
     spec = op.DiceSpec(**fields)
-    loss, slopes = _outputs(logits, spec)
+    loss, sum_grads = allocate_outputs(logits, spec)
     weights = op.Weights(*[torch.ones(logits.shape[1])] * 3 * weighted)
-    dice.forward(logits, labels, weights, spec, loss, slopes)
-    dice.backward(logits, labels, weights.positive, spec, slopes, loss, torch.empty_like(logits))
+    dice.forward(logits, labels, weights, spec, loss, sum_grads)
+    dice.backward(logits, labels, weights.positive, spec, sum_grads, loss, torch.empty_like(logits))
 
 
-def _classes(logits: Tensor, **fields: Any) -> None:
+def _dice_on_indices(logits: Tensor, **fields: Any) -> None:
     labels = torch.empty_like(logits[:, :1], dtype=torch.uint8, memory_format=torch.contiguous_format)
     fields = {"activation": op.SOFTMAX, "form": op.PLAIN, "term": op.CATEGORICAL} | fields
-    _masks(logits, labels, **fields)
+    _dice_on_masks(logits, labels, **fields)
 
 
 def _step(dtype: torch.dtype, adam: bool, guarded: bool = False) -> None:
@@ -60,29 +60,35 @@ def _volume(channels: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.empty(2, channels, 4096, dtype=dtype)
 
 
-_odd, _even, _last = torch.empty(2, 3, 5001), _volume(3), torch.empty(2, 5001, 3).mT
-_flat, _deep = torch.empty(1, 1001, 4), torch.empty(1, 1001, 6)
+_odd, _even, _channels_last = torch.empty(2, 3, 5001), _volume(3), torch.empty(2, 5001, 3).mT
+_boxes_2d, _boxes_3d = torch.empty(1, 1001, 4), torch.empty(1, 1001, 6)
 _centre, _size = PLANS["xyxy", "ccwh"], (640.0, 480.0) * 2
 _fractions = Plan(*_centre[:5], low=(0.0,) * 4, high=_size, divisor=_size)
 _pixels = Plan(*PLANS["ccwh", "xyxy"][:5], factor=_size, offset=(0.0, 3.1) * 2)
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "fp64": torch.float64}
 
 CASES: dict[str, Callable[[], object]] = {
-    "Dice: fp32, odd length": partial(_masks, _odd, _odd),
-    "Dice: fp16, bool, weighted": partial(_masks, _even.half(), _even.bool(), True, form=op.PLAIN, reduce=False),
-    "Dice: bf16, uint8, odd length": partial(_masks, _odd.bfloat16(), _odd.byte()),
-    "Dice: soft, int64, odd length": partial(_masks, _odd, _odd.long(), form=op.SOFT),
-    "Dice: focal, odd length": partial(_masks, _odd, _odd, True, term=op.FOCAL),
-    "Dice: ignored mask": partial(_masks, _even, _even, activation=op.IDENTITY, term=op.NO_TERM, ignore_index=1),
-    "Dice: channels last": partial(_masks, _last, _odd),
-    "Dice: one voxel": partial(_masks, _odd[:, :, :1], _odd[:, :, :1]),
-    "softmax: 2 classes": partial(_classes, _volume(2)),
-    "softmax: 14 classes, weighted": partial(_classes, _volume(14), weighted=True, by_mass=True),
-    "softmax: 128 classes, fp16": partial(_classes, _volume(128, torch.float16)),
-    "softmax: focal": partial(_classes, _volume(5), term=op.FOCAL),
-    "softmax: ignored index": partial(_classes, _volume(5), term=op.NO_TERM, ignore_index=255),
-    "softmax: odd length": partial(_classes, _odd),
-    "softmax: 32 classes, bf16, channels last": partial(_classes, torch.empty(2, 4096, 32, dtype=torch.bfloat16).mT),
+    "Dice: fp32, odd length": partial(_dice_on_masks, _odd, _odd),
+    "Dice: fp16, bool, weighted": partial(
+        _dice_on_masks, _even.half(), _even.bool(), True, form=op.PLAIN, reduce=False
+    ),
+    "Dice: bf16, uint8, odd length": partial(_dice_on_masks, _odd.bfloat16(), _odd.byte()),
+    "Dice: soft, int64, odd length": partial(_dice_on_masks, _odd, _odd.long(), form=op.SOFT),
+    "Dice: focal, odd length": partial(_dice_on_masks, _odd, _odd, True, term=op.FOCAL),
+    "Dice: ignored mask": partial(
+        _dice_on_masks, _even, _even, activation=op.IDENTITY, term=op.NO_TERM, ignore_index=1
+    ),
+    "Dice: channels last": partial(_dice_on_masks, _channels_last, _odd),
+    "Dice: one voxel": partial(_dice_on_masks, _odd[:, :, :1], _odd[:, :, :1]),
+    "softmax: 2 classes": partial(_dice_on_indices, _volume(2)),
+    "softmax: 14 classes, weighted": partial(_dice_on_indices, _volume(14), weighted=True, weighted_mean=True),
+    "softmax: 128 classes, fp16": partial(_dice_on_indices, _volume(128, torch.float16)),
+    "softmax: focal": partial(_dice_on_indices, _volume(5), term=op.FOCAL),
+    "softmax: ignored index": partial(_dice_on_indices, _volume(5), term=op.NO_TERM, ignore_index=255),
+    "softmax: odd length": partial(_dice_on_indices, _odd),
+    "softmax: 32 classes, bf16, channels last": partial(
+        _dice_on_indices, torch.empty(2, 4096, 32, dtype=torch.bfloat16).mT
+    ),
     "metric: masks, odd length": partial(dice_metric.count, _odd, _odd.bool(), MASKS, 3, None),
     "metric: threshold": partial(dice_metric.count, _even, _even, THRESHOLD, 3, 0),
     "metric: argmax, fp16": partial(dice_metric.count, _even.half(), _volume(1, torch.int64), ARGMAX, 3, 255),
@@ -91,18 +97,18 @@ CASES: dict[str, Callable[[], object]] = {
     **{f"SGD: {name}, odd length": partial(_step, dtype, False) for name, dtype in _DTYPES.items()},
     **{f"Adam: {name}, scheduled, clipped": partial(_step, dtype, True, True) for name, dtype in _DTYPES.items()},
     "SGD: fp32, scheduled, clipped": partial(_step, torch.float32, False, True),
-    "convert: 2D, odd length": partial(box_convert.convert, _flat, _centre),
-    "convert: 2D, clipped fractions": partial(box_convert.convert, _flat, _fractions),
-    "convert: 2D, fp64, to pixels": partial(box_convert.convert, _flat.double(), _pixels),
-    "convert: 2D, one box": partial(box_convert.convert, _flat[0, 0], _centre),
-    "convert: 3D, odd length": partial(box_convert.convert, _deep, MONAI_PLANS["cccwhd", "xyzxyz"]),
+    "convert: 2D, odd length": partial(box_convert.convert, _boxes_2d, _centre),
+    "convert: 2D, clipped fractions": partial(box_convert.convert, _boxes_2d, _fractions),
+    "convert: 2D, fp64, to pixels": partial(box_convert.convert, _boxes_2d.double(), _pixels),
+    "convert: 2D, one box": partial(box_convert.convert, _boxes_2d[0, 0], _centre),
+    "convert: 3D, odd length": partial(box_convert.convert, _boxes_3d, MONAI_PLANS["cccwhd", "xyzxyz"]),
     "convert: 85 columns": partial(box_convert.convert, torch.empty(1001, 85), _centre),
-    "area: 2D, odd length": partial(_overlap, _flat, _flat, AREA, True),
-    "paired GIoU: 2D, odd length": partial(_overlap, _flat, _flat, GIOU, True),
-    "paired GIoU: 3D, odd length": partial(_overlap, _deep, _deep, GIOU, True),
-    "IoU: 2D": partial(_overlap, _flat, _flat, IOU),
-    "IoU: 2D, 1024 columns": partial(_overlap, _flat, torch.empty(1, 1024, 4), IOU),
-    "IoU: 2D, one box each": partial(_overlap, _flat[:, :1], _flat[:, :1], IOU),
-    "GIoU: 3D": partial(_overlap, _deep, _deep, GIOU),
-    "GIoU: 3D, fp64": partial(_overlap, _deep.double(), _deep.double(), GIOU),
+    "area: 2D, odd length": partial(_overlap, _boxes_2d, _boxes_2d, AREA, True),
+    "paired GIoU: 2D, odd length": partial(_overlap, _boxes_2d, _boxes_2d, GIOU, True),
+    "paired GIoU: 3D, odd length": partial(_overlap, _boxes_3d, _boxes_3d, GIOU, True),
+    "IoU: 2D": partial(_overlap, _boxes_2d, _boxes_2d, IOU),
+    "IoU: 2D, 1024 columns": partial(_overlap, _boxes_2d, torch.empty(1, 1024, 4), IOU),
+    "IoU: 2D, one box each": partial(_overlap, _boxes_2d[:, :1], _boxes_2d[:, :1], IOU),
+    "GIoU: 3D": partial(_overlap, _boxes_3d, _boxes_3d, GIOU),
+    "GIoU: 3D, fp64": partial(_overlap, _boxes_3d.double(), _boxes_3d.double(), GIOU),
 }

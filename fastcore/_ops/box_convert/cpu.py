@@ -10,7 +10,7 @@ from fastcore._ops.extension import _C
 from fastcore._ops.memory import is_unreadable
 from fastcore._ops.select import threads
 
-# It reads a float NumPy array as it lies, or returns None. A detour through torch would take five times as long.
+# Converts a float NumPy array without a copy, or returns None. Going through torch would take five times as long.
 convert_array = _C.box_convert_array
 
 

@@ -22,8 +22,8 @@ def convert(boxes: Tensor, plan: Plan) -> tuple[Tensor, bool]:
     result = torch.empty_like(boxes, memory_format=torch.contiguous_format)
     if len(rows):
         with on(boxes.device):
-            kernels.convert[(triton.cdiv(len(rows), _ROWS),)](
-                *(rows, result, len(rows), *map(_bits, plan[2:4] + plan[5:])),
+            kernels.box_convert_kernel[(triton.cdiv(len(rows), _ROWS),)](
+                *(rows, result, len(rows), *map(_fp64_bits, plan[2:4] + plan[5:])),
                 FIRST=plan.first,
                 SECOND=plan.second,
                 COLUMNS=rows.shape[1],
@@ -33,8 +33,8 @@ def convert(boxes: Tensor, plan: Plan) -> tuple[Tensor, bool]:
     return result, False
 
 
-def _bits(numbers: tuple[float, ...] | None) -> tuple[int, ...] | None:
-    """Triton would round a float argument to fp32, and compile anew for each constant."""
+def _fp64_bits(numbers: tuple[float, ...] | None) -> tuple[int, ...] | None:
+    """Pass floats as integers: Triton rounds a float argument to fp32, and compiles again for each constexpr."""
     return None if numbers is None else struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
 
 

@@ -10,7 +10,9 @@ from fastcore._ops.box_convert.spec import Plan
 
 def convert(boxes: Tensor, plan: Plan) -> tuple[Tensor, bool]:
     boxes = boxes.detach()
-    inverted = plan.partner and boxes.is_cpu and (boxes[..., list(plan.partner)] < boxes[..., : len(plan.first)]).any()
+    inverted = (
+        plan.high_corner and boxes.is_cpu and (boxes[..., list(plan.high_corner)] < boxes[..., : len(plan.first)]).any()
+    )
     return definition(boxes, plan), bool(inverted)
 
 

@@ -1,7 +1,8 @@
 """The op behind IoU, GIoU and area. reference.py defines it.
 
-Boxes are (batch, count, 4 or 6) corners, both in float32 or both in float64. The result is (batch, N, M), or
-(batch, N, 1) for paired boxes. A backend has `overlap`, and `gradient` with respect to the first boxes.
+Boxes are (batch, count, 4 or 6) corners, both in float32 or both in float64. The result is (batch, N, M) for all
+pairs. If `paired`, each box is measured only with the one at the same index, and the result is (batch, N, 1).
+A backend has `overlap`, and `gradient` with respect to the first boxes.
 """
 
 from __future__ import annotations
@@ -23,13 +24,14 @@ def overlap(first: Tensor, second: Tensor, measure: int, paired: bool) -> Tensor
     backend = implementation("box_overlap", select("box_overlap", first.device))
     values = backend.overlap(first, second, measure, paired)
     if (first.requires_grad or second.requires_grad) and torch.is_grad_enabled():
-        first, second = (t.clone() if t.is_inference() else t for t in (first, second))  # or autograd would refuse
-        values = _Attach.apply(first, second, (values, backend, measure, paired))
+        # Autograd cannot save an inference tensor.
+        first, second = (t.clone() if t.is_inference() else t for t in (first, second))
+        values = _OverlapFunction.apply(first, second, (values, backend, measure, paired))
     return values
 
 
-class _Attach(torch.autograd.Function):
-    """Ties values that are already computed to their boxes."""
+class _OverlapFunction(torch.autograd.Function):
+    """Adds values that a backend has already computed to the autograd graph."""
 
     @staticmethod
     def forward(ctx: Any, first: Tensor, second: Tensor, rest: tuple[Any, ...]) -> Tensor:
@@ -38,13 +40,13 @@ class _Attach(torch.autograd.Function):
         return values
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         (first, second), (measure, paired), backend = ctx.saved_tensors, ctx.options, ctx.backend
-        if torch.is_grad_enabled() or not is_plain_eager(upstream):  # double backward, or batched gradients
+        if torch.is_grad_enabled() or not is_plain_eager(grad_output):  # double backward, or batched gradients
             backend = implementation("box_overlap", "reference")
-        by_first = by_second = None
+        grad_first = grad_second = None
         if ctx.needs_input_grad[0]:
-            by_first = backend.gradient(first, second, measure, paired, upstream)
+            grad_first = backend.gradient(first, second, measure, paired, grad_output)
         if ctx.needs_input_grad[1] and measure != AREA:  # the measures are symmetric
-            by_second = backend.gradient(second, first, measure, paired, upstream if paired else upstream.mT)
-        return by_first, by_second, None
+            grad_second = backend.gradient(second, first, measure, paired, grad_output if paired else grad_output.mT)
+        return grad_first, grad_second, None

@@ -24,29 +24,31 @@ def overlap(first: Tensor, second: Tensor, measure: int, paired: bool) -> Tensor
     (batch, rows, columns), boxes, options = values.shape, _boxes(first, second, measure), _options(first, measure)
     with on(first.device):
         if paired:
-            kernels.paired[(triton.cdiv(batch * rows, _ROWS),)](*boxes, values, batch * rows, ROWS=_ROWS, **options)
+            kernels.paired_overlap_kernel[(triton.cdiv(batch * rows, _ROWS),)](
+                *boxes, values, batch * rows, ROWS=_ROWS, **options
+            )
         else:
             tile = _tile(columns, 4096 // values.itemsize)  # 1024 pairs in fp64 would take nearly every register
             tiles = batch * triton.cdiv(rows, tile["ROWS"]) * triton.cdiv(columns, tile["COLUMNS"])
-            kernels.all_pairs[(tiles,)](*boxes, values, rows, columns, **tile, **options)
+            kernels.all_pairs_overlap_kernel[(tiles,)](*boxes, values, rows, columns, **tile, **options)
     return values
 
 
-def gradient(first: Tensor, second: Tensor, measure: int, paired: bool, upstream: Tensor) -> Tensor:
-    if not upstream.numel():
+def gradient(first: Tensor, second: Tensor, measure: int, paired: bool, grad_output: Tensor) -> Tensor:
+    if not grad_output.numel():
         return torch.zeros_like(first)
-    (batch, rows, columns), boxes, options = upstream.shape, _boxes(first, second, measure), _options(first, measure)
-    result, upstream = first.new_empty(first.shape), in_memory(upstream)
+    (batch, rows, columns), boxes, options = grad_output.shape, _boxes(first, second, measure), _options(first, measure)
+    result, grad_output = first.new_empty(first.shape), in_memory(grad_output)
     with on(first.device):
         if paired:
-            pulls = upstream.reshape(-1)
-            kernels.paired_gradient[(triton.cdiv(len(pulls), _ROWS),)](
-                *boxes, pulls, pulls.stride(0), result, len(pulls), ROWS=_ROWS, **options
+            flat_grad = grad_output.reshape(-1)
+            kernels.paired_overlap_backward_kernel[(triton.cdiv(len(flat_grad), _ROWS),)](
+                *boxes, flat_grad, flat_grad.stride(0), result, len(flat_grad), ROWS=_ROWS, **options
             )
         else:
             tile = _tile(columns, 128)
-            kernels.all_pairs_gradient[(batch * triton.cdiv(rows, tile["ROWS"]),)](
-                *boxes, upstream, upstream.stride(), result, rows, columns, **tile, **options
+            kernels.all_pairs_overlap_backward_kernel[(batch * triton.cdiv(rows, tile["ROWS"]),)](
+                *boxes, grad_output, grad_output.stride(), result, rows, columns, **tile, **options
             )
     return result
 
@@ -56,7 +58,7 @@ def _boxes(first: Tensor, second: Tensor, measure: int) -> tuple[Tensor, Tensor 
 
 
 def _options(boxes: Tensor, measure: int) -> dict[str, Any]:
-    # Without contraction the values are a CPU's, so a threshold falls the same way on both.
+    # Without fused multiply-adds the values equal the CPU's, so a threshold gives the same verdict on both.
     return {"MEASURE": measure, "AXES": boxes.shape[2] // 2, **LAUNCH, "enable_fp_fusion": False}
 
 

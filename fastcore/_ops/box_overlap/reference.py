@@ -8,38 +8,40 @@ import operator
 import torch
 from torch import Tensor
 
-from fastcore._ops.box_overlap.spec import AREA, EPSILON, IOU, bad_boxes
+from fastcore._ops.box_overlap.spec import AREA, EPSILON, IOU, invalid_boxes_error
 
 
 def overlap(first: Tensor, second: Tensor, measure: int, paired: bool) -> Tensor:
     first, second = first.detach(), second.detach()
-    if first.is_cpu and first.numel() and second.numel():  # looking at a GPU's boxes would sync
+    if first.is_cpu and first.numel() and second.numel():  # checking boxes on a GPU would sync
         sides = _sides(torch.cat([first, second], 1))
         if (inverted := bool((sides < 0).any())) or not _product(sides).isfinite().all():
-            raise bad_boxes(inverted)
+            raise invalid_boxes_error(inverted)
     return definition(first, second, measure, paired)
 
 
-def gradient(first: Tensor, second: Tensor, measure: int, paired: bool, upstream: Tensor) -> Tensor:
-    again = torch.is_grad_enabled()
+def gradient(first: Tensor, second: Tensor, measure: int, paired: bool, grad_output: Tensor) -> Tensor:
+    create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        first = first.view_as(first)  # a node of its own, in case both arguments are one tensor
-        return torch.autograd.grad(definition(first, second, measure, paired), first, upstream, create_graph=again)[0]
+        first = first.view_as(first)  # a separate autograd node, in case both arguments are one tensor
+        return torch.autograd.grad(
+            definition(first, second, measure, paired), first, grad_output, create_graph=create_graph
+        )[0]
 
 
 def definition(first: Tensor, second: Tensor, measure: int, paired: bool) -> Tensor:
-    """NaN for a box that is inverted or not finite."""
+    """The measure, through ordinary autograd. It is NaN for a box that is inverted or not finite."""
     a, b = first.unsqueeze(2), second.unsqueeze(2 if paired else 1)
     if measure == AREA:
         return _area(a)
     (a_low, a_high), (b_low, b_high) = a.chunk(2, -1), b.chunk(2, -1)
-    shared = _product((torch.minimum(a_high, b_high) - torch.maximum(a_low, b_low)).clamp(min=0))
-    joined = _area(a) + _area(b) - shared
-    iou = shared / (joined + EPSILON)
+    intersection = _product((torch.minimum(a_high, b_high) - torch.maximum(a_low, b_low)).clamp(min=0))
+    union = _area(a) + _area(b) - intersection
+    iou = intersection / (union + EPSILON)
     if measure == IOU:
         return iou
-    hull = _product(torch.maximum(a_high, b_high) - torch.minimum(a_low, b_low))
-    return iou - (hull - joined) / (hull + EPSILON)
+    enclosing = _product(torch.maximum(a_high, b_high) - torch.minimum(a_low, b_low))
+    return iou - (enclosing - union) / (enclosing + EPSILON)
 
 
 def _sides(boxes: Tensor) -> Tensor:

@@ -16,37 +16,38 @@ from fastcore.kernels import _dice as kernels
 
 
 def sums(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec) -> tuple[Tensor, float]:
-    gathered = _gather(logits, labels, pos_weight, spec).sum((2, 3), dtype=torch.float64)
-    if not spec.by_mass:
-        gathered[3].zero_()  # the kernel left it unwritten
-    return gathered.T.contiguous(), 0.0
+    totals = _accumulate(logits, labels, pos_weight, spec).sum((2, 3), dtype=torch.float64)
+    if not spec.weighted_mean:
+        totals[3].zero_()  # the kernel left it unwritten
+    return totals.T.contiguous(), 0.0
 
 
-def _gather(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec) -> Tensor:
+def _accumulate(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec) -> Tensor:
     batch, channels, voxels = logits.shape
     logits, labels = in_memory(logits), in_memory(labels)
-    tiling = Tiling(channels, spec.coupled, logits, labels)
+    tiling = Tiling(channels, spec.needs_all_channels, logits, labels)
     parts = logits.new_empty((4, channels, batch, tiling.splits), dtype=torch.float32)
     with on(logits.device):
-        kernels.gather_sums[(tiling.rows * tiling.splits,)](
+        kernels.dice_sums_kernel[(tiling.rows * tiling.splits,)](
             *_inputs(tiling, logits, labels, pos_weight, spec),
-            *(parts, batch, channels, voxels, tiling.splits, tiling.each),
-            MASS=spec.by_mass,
+            *(parts, batch, channels, voxels, tiling.splits, tiling.blocks_per_program),
+            WEIGHTED_MEAN=spec.weighted_mean,
             maxnreg=128,  # left to itself, ptxas spills to raise the occupancy
             **_options(tiling, spec),
         )
     return parts
 
 
-def forward(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec, loss: Tensor, slopes: Tensor) -> float:
-    parts, rows = _gather(logits, labels, weights.positive, spec), len(slopes)
+def forward(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec, loss: Tensor, sum_grads: Tensor) -> float:
+    parts, rows = _accumulate(logits, labels, weights.positive, spec), len(sum_grads)
     _, channels, batch, splits = parts.shape
     with on(logits.device):
-        kernels.finish[(1,)](
-            *(parts, *_stepped(weights.dice), spec.first_channel, *_stepped(weights.term), spec.first_term_channel),
-            *(loss, slopes, rows, channels, batch // rows * splits),
-            *(spec.smooth_nr, spec.smooth_dr, spec.smooth_dr - spec.smooth_nr, *spec.factors),
-            MASS=spec.by_mass,
+        kernels.dice_finalize_kernel[(1,)](
+            *(parts, *_with_stride(weights.dice), spec.first_channel),
+            *(*_with_stride(weights.term), spec.first_term_channel),
+            *(loss, sum_grads, rows, channels, batch // rows * splits),
+            *(spec.smooth_nr, spec.smooth_dr, spec.smooth_dr - spec.smooth_nr, *spec.scales),
+            WEIGHTED_MEAN=spec.weighted_mean,
             REDUCE=spec.reduce,
             CELLS=16,  # one for each warp
             num_warps=16,
@@ -61,35 +62,36 @@ def backward(
     labels: Tensor,
     pos_weight: Tensor | None,
     spec: DiceSpec,
-    slopes: Tensor,
-    upstream: Tensor,
+    sum_grads: Tensor,
+    grad_output: Tensor,
     gradient: Tensor,
 ) -> None:
     _, channels, voxels = logits.shape
-    logits, labels, upstream = in_memory(logits), in_memory(labels), in_memory(upstream)
-    tiling = Tiling(channels, spec.coupled, logits, labels, gradient)
+    logits, labels, grad_output = in_memory(logits), in_memory(labels), in_memory(grad_output)
+    tiling = Tiling(channels, spec.needs_all_channels, logits, labels, gradient)
     with on(logits.device):
-        kernels.write_gradient[(tiling.rows * tiling.blocks,)](
+        kernels.dice_backward_kernel[(tiling.rows * tiling.blocks,)](
             *_inputs(tiling, logits, labels, pos_weight, spec),
-            *(*tiling.of(gradient), slopes, 0 if spec.batch else channels, upstream, int(not spec.reduce)),
+            *tiling.with_strides(gradient),
+            *(sum_grads, 0 if spec.batch else channels, grad_output, int(not spec.reduce)),
             *(channels, voxels, tiling.blocks),
             **_options(tiling, spec),
         )
 
 
-def _stepped(weights: Tensor | None) -> tuple[Tensor | None, int]:
+def _with_stride(weights: Tensor | None) -> tuple[Tensor | None, int]:
     return weights, int(weights is not None and weights.numel() > 1)
 
 
 def _inputs(
     tiling: Tiling, logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec
 ) -> tuple[Any, ...]:
-    numbers = (
-        *(spec.over_weight, spec.under_weight, 1 - spec.smoothing, spec.smoothing / logits.shape[1]),
+    coefficients = (  # in the order that kernels/_dice_math.py gives
+        *(spec.fp_weight, spec.fn_weight, 1 - spec.smoothing, spec.smoothing / logits.shape[1]),
         *(spec.gamma, spec.alpha_negative, spec.alpha_positive),
     )
-    tensors = (*tiling.of(logits), *tiling.of(labels), *_stepped(pos_weight))
-    return *tensors, spec.first_term_channel, spec.ignore_index, numbers
+    tensors = (*tiling.with_strides(logits), *tiling.with_strides(labels), *_with_stride(pos_weight))
+    return *tensors, spec.first_term_channel, spec.ignore_index, coefficients
 
 
 def _options(tiling: Tiling, spec: DiceSpec) -> dict[str, Any]:
@@ -110,8 +112,8 @@ def self_check(device: torch.device) -> None:
     ):
         results = []
         for run_forward, run_backward in ((forward, backward), (reference.forward, reference.backward)):
-            loss, slopes, gradient = ramp.new_empty(()), ramp.new_empty((1, 3, 3)), torch.empty_like(ramp)
-            run_forward(logits, labels, Weights(), spec, loss, slopes)
-            run_backward(logits, labels, None, spec, slopes, torch.ones_like(loss), gradient)
+            loss, sum_grads, gradient = ramp.new_empty(()), ramp.new_empty((1, 3, 3)), torch.empty_like(ramp)
+            run_forward(logits, labels, Weights(), spec, loss, sum_grads)
+            run_backward(logits, labels, None, spec, sum_grads, torch.ones_like(loss), gradient)
             results.append((loss, gradient))
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-9)

@@ -9,10 +9,13 @@ from fastcore._ops.select import implementation, select
 from fastcore._ops.volume import FLOATS, READABLE, flat, uncovered
 
 
-def dice_counts(prediction: Tensor, labels: Tensor, reading: int, classes: int, ignore_index: int | None) -> Tensor:
-    """Voxels both predicted and labelled, predicted, and labelled, in a tensor of shape (batch, classes, 3)."""
+def dice_counts(prediction: Tensor, labels: Tensor, kind: int, classes: int, ignore_index: int | None) -> Tensor:
+    """Count voxels per sample and class: the intersection, the predicted and the labelled.
+
+    `kind` is one of the constants in spec.py. The result has shape (batch, classes, 3).
+    """
     # The kernels compare in fp32, where close float64 logits would tie.
-    fallback_reason = uncovered(prediction, FLOATS if reading in (THRESHOLD, ARGMAX) else READABLE, labels)
+    fallback_reason = uncovered(prediction, FLOATS if kind in (THRESHOLD, ARGMAX) else READABLE, labels)
     backend = select("dice_metric", prediction.device, fallback_reason)
     count = implementation("dice_metric", backend if prediction.numel() else "reference").count
-    return count(flat(prediction), flat(labels), reading, classes, ignore_index)
+    return count(flat(prediction), flat(labels), kind, classes, ignore_index)

@@ -8,7 +8,7 @@ from fastcore._ops.memory import readable
 from fastcore._ops.select import threads
 
 
-def count(prediction: Tensor, labels: Tensor, reading: int, classes: int, ignore_index: int | None) -> Tensor:
+def count(prediction: Tensor, labels: Tensor, kind: int, classes: int, ignore_index: int | None) -> Tensor:
     counts = prediction.new_empty((len(prediction), classes, 3), dtype=torch.float64)
-    _C.dice_count(readable(prediction), readable(labels), reading, ignore_index, counts, threads())
+    _C.dice_count(readable(prediction), readable(labels), kind, ignore_index, counts, threads())
     return counts

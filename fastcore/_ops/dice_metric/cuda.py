@@ -13,17 +13,17 @@ from fastcore._ops.tiling import Tiling
 from fastcore.kernels import _dice_metric as kernels
 
 
-def count(prediction: Tensor, labels: Tensor, reading: int, classes: int, ignore_index: int | None) -> Tensor:
+def count(prediction: Tensor, labels: Tensor, kind: int, classes: int, ignore_index: int | None) -> Tensor:
     batch, channels, voxels = labels.shape
     prediction, labels = in_memory(prediction), in_memory(labels)
-    coupled = reading in (INDICES, ARGMAX) or channels == 1 or ignore_index is not None
-    tiling = Tiling(classes, coupled, prediction, labels)
+    needs_all_channels = kind in (INDICES, ARGMAX) or channels == 1 or ignore_index is not None
+    tiling = Tiling(classes, needs_all_channels, prediction, labels)
     parts = labels.new_empty((batch, tiling.splits, classes, 3), dtype=torch.float32)
     with on(labels.device):
-        kernels.count[(tiling.rows * tiling.splits,)](
-            *(*tiling.of(prediction), *tiling.of(labels), ignore_index, parts),
-            *(classes, voxels, tiling.splits, tiling.each),
-            READING=reading,
+        kernels.dice_metric_kernel[(tiling.rows * tiling.splits,)](
+            *(*tiling.with_strides(prediction), *tiling.with_strides(labels), ignore_index, parts),
+            *(classes, voxels, tiling.splits, tiling.blocks_per_program),
+            KIND=kind,
             LABEL_INDICES=channels == 1,
             maxnreg=128,  # left to itself, ptxas spills a register or two
             **tiling.options,

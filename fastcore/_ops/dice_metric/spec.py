@@ -1,4 +1,5 @@
 """The kinds of prediction that the Dice metric's backends count."""
 
-# How a prediction is read: as nonzero masks, as class indices, or as logits for a sigmoid or a softmax.
+# A prediction is one mask per class (nonzero is true), one channel of class indices, logits to threshold at 0, or
+# logits to take the argmax of.
 MASKS, INDICES, THRESHOLD, ARGMAX = range(4)

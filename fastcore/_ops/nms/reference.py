@@ -12,52 +12,63 @@ import torch
 from torch import Tensor
 
 from fastcore._ops.box_overlap.reference import definition
-from fastcore._ops.box_overlap.spec import IOU, bad_boxes
+from fastcore._ops.box_overlap.spec import IOU, invalid_boxes_error
 
 _BLOCK = 1024  # memory is this times the number of boxes
 
 
-def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, limit: float, most: int) -> Tensor:
-    return in_blocks(definition, boxes, scores, labels, limit, most)
+def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, iou_threshold: float, max_keep: int) -> Tensor:
+    return suppress_in_blocks(definition, boxes, scores, labels, iou_threshold, max_keep)
 
 
-def in_blocks(
-    overlap: Callable[..., Tensor], boxes: Tensor, scores: Tensor, labels: Tensor | None, limit: float, most: int
+def suppress_in_blocks(
+    overlap: Callable[..., Tensor],
+    boxes: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    iou_threshold: float,
+    max_keep: int,
 ) -> Tensor:
-    def clashes(these: Tensor, those: Tensor) -> Tensor:
-        found = overlap(boxes[None, these], boxes[None, those], IOU, False)[0] > limit
+    def overlaps_too_much(these: Tensor, those: Tensor) -> Tensor:
+        found = overlap(boxes[None, these], boxes[None, those], IOU, False)[0] > iou_threshold
         return found if labels is None else found & (labels[these, None] == labels[those])
 
     if (torch.gt(*boxes.chunk(2, 1)).any(1) & boxes.isfinite().all(1)).any():
-        raise bad_boxes(inverted=True)
+        raise invalid_boxes_error(inverted=True)
     order = scores.argsort(descending=True, stable=True)
     kept = order[:0]
     for block in order.split(_BLOCK):
-        block = block[~clashes(kept, block).any(0)]
-        beats = clashes(block, block).triu(1)
-        # A box lives if no living box beats it. Each round settles at least one more link of the longest chain.
+        block = block[~overlaps_too_much(kept, block).any(0)]
+        suppresses = overlaps_too_much(block, block).triu(1)
+        # A box is kept if no kept box before it suppresses it. Iterate to that fixed point: each round settles at least
+        # one more box of the longest chain of suppressions.
         alive = torch.ones_like(block, dtype=torch.bool)
-        while not torch.equal(alive, alive := ~(beats & alive[:, None]).any(0)):
+        while not torch.equal(alive, alive := ~(suppresses & alive[:, None]).any(0)):
             pass
         kept = torch.cat([kept, block[alive]])
-        if len(kept) >= most:
+        if len(kept) >= max_keep:
             break
-    return kept[:most]
+    return kept[:max_keep]
 
 
-def by_metric(
-    metric: Callable[..., Tensor], boxes: Tensor, scores: Tensor, labels: Tensor | None, limit: float, most: int
+def suppress_with_metric(
+    metric: Callable[..., Tensor],
+    boxes: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    iou_threshold: float,
+    max_keep: int,
 ) -> Tensor:
-    """With a user's measure, which is called as MONAI calls it: on the boxes that are left, and the best of them."""
+    """Suppress with a user's overlap metric. As in MONAI, it gets the remaining boxes and the best of them."""
     kept: list[Tensor] = []
-    left, finite = scores.argsort(descending=True, stable=True), boxes.isfinite().all(1)
-    while len(left) and len(kept) < most:
-        kept.append(left[0].clone())  # a view would keep all of `left` alive
-        stays = torch.ones_like(left, dtype=torch.bool)
-        if (measured := finite[left])[0]:
-            overlaps = metric(boxes[left[measured]], boxes[left[:1]])
-            stays[measured] = torch.as_tensor(overlaps, device=left.device).flatten() <= limit
+    remaining, finite = scores.argsort(descending=True, stable=True), boxes.isfinite().all(1)
+    while len(remaining) and len(kept) < max_keep:
+        kept.append(remaining[0].clone())  # a view would keep all of `remaining` alive
+        stays = torch.ones_like(remaining, dtype=torch.bool)
+        if (measured := finite[remaining])[0]:
+            overlaps = metric(boxes[remaining[measured]], boxes[remaining[:1]])
+            stays[measured] = torch.as_tensor(overlaps, device=remaining.device).flatten() <= iou_threshold
         if labels is not None:
-            stays |= labels[left] != labels[left[0]]
-        left = left[1:][stays[1:]]
+            stays |= labels[remaining] != labels[remaining[0]]
+        remaining = remaining[1:][stays[1:]]
     return torch.stack(kept)

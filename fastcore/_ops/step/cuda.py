@@ -32,13 +32,13 @@ def step(groups: list[Group], state: State, schedule: Schedule | None, guard: Gu
             parts = table.new_empty(sum(len(blocks) for _, blocks in launches) + 1, dtype=torch.float64)
             for dtype, blocks in launches:
                 options = {"DTYPE": kernels.DTYPES[dtype], "BLOCK": tables.BLOCK, **LAUNCH}
-                kernels.square[(len(blocks),)](table, blocks, scale, parts, count, **options)
+                kernels.grad_norm_kernel[(len(blocks),)](table, blocks, scale, parts, count, **options)
                 count += len(blocks)
         scalars = table.new_empty((len(grads), kernels.SCALARS.value), dtype=torch.float64)
         counter = schedule.device_state(device) if schedule else None
         if counter is not None:
             tables.keep_if_captured(counter)
-        kernels.prepare[(1,)](
+        kernels.step_scalars_kernel[(1,)](
             *(table, tables.settings(groups, schedule, guard.max_norm, device), scalars, counter),
             *(scale, found_inf, parts, guard.norm, len(grads), len(groups), count),
             ADAM=groups[0].adam,
@@ -46,7 +46,7 @@ def step(groups: list[Group], state: State, schedule: Schedule | None, guard: Gu
         )
         for dtype, blocks in launches:
             options = {"ADAM": groups[0].adam, "DTYPE": kernels.DTYPES[dtype], "BLOCK": tables.BLOCK, **LAUNCH}
-            kernels.update[(len(blocks),)](table, scalars, blocks, found_inf, **options)
+            kernels.step_update_kernel[(len(blocks),)](table, scalars, blocks, found_inf, **options)
     # Autograd cannot see a raw write. Without this, a stale backward pass gives wrong gradients silently.
     torch.autograd.graph.increment_version(written + grads if guard.rescales else written)
     return True

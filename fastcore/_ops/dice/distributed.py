@@ -1,0 +1,79 @@
+"""The Dice op over the batches of all processes, for `sync_batch=True`.
+
+Each process adds up its own sums, one all-reduce totals them, and every process then computes the same loss. The
+gradient is multiplied by the number of processes, because DDP divides by it.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fastcore._compat.tracing import is_plain_eager
+from fastcore._ops.dice import reference, run_backward
+from fastcore._ops.dice.spec import DiceSpec, Weights
+from fastcore._ops.select import implementation, select
+from fastcore._ops.volume import FLOATS, flat, uncovered
+
+
+def sync_batch_loss(
+    logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec, mean: bool
+) -> tuple[Tensor, float]:
+    """Like `dice_loss`, for a spec with `batch`. If `mean`, the second term is divided by the total `term_count`."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(sync_batch_loss)(logits, labels, weights, spec, mean)
+    fallback_reason = uncovered(logits, FLOATS, labels) or (
+        "labels that need a gradient" if labels.requires_grad else None
+    )
+    backend, max_label = select("dice", logits.device, fallback_reason), 0.0
+    if fallback_reason or logits.numel() == 0 or not is_plain_eager(logits):
+        sums = reference.differentiable_sums(flat(logits), flat(labels), weights.positive, spec).double()
+    else:
+        with torch.no_grad():
+            sums, max_label = implementation("dice", backend).sums(flat(logits), flat(labels), weights.positive, spec)
+        labels = labels.clone() if labels.is_inference() else labels  # autograd cannot save an inference tensor
+        sums = _DiceSumsFunction.apply(logits, (sums, labels, weights.positive, backend, spec))
+    # The count is all-reduced with the sums, so batch sizes may differ and nothing is read back from the GPU.
+    intersection, mismatch, term, label_sum = sums.unbind(1)
+    term = term if mean else term / (spec.term_count or math.inf)
+    total = _AllReduce.apply(
+        torch.stack([intersection, mismatch, term, label_sum, torch.full_like(label_sum, spec.term_count)])
+    )
+    intersection, mismatch, term, label_sum, count = total.unbind()
+    sums = torch.stack([intersection, mismatch, term / count if mean else term, label_sum], 1)
+    loss = reference.finalize(sums[None], weights, spec._replace(term_count=1))[0]
+    return loss if logits.dtype == torch.float64 else loss.float(), max_label
+
+
+class _AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sums: Tensor) -> Tensor:
+        dist.all_reduce(total := sums.clone())
+        return total
+
+    @staticmethod
+    @once_differentiable  # a second derivative would need the other processes' gradients
+    def backward(ctx: Any, grad_output: Tensor) -> Tensor:
+        return grad_output * dist.get_world_size()
+
+
+class _DiceSumsFunction(torch.autograd.Function):
+    """Adds sums that a backend has already computed to the autograd graph."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, rest: tuple[Any, ...]) -> Tensor:
+        sums, labels, pos_weight, ctx.backend, ctx.spec = rest
+        ctx.save_for_backward(logits, labels, pos_weight)
+        return sums
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        logits, labels, pos_weight = ctx.saved_tensors
+        sum_grads, spec = grad_output[None, :, :3].float().contiguous(), ctx.spec._replace(reduce=True)
+        return run_backward(logits, labels, pos_weight, sum_grads, sum_grads.new_ones(()), ctx.backend, spec), None
