@@ -88,6 +88,11 @@ class LazyImage:
         moves_only = not (self.program or self.source_program or self.resample.interpolates)
         return self.source.dtype if moves_only and self.source.dtype.itemsize < self.dtype.itemsize else self.dtype
 
+    @property
+    def is_zero_padded(self) -> bool:
+        """Whether the open pass adds zeros around a window, and does nothing more."""
+        return self.resample.mode == COPY and not self.resample.is_window and not self.program
+
     def open_pass(self, dtype: torch.dtype) -> Pass:
         """The pass that makes this image, in `dtype`. It is valid until the image next changes."""
         program = self.program
@@ -150,10 +155,13 @@ class LazyImage:
 
     def resample_separably(self, taps: Sequence[Taps | None]) -> None:
         """Resample or filter along each axis in turn. The result is float32."""
-        if not self.resample.is_window or self._program_is_positional():
+        if not (self.resample.is_window or self.is_zero_padded) or self._program_is_positional():
             self.close_pass()
         resample = self.resample
-        resample.mode, resample.taps = SEPARABLE, (*(None,) * self._lead, *taps)
+        resample.taps = (*(None,) * self._lead, *taps)
+        if not resample.is_window:
+            resample.fold_padding_into_taps()
+        resample.mode = SEPARABLE
         sizes = zip(resample.taps, resample.window, strict=True)
         resample.size = tuple(length if along is None else len(along.indices) for along, length in sizes)
         self.source_program, self.program = self.program, ()

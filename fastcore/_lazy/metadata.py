@@ -55,6 +55,20 @@ class Metadata:
         if self.is_tracked:
             self.updates = self.updates | entries
 
+    def entry(self, key: Any, default: Any = None) -> Any:
+        """An entry of `meta`, other than the affine and `pixdim`."""
+        return self.updates[key] if key in self.updates else self.attributes.get(META, {}).get(key, default)
+
+    def replace(self, meta: dict[Any, Any], applied_operations: list[Any]) -> None:
+        """Take over another MetaTensor's `meta` and records. The result gets copies of them."""
+        self.attributes = self.attributes | {META: meta, APPLIED_OPERATIONS: applied_operations}
+        self.updates, self.index_maps, self.records, self.is_borrowed = {}, (), (), True
+
+    def set_affine(self, affine: Tensor) -> None:
+        if self.is_tracked:
+            self.updates = self.updates | {AFFINE: affine}
+            self.index_maps = ((_TRANSLATE, ()),)  # it moves nothing, but has `pixdim` follow the affine
+
     def translate(self, starts: Sequence[int]) -> None:
         """The new voxel 0 is the old voxel `starts`."""
         if self.is_tracked:
@@ -78,7 +92,12 @@ class Metadata:
         """The affine so far, rounded as MONAI rounds it: where nearest sampling meets a tie, its last bit decides."""
         affine = self.first_affine()
         for index_map in self.index_maps:
-            affine = affine.double() @ torch.from_numpy(combined_matrix((index_map,), len(affine)))
+            matrix = combined_matrix((index_map,), len(affine))
+            # NumPy and torch round a product differently, so each is used where MONAI uses it.
+            if index_map[0] == _FLIP:
+                affine = affine.double() @ torch.from_numpy(matrix)
+            else:
+                affine = torch.from_numpy(affine.numpy() @ matrix)
         return affine
 
     def first_affine(self) -> Tensor:

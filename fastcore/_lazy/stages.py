@@ -105,6 +105,17 @@ class Resample:
             self.mode, self.taps = SEPARABLE, replaced(self.taps, axis, new)
         self.size = replaced(self.size, axis, len(indices))
 
+    def fold_padding_into_taps(self) -> None:
+        """Make `taps` that read the padded output of mode COPY read the window, with no weight on the zeros."""
+        for axis, (origin, size, length) in enumerate(zip(self.origin, self.size, self.window, strict=True)):
+            if origin or size != length:
+                indices, weights = self.taps[axis] or Taps(np.arange(size, dtype=np.int32)[:, None])
+                indices = indices + np.int32(origin)
+                inside = ((indices >= 0) & (indices < length)).astype(np.float32)
+                folded = Taps(indices.clip(0, length - 1), inside if weights is None else inside * weights)
+                self.taps = replaced(self.taps, axis, folded)
+        self.origin = _NO_SHIFT
+
     def permute(self, permuted: itemgetter[Any]) -> None:
         """Reorder the output's axes."""
         self.size = permuted(self.size)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
+import numpy as np
 from monai import transforms as T
 from monai.transforms.utils import map_spatial_axes
 
@@ -104,11 +107,31 @@ def _flip_drawn_axis(transform: Any, image: LazyImage) -> None:
 
 def _turn(transform: Any, image: LazyImage, plane: list[int], turns: int, name: str | None = None) -> None:
     image.metadata.push_record(transform, image.spatial_shape, {"axes": plane, "k": turns}, name)
+    quarter_turn(image, plane, turns)
+
+
+def quarter_turn(image: LazyImage, plane: list[int], turns: int) -> None:
+    """As `Rotate90`, without its record."""
     first, second = plane
+    image.metadata.multiply_affine(_turn_matrix(image.spatial_shape, first, second, turns))
     for axis in ((), (second,), (first, second), (first,))[turns]:
-        _flip_axis(image, axis)
+        image.flip(axis)
     if turns % 2:
         order = list(range(image.ndim - 1))
         order[first], order[second] = second, first
         image.permute(order)
-        image.metadata.permute(order)
+
+
+@functools.lru_cache(1024)
+def _turn_matrix(shape: tuple[int, ...], first: int, second: int, turns: int) -> np.ndarray:
+    """With the rounded cosine of a right angle, as in MONAI: it decides ties in a later nearest resampling."""
+    rank, cosine = len(shape), math.cos(math.pi / 2)
+    turn, to_center, from_center = np.eye(rank + 1), np.eye(rank + 1), np.eye(rank + 1)
+    turn[first, first], turn[first, second], turn[second, first], turn[second, second] = cosine, 1, -1, cosine
+    from_center[:rank, rank] = (np.array(shape) - 1) / 2
+    to_center[:rank, rank] = -from_center[:rank, rank]
+    if turns % 2:
+        to_center[[first, second], rank] = to_center[[second, first], rank]
+    for _ in range(turns):
+        to_center = turn @ to_center
+    return from_center @ to_center
