@@ -6,6 +6,8 @@
 
 namespace fastcore {
 
+constexpr int64_t kVoxelsPerChunk = 16384;  // the longest run that the loops take
+
 // 64 consecutive voxels, of which at least one belongs to the class. The lowest bit is the first voxel.
 struct MaskWord {
   uint64_t bits;

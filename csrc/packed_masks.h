@@ -28,8 +28,6 @@ void parallel_for_allocating(int64_t tasks, int64_t elements, int threads, F bod
 
 class PackedMasks {
  public:
-  static constexpr int64_t kVoxelsPerChunk = 16384;
-
   // Checks the tuple that fastcore/_ops/masks.py makes in `extension_samples`. It needs the GIL.
   explicit PackedMasks(const py::tuple& sample);
 

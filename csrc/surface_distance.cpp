@@ -47,7 +47,7 @@ void for_each_row_part(const PackedMasks& masks, int side, int64_t c, const Grid
     for (const MaskWord& word : masks.words(side, c, chunk))
       for (uint64_t remaining = word.bits; remaining;) {
         const int skipped = __builtin_ctzll(remaining);
-        const int64_t voxel = chunk * PackedMasks::kVoxelsPerChunk + word.index * 64 + skipped;
+        const int64_t voxel = chunk * kVoxelsPerChunk + word.index * 64 + skipped;
         const int64_t row = voxel / grid.size[2], z = voxel % grid.size[2], room = grid.size[2] - z;
         const uint64_t bits = remaining >> skipped & (room < 64 ? (uint64_t{1} << room) - 1 : ~uint64_t{0});
         body(row / grid.size[1], row % grid.size[1], z, bits);

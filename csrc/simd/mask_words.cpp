@@ -7,7 +7,8 @@ namespace fastcore {
 namespace {
 
 constexpr int kVoxelsPerTile = 256;
-constexpr int kPrefetchBytes = 4096;
+constexpr int kStreams = 4;
+static_assert(kVoxelsPerChunk <= 64 * kVoxelsPerTile, "a run's tiles must fit the bits of a word");
 
 // Bit i says whether values[i] equals `value`.
 FASTCORE_INLINE uint64_t equal_bits(const float* values, float value) {
@@ -29,13 +30,22 @@ FASTCORE_INLINE uint64_t equal_bits(const float* values, float value) {
   return bits;
 }
 
-FASTCORE_INLINE bool all_zero(const char* from, int64_t bytes) {
-  Ints seen{};
-  for (int64_t line = 0; line < bytes; line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + line + kPrefetchBytes));
-    for (size_t i = 0; i < 64; i += sizeof(Ints)) seen |= load<Ints>(from + line + i);
+// Bit i is clear if tile i is all zero bytes. The last few tiles are not looked at, and their bits are set.
+// Memory delivers several streams at once faster than one, even a prefetched one.
+FASTCORE_INLINE uint64_t nonzero_tiles(const char* from, int tiles, int64_t tile_bytes) {
+  const int tiles_per_stream = tiles / kStreams;
+  uint64_t bits = tiles_per_stream * kStreams < 64 ? ~uint64_t{0} << tiles_per_stream * kStreams : 0;
+  for (int tile = 0; tile < tiles_per_stream; ++tile) {
+    Ints seen[kStreams] = {};
+    for (int64_t line = 0; line < tile_bytes; line += 64)
+      for (int stream = 0; stream < kStreams; ++stream) {
+        const char* at = from + (stream * tiles_per_stream + tile) * tile_bytes + line;
+        for (size_t i = 0; i < 64; i += sizeof(Ints)) seen[stream] |= load<Ints>(at + i);
+      }
+    for (int stream = 0; stream < kStreams; ++stream)
+      bits |= uint64_t{any(seen[stream] != 0)} << (stream * tiles_per_stream + tile);
   }
-  return !any(seen != 0);
+  return bits;
 }
 
 // Calls body(values, index, present) for each word, where `present` has a bit for each voxel before the run's end.
@@ -43,12 +53,13 @@ template <class F>
 FASTCORE_INLINE void for_each_word(const Run& run, int64_t length, bool skip_zeros, F body) {
   alignas(64) float values[kVoxelsPerTile] = {};
   const int64_t tile_bytes = kVoxelsPerTile * kItemSize[static_cast<int>(run.dtype)];
+  // Most of a segmentation is zero, which the bytes show without a conversion.
+  const uint64_t tiles_to_read =
+      skip_zeros && run.stride == 1 ? nonzero_tiles(run.data, length / kVoxelsPerTile, tile_bytes) : ~uint64_t{0};
   for (int64_t start = 0; start < length; start += kVoxelsPerTile) {
+    if (!(tiles_to_read >> start / kVoxelsPerTile & 1)) continue;
     const int n = length - start < kVoxelsPerTile ? length - start : kVoxelsPerTile;
-    const char* from = address(run, start);
-    // Most of a segmentation is zero, which the bytes show without a conversion.
-    if (skip_zeros && run.stride == 1 && n == kVoxelsPerTile && all_zero(from, tile_bytes)) continue;
-    decode(run.dtype, from, run.stride, n, values);
+    decode(run.dtype, address(run, start), run.stride, n, values);
     for (int i = 0; i < n; i += 64)
       body(values + i, static_cast<int32_t>((start + i) / 64), ~uint64_t{0} >> (n - i < 64 ? 64 - (n - i) : 0));
   }

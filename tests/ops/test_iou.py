@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from fastcore._ops.iou import iou_counts
@@ -22,4 +23,14 @@ def test_the_counts_are_exact_over_several_chunks(backend):
     pair = SegmentationPair(Segmentation(prediction, True), Segmentation(labels, True), range(1, 4), None, keep)
     voxels = [prediction[keep & (prediction == labels)], prediction[keep], labels[keep]]
     assert iou_counts(pair)[0].T.tolist() == [indices.bincount()[1:].tolist() for indices in voxels]
+    assert backend.ran() == ["count"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.float32, torch.int64])
+def test_a_lone_voxel_is_found_anywhere_among_the_zeros(backend, dtype):
+    """C++ skips tiles of 256 zeros. Each channel has its voxel in another tile, of a whole chunk and of a short one."""
+    positions = torch.arange(0, 16384 + 7 * 256 + 50, 257, device=backend.device)
+    masks = torch.zeros(1, len(positions), 16384 + 7 * 256 + 50, dtype=dtype, device=backend.device)
+    side = Segmentation(masks.scatter_(2, positions.view(1, -1, 1), 1), False)
+    assert iou_counts(SegmentationPair(side, side, range(len(positions)), None, None)).eq(1).all()
     assert backend.ran() == ["count"]
