@@ -1,6 +1,8 @@
 """Installs the package outside the checkout, in each way that users do. pip needs its index for this."""
 
 import json
+import os
+import shlex
 import shutil
 import sys
 import sysconfig
@@ -8,12 +10,20 @@ import venv
 import zipfile
 from pathlib import Path
 
+import pybind11
 import pytest
 
 from tests.support import ROOT, decathlon, run
 
 pytestmark = pytest.mark.slow
 
+QUICK_COMPILER = {
+    "FASTCORE_CXXFLAGS": "-O0",  # speed is not what is tested
+    # ccache's stand-ins for the compilers, so that each file is compiled once for all the builds.
+    "PATH": f"/usr/lib/ccache{os.pathsep}{os.environ['PATH']}",
+    # pip puts its own copy of these headers in a new folder for each build, which would defeat ccache.
+    "CPPFLAGS": f"-I{shlex.quote(pybind11.get_include())}",
+}
 NO_COMPILER = {"CC": "false", "CXX": "false"}
 FAST_AI = "from fastcore.foundation import L; print(L(1, 2).map(str)[1])"
 
@@ -33,8 +43,9 @@ class Environment:
         (self.site / "borrowed.pth").write_text(f"{borrowed}\n")
         self.data = decathlon(folder / "data")
 
-    def run(self, *arguments, **options):
-        return run(self.python, *arguments, cwd=self.folder, **options)
+    def run(self, *arguments, env=None, **options):
+        # A checkout on PYTHONPATH would hide the installed package.
+        return run(self.python, *arguments, cwd=self.folder, env={"PYTHONPATH": ""} | (env or {}), **options)
 
     def pip(self, *arguments, **options):
         return self.run("-m", "pip", *arguments, **options)
@@ -65,9 +76,12 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def built(repository, tmp_path_factory):
+    """The sdist, and the wheel that pip makes when it installs that sdist. So one build serves both."""
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", folder, repository, cwd=folder)
-    return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz"))}
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", folder, repository, cwd=folder)
+    (sdist,) = folder.glob("*.tar.gz")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", sdist, cwd=folder, env=QUICK_COMPILER)
+    return {"wheel": next(folder.glob("*.whl")), "sdist": sdist}
 
 
 def test_the_wheel_is_typed_and_stays_in_its_folder(built):
@@ -78,9 +92,9 @@ def test_the_wheel_is_typed_and_stays_in_its_folder(built):
     assert sources | {"fastcore/py.typed", "fastcore/_C.pyi"} <= set(names)
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("source", ["wheel", "git"], ids=["the sdist's wheel", "git"])
 def test_it_installs_and_trains(environment, built, repository, source):
-    environment.pip("install", built.get(source, f"git+{repository.as_uri()}"))
+    environment.pip("install", built.get(source, f"git+{repository.as_uri()}"), env=QUICK_COMPILER)
     assert environment.train() == ("cpp", [])
 
 
