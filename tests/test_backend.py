@@ -1,4 +1,5 @@
 import multiprocessing
+import re
 import sys
 import threading
 import warnings
@@ -11,7 +12,7 @@ from fastcore._ops import select
 from fastcore._ops.dice.spec import DiceSpec
 from fastcore.losses import DiceBceMultilabelLoss
 from fastcore.optim import Adam
-from tests.support import python
+from tests.support import ROOT, python
 
 needs_the_extension = pytest.mark.skipif(not select.extension(), reason="installed without the extension")
 
@@ -76,6 +77,20 @@ def test_backward_runs_where_forward_did(calls):
         loss = DiceBceMultilabelLoss()(pred, pred.detach())
     loss.backward()
     assert ran(calls) == {"reference"}
+
+
+def test_the_docs_list_every_op():
+    table = (ROOT / "docs/backends.md").read_text(encoding="utf-8").split("## Ops")[1].split("\n## ")[0]
+    first_cells = " ".join(re.findall(r"^\|([^|]*)", table, re.MULTILINE))
+    assert set(re.findall(r"`(\w+)`", first_cells)) == set(backend.explain())
+
+
+def test_the_variable_is_read_at_every_call(calls, monkeypatch):
+    step()
+    monkeypatch.setenv("FASTCORE_BACKEND", "reference")
+    assert select.cpu_implementation("dice") is None
+    monkeypatch.delenv("FASTCORE_BACKEND")
+    assert select.cpu_implementation("dice") is select.implementation("dice", "cpp")
 
 
 def test_unknown_names(monkeypatch):

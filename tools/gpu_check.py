@@ -23,7 +23,7 @@ WORKERS = 12  # at most. Compiling kernels is most of the work, and each process
 
 STAGES = ("contract", "gpu", "benchmarks")
 NEEDED = ("triton", "cupy", "monai", "nibabel", "safetensors", "xxhash", "hypothesis", "pytest", "pytest_benchmark")
-# The reasons of contract tests that have no meaning on a GPU, or with this MONAI. Any other skip is a failure.
+# Skip reasons of tests that do not apply to a GPU, or to this MONAI. Any other skip is a failure.
 NOT_APPLICABLE = ("looking would sync", "this reads the CPU allocator's", "torch's optimizer does not", "this MONAI ")
 
 _PROBE = """import torch
@@ -32,7 +32,7 @@ print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")"""
 
 
 def environment(threads: int | None) -> dict[str, str]:
-    """Neither a fallback nor the interpreter can stand in for the GPU, and no option can leave tests out."""
+    """The tests' environment: it forces the cuda backend, and drops Triton's interpreter and pytest options."""
     inherited = {key: value for key, value in os.environ.items() if key not in ("TRITON_INTERPRET", "PYTEST_ADDOPTS")}
     inherited |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
     return inherited | {"FASTCORE_BACKEND": "cuda", "PYTHONUNBUFFERED": "1"}
@@ -41,7 +41,7 @@ def environment(threads: int | None) -> dict[str, str]:
 def run(
     arguments: Sequence[str], deadline: float, output: Path | None = None, threads: int | None = None
 ) -> int | None:
-    """Python's exit status, or None if the deadline came first. Nothing that it started outlives it."""
+    """Run Python and return its exit status, or None at the deadline. All its child processes are then killed."""
     if time.monotonic() >= deadline:
         return None
     with output.open("w") if output else contextlib.nullcontext() as file:
@@ -84,7 +84,7 @@ def run_tests(
 
 
 def contract_files() -> list[str]:
-    """Those that may hold a test marked `gpu`. The others import packages that this check can do without."""
+    """The test files that may hold a test marked `gpu`. Collecting the others would need more packages."""
     wanted = re.compile(r"def \w+\([^)]*\bbackend\b|needs a GPU")
     paths = (path for path in sorted(ROOT.glob("tests/**/test_*.py")) if path.parent.name != "gpu")
     return [str(path.relative_to(ROOT)) for path in paths if wanted.search(path.read_text(encoding="utf-8"))]

@@ -23,7 +23,7 @@ FLAGS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=
 OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1", "UBSAN_OPTIONS": "print_stacktrace=1"}
 
 TESTS = ["tests/faults", "tests/boxes", "tests/losses", "tests/optim", "tests/test_metrics.py", "tests/test_backend.py"]
-TESTS += ["tests/data/test_augment.py", "tests/data/test_fusing.py", "tests/data/test_cache.py"]
+TESTS += ["tests/ops", "tests/data/test_augment.py", "tests/data/test_fusing.py", "tests/data/test_cache.py"]
 # The first four run little of the extension, and take most of the time. After a fork, GCC's ASan can wait for ever
 # on an allocator lock that another thread held.
 SELECTION = ["-m", "not slow", "-k", "not (cuda or reference or compile or sync_batch or fork or worker)"]
@@ -39,7 +39,7 @@ DiceBceMultilabelLoss()(torch.zeros(1, 1, 1001), label.view(1, 1, -1))
 
 
 def runtimes() -> list[str]:
-    """What Python must preload. ASan wraps C++'s `throw`, so that library has to be there from the start too."""
+    """The libraries that Python must preload. ASan wraps C++'s `throw`, so libstdc++ is one of them."""
     compiler = shlex.split(os.environ.get("CXX", "g++"))
     if sys.platform != "linux" or not shutil.which(compiler[0]):
         raise SystemExit(f"the sanitized build needs Linux and {compiler[0]}")

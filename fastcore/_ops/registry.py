@@ -1,4 +1,4 @@
-"""The list of ops. Selection, `fastcore info`, the test fixtures, the fault tests and the kernel report read it.
+"""The list of ops. Selection, `fastcore info`, the test fixtures and the fault tests read it.
 
 An op is a module or a package in `fastcore/_ops`. In a package, reference.py, cpu.py and cuda.py each define the entry
 points. In a single module they carry those names as prefixes, as `reference_cast` and `cpu_cast` do in narrow.py. A

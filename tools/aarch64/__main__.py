@@ -1,4 +1,4 @@
-"""``python -m tools.aarch64`` compiles all of csrc/ for aarch64, and holds its loops, under qemu, to `reference`."""
+"""``python -m tools.aarch64`` compiles csrc/ for aarch64, runs its loops in qemu, and compares them with reference."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 
 
 def flags() -> list[str]:
-    """Those of a real build, read from setup.py, which cannot be imported."""
+    """The compiler flags of a real build. They are parsed from setup.py, which cannot be imported."""
     found: list[str] = []
     for node in ast.parse((ROOT / "setup.py").read_text()).body:
         if isinstance(node, ast.Assign | ast.AugAssign) and ast.unparse(node).startswith("FLAGS "):
@@ -30,7 +30,7 @@ def flags() -> list[str]:
 
 
 def headers(folder: Path) -> list[str]:
-    """This Python's, and the pybind11 that torch ships. The drivers are only compiled, so they need not be Arm's."""
+    """Include flags for this Python and for torch's pybind11. Files that use them are only compiled, never run."""
     import torch
 
     include = Path(sysconfig.get_path("include"))
@@ -57,7 +57,7 @@ def build(folder: Path) -> Path:
 
 
 def call(command: Sequence[str | Path], op: str, numbers: Sequence[float], tensors: Sequence[Any]) -> None:
-    """Run one loop. Each tensor's storage is sent whole, and gets what comes back."""
+    """Run one loop in the emulator. Each tensor's whole storage is sent, and is overwritten with the result."""
     import torch
 
     memories = [torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy() for tensor in tensors]

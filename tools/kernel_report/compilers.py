@@ -22,7 +22,7 @@ class Binary(NamedTuple):
 
 
 class _Driver:
-    """What Triton asks of a driver before it launches."""
+    """A mock of Triton's GPU driver, with only what compiling needs."""
 
     def __init__(self, architecture: int) -> None:
         self.architecture = architecture
@@ -52,7 +52,7 @@ def launched_by(call: Callable[[], object], architecture: int) -> list[Binary]:
 
 
 def gather_kernel(architecture: int) -> Binary:
-    """As CuPy would compile it. CuPy itself is not needed."""
+    """Compile the gather kernel with NVRTC, as CuPy would. CuPy itself is not needed."""
     nvrtc, program = _nvrtc(), ctypes.c_void_p()
 
     def output(name: str) -> bytes:

@@ -1,4 +1,4 @@
-"""Reads what a compiled kernel uses."""
+"""Reads the registers, spills and memory instructions of a compiled kernel."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tools.kernel_report.compilers import Binary
 
 
 class Usage(NamedTuple):
-    """Of one thread."""
+    """What one thread of a kernel uses."""
 
     registers: int
     spilled: int  # bytes
