@@ -1,4 +1,4 @@
-"""Decides where each cached sample lives."""
+"""Decides whether each cached sample is held on a GPU, in host memory, or not at all."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _log = logging.getLogger("fastcore.data")
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device | None:
-    """With its index, since the current device differs between threads."""
+    """The device with an explicit index, since the current GPU differs between threads."""
     if device is None:
         return None
     device = torch.device(device)
@@ -37,48 +37,52 @@ def arrays_of(sample: Any) -> list[Stored]:
 
 
 class Budget:
-    """`limit` is on a GPU's memory if arrays are bound for one, with the rest in host memory. Else on the host's."""
+    """Keeps a cache within `limit` bytes.
+
+    For a cache on a GPU, the limit is on that GPU's memory, and further samples wait in host memory. For a cache in
+    host memory, further samples are not cached.
+    """
 
     def __init__(self, device: torch.device | None, limit: int | None) -> None:
         self.device, self.limit = device, limit
-        self.left: dict[torch.device, float] = {}
-        self._resident: list[Stored] = []
+        self.left: dict[torch.device, float] = {}  # bytes
+        self._resident: list[Stored] = []  # the arrays on a GPU
         self._reported = False
 
     def aim(self, sample: Any) -> None:
-        """Have a sample's images read onto the device. Index lists stay behind: each look at one would sync."""
+        """Set the device that a sample's images are read onto. Index lists stay on the host, to avoid GPU syncs."""
 
-        def aim_one(leaf: Any) -> None:
+        def set_device(leaf: Any) -> None:
             if isinstance(leaf, Stored) and leaf.kind is not np.ndarray and leaf.values.dim() > 1:
                 leaf.device = self.device or leaf.device
 
-        map_leaves(aim_one, sample, unchanged)
+        map_leaves(set_device, sample, unchanged)
 
     def admit(self, sample: Any) -> bool:
-        """Put a packed sample where it belongs. False if the cache has no room for it at all."""
+        """Move a packed sample to its device if it fits there, else to the host. False if it is not to be cached."""
         self.aim(sample)
         arrays = arrays_of(sample)
-        away = [stored for stored in arrays if stored.device != HOST]
+        for_gpu = [stored for stored in arrays if stored.device != HOST]
         needs: Counter[torch.device] = Counter()
-        for stored in away or arrays:
+        for stored in for_gpu or arrays:
             needs[stored.device] += stored.values.nbytes
         fits = all(size <= self._room(device) for device, size in needs.items())
         if fits:
             try:
-                for stored in away:
+                for stored in for_gpu:
                     stored.values = stored.values.to(stored.device)
             except torch.OutOfMemoryError:
                 self.shrink()
             else:
-                self._resident += away
+                self._resident += for_gpu
                 self.left |= {device: self.left[device] - size for device, size in needs.items()}
                 return True
-        for stored in away:
+        for stored in for_gpu:
             stored.values = stored.values.to(HOST)
-        return bool(away)
+        return bool(for_gpu)
 
     def shrink(self) -> bool:
-        """After a GPU ran out of memory: send half of what it holds to the host, and take no more."""
+        """After running out of GPU memory: move half of the arrays off it, and admit no more. False if it had none."""
         self.left = dict.fromkeys(self.left, 0)
         keep, had = len(self._resident) // 2, bool(self._resident)
         while len(self._resident) > keep:
@@ -87,7 +91,7 @@ class Budget:
         return had
 
     def retrying(self, load: Callable[[], T]) -> T:
-        """Run cached transforms, which may need the GPU's memory themselves."""
+        """Call `load`, shrinking the GPU cache each time that its transforms run out of GPU memory."""
         while True:
             try:
                 return load()
@@ -96,6 +100,7 @@ class Budget:
                     raise
 
     def report(self, message: str) -> None:
+        """Log a warning, once per cache."""
         if not self._reported:
             self._reported = True
             _log.warning(message)
@@ -107,7 +112,7 @@ class Budget:
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """MONAI wraps a transform's error in others."""
+    """Follows the causes, since MONAI wraps a transform's error in others."""
     while error is not None and not isinstance(error, torch.OutOfMemoryError):
         error = error.__cause__
     return error is not None

@@ -7,35 +7,37 @@ from collections.abc import Generator, Iterator, Sized
 from contextlib import ExitStack, closing
 from typing import Any
 
-import monai.data
 import torch
 
+from fastcore._compat import datasets as stock
+from fastcore._compat.lightning_fetcher import lightning_is_fetching
 from fastcore.data._augment.batch import Fuser, Step
 from fastcore.data._budget import resolve_device
 from fastcore.data._cache import CacheDataset
-from fastcore.data._loading.epoch import Crew, Epoch
-from fastcore.data._loading.prefetch import BackgroundGenerator
-from fastcore.data._loading.ranks import data_rank, distributed_samplers, prepare_samplers, samplers_of
-from fastcore.data._loading.transfer import SideStream, moved
-from fastcore.data._loading.workers import Options, data_sources
-from fastcore.data._resuming.adopt import adopt
-from fastcore.data._resuming.lightning import lightning_is_fetching
-from fastcore.data._resuming.object_graph import walk
-from fastcore.data._resuming.order import order_sources
-from fastcore.data._resuming.random_state import get_globals, set_globals
+from fastcore.data._loading.epoch import Epoch
+from fastcore.data._loading.fetcher import Options
+from fastcore.data._loading.other_rank import adapt_to_rank
+from fastcore.data._loading.prefetch import BatchPrefetcher
+from fastcore.data._loading.ranks import data_rank, distributed_samplers, prepare_samplers
+from fastcore.data._loading.transfer import SideStream, to_device
+from fastcore.data._loading.workers import WorkerPool
+from fastcore.data._resuming.object_graph import Edge, walk
+from fastcore.data._resuming.order import sampler_state_holders, samplers_of
+from fastcore.data._resuming.random_state import StateHolders, get_global_states, set_global_states
 
-STATE_VERSION = 1
+STATE_VERSION = 2
+_READABLE_VERSIONS = (1, 2)
 
 Device = torch.device | str | int | None
 
 
-class _Batches:
+class _EpochIterator:
     """An epoch's iterator. Dropping it ends the epoch's threads and workers."""
 
     def __init__(self, batches: Generator[Any, None, None], loader: Sized) -> None:
         self._batches, self._loader = batches, loader
 
-    def __iter__(self) -> _Batches:
+    def __iter__(self) -> _EpochIterator:
         return self
 
     def __next__(self) -> Any:
@@ -48,8 +50,8 @@ class _Batches:
         self._batches.close()
 
 
-class _Loader(torch.utils.data.DataLoader[Any]):
-    """Goes before one of torch's or MONAI's loaders among the bases, and replaces its iteration."""
+class _Loader(stock.TorchDataLoader[Any]):
+    """The iteration and the saved state of all three loaders. It precedes the stock loader among their bases."""
 
     device: torch.device | None = None
     rank_seeds = True
@@ -57,30 +59,34 @@ class _Loader(torch.utils.data.DataLoader[Any]):
     use_thread_workers = False
 
     _starts_on_iter = True  # else on the first batch; this decides when the seeds are drawn
-    _crew: Crew | None = None
-    _epoch: Epoch | None = None
-    _loaded: dict[str, Any] | None = None
+    _pool: WorkerPool | None = None
+    _epoch: Epoch | None = None  # the pass that started or delivered last
+    _loaded: dict[str, Any] | None = None  # a state from the middle of an epoch, until a pass resumes it
     _stream: SideStream | None = None
 
-    def _depth(self) -> int | None:
-        """How many batches may wait on a thread. None is no thread."""
+    def _prefetch_depth(self) -> int | None:
+        """How many batches may wait on a prefetch thread. None means that there is no thread."""
         return None
 
     def _set_up(self, device: Device, fuse: bool, rank_seeds: bool) -> None:
         self.device, self.fuse, self.rank_seeds = resolve_device(device), fuse, rank_seeds
-        self._misfits: dict[int, str] = {}
-        self._cache_device()
+        self._misfits: dict[int, str] = {}  # by a transform's id: why a sample could not be fused
+        self._cache_device(list(walk(self.dataset)))
         prepare_samplers(self, rank_seeds)
 
     def explain(self) -> list[Step]:
-        """Each transform of the data set, whether it is fused, and why. It prints as one line each.
+        """Say which of the data set's transforms are fused, and why the others are not.
 
-        What depends on the samples, such as keys of different sizes, shows once a pass without workers has met it.
+        A reason that depends on the samples, such as keys of different sizes, shows only after a pass without workers.
+
+        Returns:
+            One step per transform, with its ``name``, ``fused`` and ``reason``. The list prints as one line each.
         """
         return Fuser(self.dataset, self.fuse, self._misfits).explain()
 
-    def _cache_device(self) -> torch.device | None:
-        caches = (part for _, _, part in walk(self.dataset) if isinstance(part, CacheDataset))
+    def _cache_device(self, edges: list[Edge]) -> torch.device | None:
+        """The device of a cache in the data set, unless that is the host."""
+        caches = (part for _, _, part in edges if isinstance(part, CacheDataset))
         device = next(filter(None, (cache._accelerator() for cache in caches)), None)
         if device and self.num_workers and not self.use_thread_workers:
             raise ValueError(
@@ -97,9 +103,9 @@ class _Loader(torch.utils.data.DataLoader[Any]):
         eager = self._starts_on_iter and self._loaded is None
         if eager:
             next(batches)
-        return _Batches(batches if eager else self._deferred(batches), self)
+        return _EpochIterator(batches if eager else self._start_lazily(batches), self)
 
-    def _deferred(self, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    def _start_lazily(self, batches: Generator[Any, None, None]) -> Generator[Any, None, None]:
         """A pass that is set up when its first batch is asked for."""
         length = self._length() if self._loaded and lightning_is_fetching() else None
         if length is None or self._loaded is None:
@@ -107,14 +113,14 @@ class _Loader(torch.utils.data.DataLoader[Any]):
             yield from batches
             return
         # Lightning has given the samplers its own epoch by now, and resuming puts the saved one back.
-        told = [(s, s.epoch) for s in samplers_of(self) if hasattr(s, "set_epoch") and hasattr(s, "epoch")]
+        new_epochs = [(s, s.epoch) for s in samplers_of(self) if hasattr(s, "set_epoch") and hasattr(s, "epoch")]
         unfinished = self._loaded["place"]["delivered"] < length
         with closing(batches):
             next(batches)
-            if unfinished:  # else it stops short of the sampler's end, as Lightning does: that end may draw numbers
+            if unfinished:  # else the sampler is not run to its end, which may draw numbers: Lightning never does
                 yield from batches
         # Lightning asks for a batch beyond the saved epoch's last only if it has begun another.
-        for sampler, epoch in told:
+        for sampler, epoch in new_epochs:
             sampler.set_epoch(epoch)
         yield from self
 
@@ -126,79 +132,96 @@ class _Loader(torch.utils.data.DataLoader[Any]):
 
     def _batches(self) -> Generator[Any, None, None]:
         """Yields None once the epoch is set up, and then the batches."""
-        cache_device, depth = self._cache_device(), self._depth()
-        gpu = next((d for d in (self.device, cache_device) if d and d.type == "cuda"), None)
-        if gpu and self.device not in (None, gpu):
-            gpu = None  # a copy off the cache's device goes through the consumer's stream
-        if gpu != (self._stream and self._stream.device):
-            self._stream = SideStream(gpu) if gpu else None
-        stream, depth = self._stream, 1 if depth is None and gpu else depth
-        self._crew = self._crew or Crew()
+        edges = list(walk(self.dataset, self.collate_fn))
+        options = self._options(self._cache_device(edges))
+        stream, depth = options.stream, self._prefetch_depth()
+        depth = 1 if depth is None and stream else depth
         if self.num_workers and not self.use_thread_workers:
             Fuser(self.dataset, self.fuse, self._misfits).prepare()
-        rank = data_rank(self) if self.rank_seeds else 0
-        options = Options(self.fuse, self._misfits, self.use_thread_workers, depth is not None, stream, rank)
-        epoch = Epoch(self, options, self._loaded and self._loaded["place"])
-        source: Iterator[Any] = epoch.open(self, self._crew)
-        self._epoch, self._loaded = epoch, None
+        holders = StateHolders.of_data(self.dataset, self.collate_fn, edges)
+        epoch = Epoch(self, options, holders, self._pool or WorkerPool(), self._loaded and self._loaded["place"])
+        source: Iterator[Any] = epoch.open(self)
+        self._epoch, self._pool, self._loaded = epoch, epoch.pool, None
         with ExitStack() as ending:
-            ending.callback(lambda: epoch.abandon() if self._epoch is epoch else None)
             ending.callback(epoch.end)
             yield None
             if stream:
-                source = stream.produce(source, copying=self.device is not None)
+                source = stream.produce(source, copy_to_gpu=self.device is not None)
             if depth is not None:
-                source = BackgroundGenerator(source, depth)
-                ending.callback(source.close)
-            for batch, note, *event in source:
+                source = BatchPrefetcher(source, depth, options.gpu)
+                ending.callback(source.finish)
+            for batch, worker_state, *event in source:
                 if stream:
-                    stream.hand_over(batch, *event)
-                batch = moved(batch, self.device) if self.device else batch
+                    stream.wait_for(batch, *event)
+                batch = to_device(batch, self.device) if self.device else batch
                 while epoch.repeat + 1 < self.repeats:
                     epoch.repeat += 1
+                    self._epoch = epoch
                     yield batch
-                epoch.commit(note)
+                epoch.mark_delivered(worker_state)
+                self._epoch = epoch  # another pass, such as a preview, may have run meanwhile
                 if self.repeats > 0:
                     yield batch
                 del batch
-            epoch.finished = True
+            epoch.finished, self._epoch = True, epoch
+
+    def _options(self, cache_device: torch.device | None) -> Options:
+        gpu = next((d for d in (self.device, cache_device) if d and d.type == "cuda"), None)
+        # A copy from the cache's GPU to another device goes through the training loop's stream.
+        stream_device = gpu if self.device in (None, gpu) else None
+        if stream_device != (self._stream and self._stream.device):
+            self._stream = SideStream(stream_device) if stream_device else None
+        rank = data_rank(self) if self.rank_seeds else 0
+        return Options(self.fuse, self._misfits, self.use_thread_workers, gpu, self._stream, rank)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that was delivered, however many more were prefetched.
+        """Record the place after the last batch that was delivered, however many more were prefetched.
 
-        It loads under ``weights_only=True``. It raises ``RuntimeError`` if that place could not be resumed exactly.
+        Returns:
+            The state for :meth:`load_state_dict`. It loads under ``weights_only=True``.
+
+        Raises:
+            RuntimeError: if that place could not be resumed exactly.
         """
         if self._loaded is not None:
             return copy.deepcopy(self._loaded)
-        running = self._epoch is not None and not self._epoch.finished
-        place, shared = self._epoch.place() if self._epoch and running else (None, get_globals())
+        running = self._epoch if self._epoch and not self._epoch.finished else None
+        place, global_states = running.place() if running else (None, get_global_states())
         if self.persistent_workers and self._epoch and (self._epoch.iterable or not self.in_order):
             raise RuntimeError(
                 "cannot resume exactly: persistent workers hold random state that is not tracked for an iterable data "
                 "set or with in_order=False; pass persistent_workers=False"
             )
-        crew = self._crew if self._crew and (running or self.persistent_workers) else Crew()
+        pool = running.pool if running else self._pool if self._pool and self.persistent_workers else WorkerPool()
         return {
             "version": STATE_VERSION,
             "rank": data_rank(self),
             "layout": self._layout(),
-            "globals": shared,
+            "globals": global_states,
             "place": place,
-            "data": None if running else data_sources(self.dataset, self.collate_fn).get(),
-            "order": None if running else order_sources(self).get(),
-            "workers": {"seeder": crew.seeder, "states": list(crew.states)},
+            "data": None if running else StateHolders.of_data(self.dataset, self.collate_fn).get_states(),
+            "order": None if running else sampler_state_holders(self).get_states(),
+            "workers": {"seeder": pool.seed_state, "states": list(pool.states)},
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Make the next pass carry on from a saved place. It also restores the global random generators."""
-        if state_dict.get("version") != STATE_VERSION:
+        """Make the next pass carry on from a saved place. This also restores the global random generators.
+
+        Args:
+            state_dict: the result of :meth:`state_dict`, from a loader that was built in the same way.
+
+        Raises:
+            ValueError: if the state does not fit this loader.
+        """
+        if state_dict.get("version") not in _READABLE_VERSIONS:
             raise ValueError(
                 f"this loader state has format version {state_dict.get('version')}, but this release of fastcore reads "
-                f"version {STATE_VERSION}; it is from a later release, or from another kind of loader"
+                f"versions 1 to {STATE_VERSION}; it is from a later release, or from another kind of loader"
             )
         state, layout, rank = copy.deepcopy(state_dict), self._layout(), data_rank(self)
-        foreign = state.get("rank", rank) != rank
-        if foreign and not distributed_samplers(self):  # it keeps its own, and above rank 0 a share's shuffle has one
+        other_rank = state.get("rank", rank) != rank
+        if other_rank and not distributed_samplers(self):
+            # The sampler keeps its own generators, of which a shuffled shard has one more above rank 0.
             del layout["generators in the sampler"]
         if state["place"] is None:  # between epochs, only the generators matter
             layout = {
@@ -212,38 +235,51 @@ class _Loader(torch.utils.data.DataLoader[Any]):
                     f"cannot resume exactly: the state was saved with {key} = {state['layout'][key]}, "
                     f"but this loader has {value}"
                 )
-        if foreign:
-            adopt(state, self, rank)
+        if other_rank:
+            adapt_to_rank(state, self, rank)
         if state["place"] is None:
-            iterable = isinstance(self.dataset, torch.utils.data.IterableDataset)
-            data_sources(self.dataset, self.collate_fn).set(state["data"], keepers=not iterable)
-            order_sources(self).set(state["order"])
-        set_globals(state["globals"])
-        self._crew, self._epoch = Crew(**state["workers"]), None
+            iterable = isinstance(self.dataset, stock.IterableDataset)
+            StateHolders.of_data(self.dataset, self.collate_fn).set_states(state["data"], generators_only=iterable)
+            sampler_state_holders(self).set_states(state["order"])
+        set_global_states(state["globals"])
+        self._pool, self._epoch = WorkerPool(state["workers"]["seeder"], state["workers"]["states"]), None
         self._loaded = state if state["place"] else None
 
     def _layout(self) -> dict[str, Any]:
-        sized = isinstance(self.dataset, Sized) and not isinstance(self.dataset, torch.utils.data.IterableDataset)
+        """What must be equal in the loader that saves a state and the one that loads it."""
+        sized = isinstance(self.dataset, Sized) and not isinstance(self.dataset, stock.IterableDataset)
         return {
             "data set length": len(self.dataset) if sized else None,  # type: ignore[arg-type]
-            "generators in the data set": len(data_sources(self.dataset, self.collate_fn)),
-            "generators in the sampler": len(order_sources(self)),
+            "generators in the data set": len(StateHolders.of_data(self.dataset, self.collate_fn)),
+            "generators in the sampler": len(sampler_state_holders(self)),
             "thread workers": bool(self.use_thread_workers),
             **{name: getattr(self, name) for name in ("batch_size", "drop_last", "num_workers", "repeats")},
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_crew", "_epoch", "_stream")}
+        return {name: value for name, value in vars(self).items() if name not in ("_pool", "_epoch", "_stream")}
 
 
-class DataLoader(_Loader, monai.data.DataLoader):
-    """``monai.data.DataLoader``, with its arguments and, for the same seed, its batches. It can resume mid-epoch.
+class DataLoader(_Loader, stock.MonaiDataLoader):
+    """A drop-in for ``monai.data.DataLoader``, with its batches for the same seed. It can resume mid-epoch.
 
     Args:
-        device: deliver the batches there. For a GPU they are prefetched on a thread and a stream of their own.
-        fuse: run the random transforms of a :class:`CacheDataset` as one gather per batch. See :meth:`explain`.
+        dataset: the data set to load from.
+        num_workers: the number of worker processes. With 0, batches are made in this process.
+        device: deliver the batches there. For a GPU they are prefetched on a thread and a CUDA stream of their own.
+        fuse: run the random transforms fused, for a whole batch at once. :meth:`explain` says which are.
         rank_seeds: in a process group, give each rank its own augmentation, even if all use one seed. With ``False``,
-            every rank gets MONAI's batches for its seed.
+            every rank gets the stock loader's batches for its seed.
+        **kwargs: the other arguments of ``torch.utils.data.DataLoader``, such as ``batch_size`` and ``shuffle``.
+
+    Example:
+        >>> loader = DataLoader(range(6), batch_size=2)
+        >>> next(iter(loader))
+        tensor([0, 1])
+        >>> resumed = DataLoader(range(6), batch_size=2)
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> list(resumed)
+        [tensor([2, 3]), tensor([4, 5])]
     """
 
     def __init__(
@@ -260,11 +296,28 @@ class DataLoader(_Loader, monai.data.DataLoader):
         self._set_up(device, fuse, rank_seeds)
 
 
-class ThreadDataLoader(_Loader, monai.data.ThreadDataLoader):
-    """``monai.data.ThreadDataLoader``, with its arguments and its batches, and all that :class:`DataLoader` adds.
+class ThreadDataLoader(_Loader, stock.ThreadDataLoader):
+    """A drop-in for ``monai.data.ThreadDataLoader``, which prefetches on a thread. It can resume mid-epoch.
 
-    An exception in the data set is raised in the training loop, with its traceback, where MONAI's loader ends the
-    epoch early. Worker threads each get their own copy of the transforms. ``buffer_timeout`` has no effect.
+    An exception in the data set is raised in the training loop, with its traceback. MONAI's loader would end the
+    epoch early instead.
+
+    Args:
+        dataset: the data set to load from.
+        buffer_size: how many finished batches may wait. Below 1 is no limit.
+        buffer_timeout: accepted, with no effect.
+        repeats: how many times in a row each batch is delivered.
+        use_thread_workers: make the workers threads, each with its own copy of the transforms, and not processes.
+        device: deliver the batches there. For a GPU they are prefetched on a thread and a CUDA stream of their own.
+        fuse: run the random transforms fused, for a whole batch at once. :meth:`explain` says which are.
+        rank_seeds: in a process group, give each rank its own augmentation, even if all use one seed. With ``False``,
+            every rank gets the stock loader's batches for its seed.
+        **kwargs: the other arguments of ``torch.utils.data.DataLoader``, such as ``batch_size`` and ``num_workers``.
+
+    Example:
+        >>> cases = [{"image": torch.zeros(1, 8, 8)} for _ in range(3)]
+        >>> [tuple(batch["image"].shape) for batch in ThreadDataLoader(cases, batch_size=2)]
+        [(2, 1, 8, 8), (1, 1, 8, 8)]
     """
 
     _starts_on_iter = False
@@ -286,15 +339,25 @@ class ThreadDataLoader(_Loader, monai.data.ThreadDataLoader):
         self.use_thread_workers = use_thread_workers
         self._set_up(device, fuse, rank_seeds)
 
-    def _depth(self) -> int | None:
+    def _prefetch_depth(self) -> int | None:
         return self.buffer_size
 
 
 class DataLoaderX(_Loader):
-    """``torch.utils.data.DataLoader``, prefetched on a thread, with all that :class:`DataLoader` adds.
+    """A drop-in for ``torch.utils.data.DataLoader`` that prefetches on a thread. It can resume mid-epoch.
 
     Args:
-        max_prefetch: how many batches may wait. Below 1 is no limit.
+        dataset: the data set to load from.
+        *args, **kwargs: the other arguments of ``torch.utils.data.DataLoader``.
+        max_prefetch: how many finished batches may wait. Below 1 is no limit.
+        device: deliver the batches there. For a GPU they are prefetched on a thread and a CUDA stream of their own.
+        fuse: run the random transforms fused, for a whole batch at once. :meth:`explain` says which are.
+        rank_seeds: in a process group, give each rank its own augmentation, even if all use one seed. With ``False``,
+            every rank gets the stock loader's batches for its seed.
+
+    Example:
+        >>> list(DataLoaderX(range(4), batch_size=2, max_prefetch=3))
+        [tensor([0, 1]), tensor([2, 3])]
     """
 
     def __init__(
@@ -311,5 +374,5 @@ class DataLoaderX(_Loader):
         self.max_prefetch = max_prefetch
         self._set_up(device, fuse, rank_seeds)
 
-    def _depth(self) -> int | None:
+    def _prefetch_depth(self) -> int | None:
         return self.max_prefetch

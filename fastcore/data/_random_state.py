@@ -1,5 +1,8 @@
-"""Pickles of a loader that has a `DistributedSampler` name this module, so it stays importable."""
+"""Pickles of a loader that has a `DistributedSampler` name this module and its class."""
 
-from fastcore.data._resuming.random_state import Counted
 
-__all__ = ["Counted"]
+class Counted(int):
+    """A sampler's `epoch` while the loader advances it.
+
+    `set_epoch` stores a plain int, even for the same number, which tells the loader that the user has taken over.
+    """

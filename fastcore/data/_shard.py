@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Share(list[T]):
-    """A list that remembers whose it is, so that a loader can tell that it is divided already."""
+    """One rank's items. It records the rank, so that a loader can tell that the data is divided already."""
 
     rank, world_size = 0, 1
 
@@ -21,7 +21,7 @@ def in_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None and world_size is None:
         return (dist.get_rank(), dist.get_world_size()) if in_group() else (0, 1)
     if rank is None or world_size is None or not 0 <= rank < world_size:
@@ -33,18 +33,26 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 
 def shard(data: Sequence[T], *, pad: bool = True, rank: int | None = None, world_size: int | None = None) -> list[T]:
-    """This rank's share of the items, to build its data set from: ``CacheDataset(shard(cases), transform)``.
+    """Select this rank's share of the items, to build its data set from: ``CacheDataset(shard(cases), transform)``.
 
     Rank ``r`` gets items ``r``, ``r + world_size`` and so on, so every rank must pass the same items in the same
     order. Outside a process group the share is all of them. The loader then needs no distributed sampler.
 
     Args:
+        data: all the items.
         pad: start again from the first item until all shares have one length, so that all ranks take the same
             number of steps. Pass ``False`` for validation: each item is then in exactly one share, and a share may
             be empty.
         rank, world_size: by default, the process group's.
+
+    Returns:
+        A list of this rank's items.
+
+    Example:
+        >>> shard("abcde", rank=1, world_size=2), shard("abcde", pad=False, rank=1, world_size=2)
+        (['b', 'd', 'a'], ['b', 'd'])
     """
-    rank, world_size = _place(rank, world_size)
+    rank, world_size = _rank_and_world_size(rank, world_size)
     count = len(data)
     end = count + -count % world_size if pad else count
     share = Share(data[index % count] for index in range(rank, end, world_size))
@@ -55,14 +63,19 @@ def shard(data: Sequence[T], *, pad: bool = True, rank: int | None = None, world
 class ValidationSampler(DistributedSampler[int]):
     """A ``DistributedSampler`` that neither pads, drops nor shuffles: each case goes to exactly one rank.
 
-    It is for a data set that every rank holds whole. Ranks may get different numbers of cases, or none.
+    It is for a data set that every rank holds in full. Ranks may get different numbers of cases, or none.
 
     Args:
+        dataset: the whole data set. Only its length is used.
         rank, world_size: by default, the process group's. Outside one, it yields every index.
+
+    Example:
+        >>> list(ValidationSampler(range(5), rank=1, world_size=2))
+        [1, 3]
     """
 
     def __init__(self, dataset: Sized, *, rank: int | None = None, world_size: int | None = None) -> None:
-        rank, world_size = _place(rank, world_size)
+        rank, world_size = _rank_and_world_size(rank, world_size)
         whole: Any = dataset
         super().__init__(whole, world_size, rank, shuffle=False)
         self.total_size = len(dataset)

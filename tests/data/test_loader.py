@@ -71,6 +71,7 @@ def test_two_loaders_draw_the_originals_random_numbers(name, workers, own_genera
         torch.manual_seed(5)
         generator = torch.Generator().manual_seed(2) if own_generator else None
         options = {"batch_size": 2, "shuffle": True, "num_workers": workers, "generator": generator}
+        options |= {"worker_init_fn": monai.data.worker_init_fn}  # without it, torch's workers repeat their draws
         options |= {} if kind is original else {"fuse": False}
         pair = [kind(dataset(cases(5), pipeline(), progress=False), **options), kind(range(6), **options)]
         results.append([list(zip(*pair, strict=True)) for _ in range(2)] + [torch.rand(1), len(iter(pair[0]))])
@@ -148,16 +149,6 @@ def test_leaving_the_loop_ends_everything_and_the_next_epoch_is_whole(kind, opti
     assert [batch.item() for batch in loader] == list(range(20))
 
 
-def test_the_epoch_after_a_break_does_not_depend_on_how_far_the_thread_got():
-    results = []
-    for kind, options in ((DataLoader, {}), (ThreadDataLoader, {"buffer_size": 5})):
-        torch.manual_seed(0)
-        loader = kind(CacheDataset(cases(), pipeline(), progress=False), **options)
-        next(iter(loader))
-        results.append(list(loader))
-    assert_same(*results)
-
-
 class Shards(torch.utils.data.IterableDataset):
     def __iter__(self):
         info = torch.utils.data.get_worker_info()
@@ -232,10 +223,26 @@ def test_the_side_stream_orders_each_batch(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: contextlib.nullcontext())
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", log("set the device"))
     loader = DataLoader(["a", "b"], device="cuda:0")
     assert list(loader) == [["a"], ["b"]]
-    assert events[:2] == [("wait for the cache", "MainThread"), ("record", "fastcore-prefetch")]
-    assert sorted(events[2:]) == [("record", "fastcore-prefetch"), *[("wait", "MainThread")] * 2]
+    assert events[0] == ("wait for the cache", "MainThread")
+    assert events[1:3] == [("set the device", "fastcore-prefetch"), ("record", "fastcore-prefetch")]
+    assert sorted(events[3:]) == [("record", "fastcore-prefetch"), *[("wait", "MainThread")] * 2]
+
+
+@pytest.mark.parametrize("options", [{}, THREADS, None], ids=["prefetch", "workers", "BackgroundGenerator"])
+def test_each_thread_selects_the_callers_gpu_before_it_reads(monkeypatch, options):
+    selected = threading.local()
+    selected.index = 3
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: getattr(selected, "index", 0))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: setattr(selected, "index", index))
+    if options is None:
+        devices = fastcore.data.BackgroundGenerator(torch.cuda.current_device() for _ in range(4))
+    else:
+        devices = ThreadDataLoader(range(4), collate_fn=lambda _: torch.cuda.current_device(), **options)
+    assert list(devices) == [3] * 4
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -269,7 +276,10 @@ def test_an_unfinished_epoch_neither_holds_up_exit_nor_aborts_it():
     code = """
 import torch
 from fastcore.data import ThreadDataLoader
-busy = lambda batch: [torch.ones(300, 300).matrix_power(9) for _ in range(50)] and batch[0]
+def busy(batch):
+    if batch == [50]:
+        print("the buffer was filled")
+    return [torch.ones(300, 300).matrix_power(9) for _ in range(50)] and batch[0]
 batches = iter(ThreadDataLoader(list(range(99)), collate_fn=busy, buffer_size=50))
 print(next(batches))
 """

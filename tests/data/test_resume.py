@@ -1,5 +1,6 @@
 """A loader that loads a state gives exactly the batches that the one which saved it went on to give."""
 
+import collections
 import io
 import itertools
 import random
@@ -15,7 +16,8 @@ from hypothesis import strategies as st
 from monai import transforms
 from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
-from fastcore.data import CacheDataset, DataLoader, DataLoaderX, ThreadDataLoader, _twister
+from fastcore.data import CacheDataset, DataLoader, DataLoaderX, ThreadDataLoader
+from fastcore.data._resuming import random_state
 from tests.data.samples import assert_same, cases, pipeline
 from tests.support import run
 
@@ -286,21 +288,66 @@ def test_the_state_of_another_loader_is_refused(other, message):
     next(iter(loader))
     with pytest.raises(ValueError, match=message):
         other().load_state_dict(loader.state_dict())
-    with pytest.raises(ValueError, match="format version 2"):
-        loader.load_state_dict(loader.state_dict() | {"version": 2})
+    with pytest.raises(ValueError, match="format version 3"):
+        loader.load_state_dict(loader.state_dict() | {"version": 3})
 
 
-@given(draws=st.integers(0, 1300))
-def test_the_fast_read_of_numpys_state_equals_its_own(draws):
-    generator = np.random.RandomState(draws)
+@pytest.mark.parametrize(("kind", "options"), [WAYS[1], WAYS[3], WAYS[6]], ids=["processes", "thread", "threads"])
+@pytest.mark.parametrize("every", [1, 2, 99])
+def test_how_often_the_states_are_saved_changes_nothing(monkeypatch, kind, options, every):
+    clocks = collections.defaultdict(itertools.count)
+
+    def is_due(holders):
+        return next(clocks[holders]) % every == 0
+
+    monkeypatch.setattr(random_state.StateHolders, "snapshot_is_due", is_due)
+    check(lambda n: kind(augmented(n), shuffle=True, **options), 7, lambda: torch.rand(1), epochs=2)
+
+
+def test_the_loop_and_the_data_each_keep_their_own_global_generator():
+    def seldom(index):
+        return torch.rand(()).item() if index % 4 == 3 else 0.0
+
+    for stop in range(1, 9):
+        check(lambda n: ThreadDataLoader(monai.data.Dataset(range(9), seldom), 2), stop, np.random.rand)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, ThreadDataLoader])
+def test_a_state_saved_after_an_error_resumes_at_the_batch_that_failed(kind):
+    def build(failing):
+        def read(item):
+            if item["x"].min() > failing:
+                raise OSError("the disk has gone")
+            return item
+
+        seed(1)
+        dataset = augmented(1)
+        return kind(monai.data.Dataset(dataset.data, [read, dataset.transform]))
+
+    expected, batches, loader = list(build(999)), [], build(45)
+    with pytest.raises(RuntimeError, match="applying transform"):
+        batches.extend(loader)
+    (resumed := build(999)).load_state_dict(stored(loader.state_dict()))
+    assert len(batches) == 5
+    assert_same([*batches, *resumed], expected)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, ThreadDataLoader])
+def test_a_stream_saved_after_its_short_last_batch_is_not_read_again(kind):
+    check(lambda n: kind(Stream(), batch_size=2), 5)
+
+
+def test_a_preview_from_the_same_loader_does_not_take_over_the_saved_place():
+    loader = DataLoader(range(5))
+    batches = iter(loader)
+    next(batches), next(batches), next(iter(loader)), next(batches)
+    loader.load_state_dict(loader.state_dict())
+    assert [batch.item() for batch in loader] == [3, 4]
+
+
+@given(draws=st.integers(0, 1300), bits=st.sampled_from([np.random.MT19937, np.random.PCG64]))
+def test_a_numpy_state_comes_back_with_its_waiting_normal_deviate(draws, bits):
+    generator, other = np.random.RandomState(bits(draws)), np.random.RandomState(bits(0))
     generator.standard_normal(draws)
-    assert _twister._OFFSETS
-    assert _twister.twister_state(generator) == _twister._asked(generator)
-
-
-def test_the_quick_state_of_pythons_generator_is_its_own():
-    generator = random.Random(5)
-    assert _twister._PYTHON_OFFSET
-    for draw in (int, generator.random, lambda: generator.gauss(0, 1), lambda: generator.randbytes(4000)):
-        draw()
-        assert _twister.python_state(generator) == generator.getstate()
+    random_state.set_state(other, stored(random_state.get_state(generator)))
+    assert other.standard_normal(700).tolist() == generator.standard_normal(700).tolist()

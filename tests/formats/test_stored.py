@@ -83,8 +83,9 @@ def loader(seed, workers):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_version_1_of_a_loaders_state(workers):
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_of_a_loaders_state(version, workers):
     """The file holds each loader after two batches."""
     resumed = loader(2, workers)
-    resumed.load_state_dict(torch.load(HERE / "loader_v1.pt", weights_only=True)[workers])
+    resumed.load_state_dict(torch.load(HERE / f"loader_v{version}.pt", weights_only=True)[workers])
     assert [batch.tolist() for batch in resumed] == [batch.tolist() for batch in loader(1, workers)][2:]

@@ -4,53 +4,61 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
+
+import torch
+
+from fastcore.data._cuda_threads import cuda_thread_initializer
 
 T = TypeVar("T")
 
 
 class _Producer:
-    """The thread's side. It holds no reference to the consumer's, so that dropping that ends the thread."""
+    """The thread and its queues. It has no reference to the `BackgroundGenerator`, so dropping that can stop it."""
 
-    def __init__(self, source: Iterator[Any], depth: int) -> None:
-        self.source, self.bounded = source, depth > 0
+    def __init__(self, source: Iterator[Any], depth: int, gpu: torch.device | None) -> None:
+        self.source, self.bounded, self.gpu = source, depth > 0, gpu
         self.ready: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-        self.room: SimpleQueue[None] = SimpleQueue()
+        self.slots: SimpleQueue[bool] = SimpleQueue()  # True allows one more item, and False ends the thread
         self.thread: threading.Thread | None = None
         self.stopping = self.ended = False
         for _ in range(depth + 1):
-            self.make_room()
+            self.free_slot()
 
-    def make_room(self) -> None:
+    def free_slot(self) -> None:
         if self.bounded:
-            self.room.put(None)
+            self.slots.put(True)
 
     def start(self) -> None:
         if self.stopping:  # an interrupt cut the last stop short
             self.stop()
         if self.thread is None and not self.ended:
-            self.thread = threading.Thread(target=self._produce, name="fastcore-prefetch", daemon=True)
+            set_device = cuda_thread_initializer(self.gpu)
+            self.thread = threading.Thread(None, self._produce, "fastcore-prefetch", (set_device,), daemon=True)
             self.thread.start()
 
     def stop(self) -> None:
-        """End the thread once the item in the making is done. Nothing is dropped, so `start` carries on."""
+        """End the thread once its current item is done. No item is dropped, so `start` can carry on."""
         if thread := self.thread:
             if not self.stopping:
                 self.stopping = True
-                self.make_room()
-            if thread is not threading.current_thread():  # the collector may call this from any thread
+                self.free_slot()
+            if thread is not threading.current_thread():  # the garbage collector may call this from any thread
                 thread.join()
                 self.thread, self.stopping = None, False
 
-    def _produce(self) -> None:
+    def fill(self) -> None:
+        """Wait until every free slot is filled, and the thread has ended. Without a bound, it returns at once."""
+        if self.bounded and self.thread and self.thread is not threading.current_thread():
+            self.slots.put(False)
+            self.thread.join()
+
+    def _produce(self, set_device: Callable[[], None]) -> None:
         try:
-            while True:
-                if self.bounded:
-                    self.room.get()
-                if self.stopping:
-                    return
+            set_device()
+            while (not self.bounded or self.slots.get()) and not self.stopping:
                 self.ready.put((next(self.source), None))
         except BaseException as error:
             self.ended, self.source = True, iter(())
@@ -58,15 +66,25 @@ class _Producer:
 
 
 class BackgroundGenerator(Generic[T]):
-    """Iterates over ``iterable`` on a thread, with up to ``max_prefetch`` items waiting and one more in the making.
+    """Prefetches any iterable on a thread. A drop-in for the class of the prefetch_generator package.
 
-    A ``max_prefetch`` below 1 is no limit. An exception in the iterable is raised here, after the items that came
-    before it. Leaving a ``for`` loop ends the thread, and asking for another item starts it again.
+    An exception in the iterable is raised here, after the items that came before it. Leaving a ``for`` loop ends the
+    thread and drops no item: asking for another starts the thread again. The thread uses the caller's current GPU.
+
+    Args:
+        iterable: what to iterate over.
+        max_prefetch: how many finished items may wait, while one more is being made. Below 1 is no limit.
+        generator: prefetch_generator's name for ``iterable``.
+
+    Example:
+        >>> list(BackgroundGenerator((n * n for n in range(4)), max_prefetch=2))
+        [0, 1, 4, 9]
     """
 
+    _gpu: torch.device | None = None
+
     def __init__(self, iterable: Iterable[T] | None = None, max_prefetch: int = 1, *, generator: Any = None) -> None:
-        # `generator` is prefetch_generator's name for the first argument.
-        self._producer = _Producer(iter(generator if iterable is None else iterable), max_prefetch)
+        self._producer = _Producer(iter(generator if iterable is None else iterable), max_prefetch, self._gpu)
         self._finished = False
         # This also runs at exit: a thread that is inside torch when the interpreter ends aborts the process.
         weakref.finalize(self, self._producer.stop)
@@ -95,13 +113,35 @@ class BackgroundGenerator(Generic[T]):
             self._finished = True
             self.close()
             raise error
-        self._producer.make_room()
+        self._producer.free_slot()
         return item
 
     def next(self) -> T:
-        """The next item, as ``next(self)``."""
+        """Wait for the next item, as ``next(self)`` does.
+
+        Returns:
+            The item. At the end it raises ``StopIteration``.
+        """
         return next(self)
 
     def close(self) -> None:
-        """End the thread, once the item in the making is done."""
+        """End the thread, once its current item is done."""
         self._producer.stop()
+
+
+class BatchPrefetcher(BackgroundGenerator[T]):
+    """A loader's prefetch thread. A pass that is left early has always made the same number of batches."""
+
+    def __init__(self, batches: Iterator[T], depth: int, gpu: torch.device | None) -> None:
+        self._gpu = gpu
+        super().__init__(batches, depth)
+
+    def __iter__(self) -> Iterator[T]:
+        return self
+
+    def finish(self) -> None:
+        """Fill the buffer first, or the transforms' random state would depend on how far the thread happened to get."""
+        try:
+            self._producer.fill()
+        finally:
+            self.close()

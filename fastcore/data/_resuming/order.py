@@ -10,48 +10,65 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
 
-from fastcore.data._loading.ranks import count_epoch, samplers_of
+from fastcore._compat.dataloader import index_sampler
+from fastcore._compat.datasets import TorchDataLoader, TorchDataset
+from fastcore.data._random_state import Counted
 from fastcore.data._resuming.object_graph import walk
-from fastcore.data._resuming.random_state import Sources, get_globals, get_state, set_globals
+from fastcore.data._resuming.random_state import StateHolders, get_global_states, get_state, set_global_states
+from fastcore.data._shard import in_group
 
 
-def order_sources(loader: DataLoader[Any]) -> Sources:
-    return Sources(walk(loader._index_sampler, loader.generator, fence=(Dataset,)), samplers_of(loader))
+def samplers_of(loader: TorchDataLoader[Any]) -> list[Any]:
+    """The sampler that the loader iterates over, and each one that it wraps."""
+    samplers = [index_sampler(loader)]
+    while (inner := getattr(samplers[-1], "sampler", None)) is not None and all(inner is not s for s in samplers):
+        samplers.append(inner)
+    return samplers
+
+
+def sampler_state_holders(loader: TorchDataLoader[Any]) -> StateHolders:
+    return StateHolders(walk(index_sampler(loader), loader.generator, stop_at=(TorchDataset,)), samplers_of(loader))
 
 
 class Order:
-    """It takes the same numbers from the generators as torch's iterator does, and at the same moments."""
+    """One epoch's indices. It takes the same numbers from the generators as torch's iterator, at the same moments.
 
-    def __init__(self, loader: DataLoader[Any], seeds_workers: bool) -> None:
-        self._start = {"sources": order_sources(loader).get(), "globals": get_globals(), "seeds_workers": seeds_workers}
+    `seeds_workers` draws the workers' base seed, as torch does in every epoch except for running persistent workers.
+    """
+
+    def __init__(self, loader: TorchDataLoader[Any], seeds_workers: bool, lock: threading.RLock) -> None:
+        self._start = {
+            "sources": sampler_state_holders(loader).get_states(),
+            "globals": get_global_states(),
+            "seeds_workers": seeds_workers,
+        }
         self._drawn = self._digest = 0
         self._samplers = samplers_of(loader)
-        self._ahead: deque[Any] = deque()
-        self.lock = threading.Lock()  # held during a draw
-        self.seeder: bytes | None = None  # the state of the generator that the workers' seed came from
-        self._indices = iter(loader._index_sampler)
+        self._waiting: deque[Any] = deque()
+        self._lock = lock  # held during a draw, so that a state is never saved in the middle of one
+        self.seed_state: bytes | None = None  # of the generator, just before the workers' base seed was drawn
+        self._indices = iter(self._samplers[0])
         if seeds_workers:
             generator = loader.generator or torch.default_generator
-            self.seeder = get_state(generator)
-            torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator)
-            if loader.num_workers:
-                self._indices = iter(loader._index_sampler)
+            self.seed_state = get_state(generator)
+            draw_base_seed(generator)
+            if loader.num_workers:  # torch starts the sampler twice then
+                self._indices = iter(self._samplers[0])
 
     @classmethod
-    def replay(cls, loader: DataLoader[Any], saved: dict[str, Any], delivered: int) -> Order:
-        """Draws again all that was drawn, prefetched or not, and keeps what was not delivered."""
-        now = get_globals()
+    def replay(cls, loader: TorchDataLoader[Any], saved: dict[str, Any], first: int, lock: threading.RLock) -> Order:
+        """Draw again all that the saved epoch had drawn. Iteration then starts at batch number `first`."""
+        now = get_global_states()
         try:
-            order_sources(loader).set(saved["sources"])
-            set_globals(saved["globals"])
-            order = cls(loader, saved["seeds_workers"])
+            sampler_state_holders(loader).set_states(saved["sources"])
+            set_global_states(saved["globals"])
+            order = cls(loader, saved["seeds_workers"], lock)
             for count in range(saved["drawn"]):
                 drawn = order._draw()
-                order._ahead += drawn if count >= delivered else []
+                order._waiting += drawn if count >= first else []
         finally:
-            set_globals(now)
+            set_global_states(now)
         if saved["digest"] not in (order._digest, None):  # None: it is another rank's order that was saved
             raise RuntimeError(
                 "cannot resume exactly: the sampler does not repeat the order of the saved epoch. Build it as before, "
@@ -59,29 +76,40 @@ class Order:
             )
         return order
 
-    def prime(self, count: int) -> None:
-        """Draw now, until that many are waiting."""
-        while len(self._ahead) < count and (drawn := self._draw()):
-            self._ahead += drawn
+    def draw_ahead(self, count: int) -> None:
+        """Draw now, until the indices of that many batches are waiting."""
+        while len(self._waiting) < count and (drawn := self._draw()):
+            self._waiting += drawn
 
     def state(self) -> dict[str, Any]:
         return self._start | {"drawn": self._drawn, "digest": self._digest}
 
     def __iter__(self) -> Iterator[Any]:
-        while self._ahead:
-            yield self._ahead.popleft()
+        while self._waiting:
+            yield self._waiting.popleft()
         while drawn := self._draw():
             yield drawn[0]
 
     def _draw(self) -> list[Any]:
-        """The next indices in a list, which is empty at the end."""
-        with self.lock:
-            self._drawn += 1
+        """A list of the next batch's indices as its one item, or an empty list at the end."""
+        with self._lock:
             drawn = list(itertools.islice(self._indices, 1))
+            self._drawn += 1
             if self._drawn == 1:
-                count_epoch(self._samplers)
+                self._advance_epoch()
             if drawn:
                 self._digest = zlib.crc32(repr(drawn[0]).encode(), self._digest)
             else:
                 self._indices = iter(())
             return drawn
+
+    def _advance_epoch(self) -> None:
+        """Done once the order is drawn, so that a distributed sampler's own `epoch` says which epoch comes next."""
+        for sampler in self._samplers if in_group() else ():
+            if isinstance(getattr(sampler, "epoch", None), Counted):
+                sampler.epoch = Counted(sampler.epoch + 1)
+
+
+def draw_base_seed(generator: torch.Generator) -> int:
+    """As torch draws it. Each worker's seed is this plus the worker's number."""
+    return int(torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator))
