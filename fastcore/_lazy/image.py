@@ -62,6 +62,11 @@ class LazyImage:
         self.is_identity = True  # the open pass changes nothing
         self.is_borrowed, self.cached = False, None
 
+    def replace_values(self, values: Tensor) -> None:
+        """Let the image be a new tensor that nobody else holds, with as many axes and on the same device."""
+        self.channels, self.dtype = len(values), values.dtype
+        self.start_pass(values)
+
     def copy(self) -> LazyImage:
         """An independent image. The two share the stages that are closed, which run once."""
         self.is_borrowed = True

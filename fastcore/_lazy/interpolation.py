@@ -13,10 +13,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from monai.networks.layers import gaussian_1d
 from torch import Tensor
 from torch.nn import functional as F
 
+from fastcore._lazy.filters import gaussian_taps
 from fastcore._lazy.image import LazyImage
 from fastcore._ops.gather.spec import Taps
 
@@ -77,18 +77,18 @@ def area_taps(length: int, size: int) -> tuple[Taps | None, int]:
 
 def after_gaussian(taps: Taps | None, length: int, sigma: float) -> Taps | None:
     """Taps that first smooth the axis as MONAI's `GaussianSmooth` does, with zeros beyond its ends."""
-    if sigma == 0:
+    if sigma <= 0:
         return taps
-    kernel = gaussian_1d(torch.tensor(sigma, dtype=torch.float32), truncated=4.0, approx="erf").numpy()
-    indices, weights = taps or Taps(np.arange(length)[:, None])
-    weights = np.ones(indices.shape) if weights is None else weights
-    first = indices.min(1, keepdims=True)
-    merged = np.zeros((len(indices), (indices - first).max() + len(kernel)))
-    for offset, weight in zip((indices - first).T, weights.T, strict=True):
-        merged[np.arange(len(indices))[:, None], offset[:, None] + np.arange(len(kernel))] += weight[:, None] * kernel
-    read = first - len(kernel) // 2 + np.arange(merged.shape[1])
-    merged[(read < 0) | (read >= length)] = 0
-    return Taps(read.clip(0, length - 1).astype(np.int32), merged.astype(np.float32))
+    smoothing = gaussian_taps(length, sigma)
+    if taps is None:
+        return smoothing
+    assert smoothing.weights is not None
+    read, weights = smoothing.indices[taps.indices], smoothing.weights[taps.indices]
+    first = read.min((1, 2), keepdims=True)
+    merged = np.zeros((len(read), (read - first).max() + 1), np.float32)
+    scales = 1 if taps.weights is None else taps.weights[..., None]
+    np.add.at(merged, (np.arange(len(read))[:, None, None], read - first), weights * scales)
+    return Taps(np.minimum(first[:, 0] + np.arange(merged.shape[1], dtype=np.int32), length - 1), merged)
 
 
 def _probe(length: int, dtype: torch.dtype) -> Tensor:

@@ -130,6 +130,12 @@ class Metadata:
         record, self.records = self.records[-1], self.records[:-1]
         return record
 
+    def pop_applied_operation(self) -> dict[Any, Any] | None:
+        """Remove the last of the records that the image came with, if there is one. It is for reading only."""
+        earlier = self.attributes[APPLIED_OPERATIONS]
+        self.attributes = self.attributes | {APPLIED_OPERATIONS: earlier[:-1]}
+        return earlier[-1] if earlier else None
+
     def wrap_record(self, transform: Any, size: Any) -> None:
         """As `push_transform(replace=True)`: if `transform` fired, its record replaces the last and holds that one."""
         if self.is_tracked:

@@ -122,5 +122,4 @@ def _sample_with_torch(image: LazyImage, matrix: np.ndarray, size: tuple[int, ..
     """Only torch's own ops on the whole grid round every tie as MONAI does. The sample's other images stay fused."""
     values = read_values(image).to(how.dtype)
     sampler = AffineTransform(mode=how.mode, padding_mode=how.padding, align_corners=how.align_corners)
-    image.start_pass(sampler(values[None], torch.from_numpy(matrix).to(values), size)[0].float())
-    image.dtype = torch.float32
+    image.replace_values(sampler(values[None], torch.from_numpy(matrix).to(values), size)[0].float())

@@ -8,6 +8,7 @@ from monai.transforms import *
 from fastcore.transforms._components import FillHoles, KeepLargestConnectedComponent, RemoveSmallObjects
 from fastcore.transforms._compose import Compose
 from fastcore.transforms._discrete import Activations, AsDiscrete
+from fastcore.transforms._invert import Invertd
 from fastcore.transforms._post_dictionary import (
     Activationsd,
     AsDiscreted,
@@ -19,5 +20,6 @@ from fastcore.transforms._post_dictionary import (
 ActivationsD = ActivationsDict = Activationsd
 AsDiscreteD = AsDiscreteDict = AsDiscreted
 FillHolesD = FillHolesDict = FillHolesd
+InvertD = InvertDict = Invertd
 KeepLargestConnectedComponentD = KeepLargestConnectedComponentDict = KeepLargestConnectedComponentd
 RemoveSmallObjectsD = RemoveSmallObjectsDict = RemoveSmallObjectsd

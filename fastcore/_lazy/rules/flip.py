@@ -69,6 +69,12 @@ def rand_rotate90(transform: Any, images: Images, sample: Sample) -> None:
         image.metadata.wrap_record(transform, image.spatial_shape)
 
 
+def flip_axes(image: LazyImage, spatial_axis: Any) -> None:
+    """As `Flip`, without its record."""
+    for axis in _spatial_axes(image, spatial_axis):
+        _flip_axis(image, axis)
+
+
 def _spatial_axes(image: LazyImage, given: Any) -> list[int]:
     """Counted from 0, without the channel axis."""
     rank = image.ndim - 1
