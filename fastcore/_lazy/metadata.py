@@ -50,6 +50,12 @@ class Metadata:
         twin.__dict__ = self.__dict__.copy()
         return twin
 
+    def private_copy(self) -> Metadata:
+        """A copy whose result shares nothing with this one's. Inverting a transform takes entries out of its record."""
+        twin = self.copy()
+        twin.is_borrowed, twin.records = True, map_leaves(copied, self.records)
+        return twin
+
     def update(self, entries: dict[Any, Any]) -> None:
         """Set entries of `meta`."""
         if self.is_tracked:
@@ -124,6 +130,10 @@ class Metadata:
             if extra_info is not None:
                 record[_EXTRA] = extra_info
             self.records += (record,)
+
+    def clear_records(self) -> None:
+        if self.is_tracked:
+            self.attributes, self.records = self.attributes | {APPLIED_OPERATIONS: []}, ()
 
     def pop_record(self) -> dict[Any, Any]:
         """Take back the last record that a rule has pushed."""

@@ -48,7 +48,7 @@ class Pipeline:
             try:
                 data = self._run_fused(step, data)
             except Exception as error:
-                raise RuntimeError(f"applying transform {step.transform}") from error  # as MONAI does
+                raise RuntimeError(f"applying transform {step.transform}: {error}") from error  # MONAI's type
         return data
 
     def _run_as_written(self, transform: Any, data: Any) -> Any:

@@ -129,7 +129,7 @@ def lazy_image(value: Any, is_borrowed: bool, backends: Backends) -> LazyImage |
         return None
     if source.dim() not in (3, 4) or dtype not in OUTPUTS or not source.numel() or not backends[device]:
         return None
-    if kind is MetaTensor and not _is_ordinary_metadata(attributes, source.dim() - 1):
+    if kind is MetaTensor and not is_ordinary_metadata(attributes, source.dim() - 1):
         return None
     source = source if source.device == device else source.to(device)
     image = LazyImage(source, dtype, Metadata(kind, attributes, is_borrowed), backends[device], is_borrowed)
@@ -137,7 +137,8 @@ def lazy_image(value: Any, is_borrowed: bool, backends: Backends) -> LazyImage |
     return image
 
 
-def _is_ordinary_metadata(attributes: dict[str, Any], spatial_ndim: int) -> bool:
+def is_ordinary_metadata(attributes: dict[str, Any], spatial_ndim: int) -> bool:
+    """Whether a MetaTensor's attributes are those of one image, with that many spatial axes and nothing pending."""
     if type(attributes.get(META)) is not dict or attributes.get(PENDING_OPERATIONS) or attributes.get(IS_BATCH):
         return False
     if (affine := attributes[META].get(AFFINE)) is not None:

@@ -101,7 +101,7 @@ def assert_matches(actual, expected, atol=0.0, ties=0.0, where="the result"):
         if isinstance(expected, MetaTensor):
             assert_same_metadata(actual, expected, where)
     else:
-        assert actual == expected, where
+        assert actual == expected or (actual != actual and expected != expected), where
 
 
 def assert_same_metadata(actual, expected, where):

@@ -1,6 +1,7 @@
 """One rule for each MONAI transform that can be fused, filed by family. Importing a family registers its rules."""
 
 from fastcore._lazy.rules import (  # noqa: F401
+    conversion,
     crop,
     discrete,
     elastic,
@@ -8,8 +9,10 @@ from fastcore._lazy.rules import (  # noqa: F401
     invert,
     label_crop,
     pad,
+    reading,
     resize,
     spacing,
+    structure,
     warp,
     weighted_crop,
 )

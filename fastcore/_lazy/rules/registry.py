@@ -12,7 +12,7 @@ from torch import Tensor
 from fastcore._compat.transforms import has_fired
 from fastcore._lazy.image import LazyImage
 from fastcore._lazy.metadata import Metadata
-from fastcore._lazy.sample import Sample
+from fastcore._lazy.sample import ARRAY, Sample, materialize_keys
 
 Images = dict[Any, LazyImage]  # under those of the transform's keys that the sample has, or under `ARRAY`
 
@@ -83,6 +83,22 @@ def with_options(transform: Any, images: Images, *options: Any) -> Iterator[tupl
     for key, *own in zip(transform.keys, *options, strict=True):
         if key in images:
             yield images[key], *own
+
+
+def present_keys(transform: Any, sample: Sample) -> list[Any]:
+    """For a rule that takes no images: the keys that it is to change."""
+    if ARRAY in sample.values:
+        return [ARRAY]
+    keys = [key for key in transform.keys if key in sample.values]
+    if len(set(keys)) < (len(keys) if transform.allow_missing_keys else len(transform.keys)):
+        raise UnsupportedSample("a key is missing or repeated")
+    return keys
+
+
+def apply_to_value(function: Callable[..., Any], sample: Sample, key: Any, *arguments: Any) -> None:
+    """Run MONAI's code on one key, and leave the others lazy."""
+    materialize_keys([sample], [key])
+    sample.set(key, function(sample.values[key], *arguments))
 
 
 def convert_to_tensor(image: LazyImage) -> None:

@@ -28,7 +28,7 @@ from fastcore._lazy.rules.registry import (
     rule,
     with_options,
 )
-from fastcore._lazy.sample import Sample
+from fastcore._lazy.sample import ARRAY, Sample
 from fastcore._ops.gather.spec import BORDER, LINEAR, NEAREST, REFLECTION, ZEROS
 
 _MODES = {"nearest": NEAREST, "bilinear": LINEAR, "trilinear": LINEAR, "linear": LINEAR}
@@ -45,7 +45,7 @@ def unsupported_modes(transform: Any) -> str | None:
 
 def with_modes(transform: Any, images: Images) -> Any:
     """Each image with its mode and its padding mode."""
-    if isinstance(transform, T.MapTransform):
+    if ARRAY not in images:
         return with_options(transform, images, transform.mode, transform.padding_mode)
     return [(first_image(images), transform.mode, transform.padding_mode)]
 
