@@ -68,7 +68,7 @@ def main() -> float:
         model.train()
         for batch, corners in loader:
             (scores, boxes), targets = model(batch), xyxy2xywh(corners)
-            cell = torch.cdist(targets[:, :2], model.anchors[:, :2]).argmin(1)  # the nearest answers for the box
+            cell = torch.cdist(targets[:, :2], model.anchors[:, :2]).argmin(1)  # the nearest cell predicts the box
             error = (boxes[torch.arange(len(cell)), cell] - targets).abs().mean() / CELL
             optimizer.zero_grad()
             (nn.functional.cross_entropy(scores, cell) + 2 * error).backward()

@@ -1,4 +1,4 @@
-"""Segments discs in noise. Only the imports from fastcore set it apart from a MONAI script."""
+"""Segments discs in noise. It is an ordinary MONAI script, apart from the imports from fastcore."""
 
 import torch
 from monai.networks.nets import UNet

@@ -1,4 +1,4 @@
-"""``python -m fastcore train | info``: a thin program over the public API."""
+"""The command line, ``python -m fastcore train | info``. It is built on fastcore's public API."""
 
 from fastcore.cli._main import main
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from nilearn import datasets
 
-from fastcore.cli._task import Case, Labels, Task, checksum, outline, standardise
+from fastcore.cli._task import Case, Labels, Task, case_info, checksum, standardise
 from fastcore.data import shard
 
 CREDIT = (
@@ -26,10 +26,10 @@ def read_demo() -> Task:
     label = np.select([grey > 0.5, white > 0.5], [1, 2]).astype(np.uint8)
     brain = tuple(slice(axis.min(), axis.max() + 1) for axis in label.nonzero())
     image, label = standardise(t1[brain][None]), label[brain][None]
-    whole = checksum(t1, label)
+    crc = checksum(t1, label)
 
     def coronal(name: str, start: int, stop: int | None) -> Case:
-        return Case(name, image[:, :, start:stop].copy(), label[:, :, start:stop].copy(), whole)
+        return Case(name, image[:, :, start:stop].copy(), label[:, :, start:stop].copy(), crc)
 
     first = (label.shape[2] - SLAB) // 2
     training = [coronal("posterior", 0, first - MARGIN), coronal("anterior", first + SLAB + MARGIN, None)]
@@ -40,7 +40,7 @@ def read_demo() -> Task:
         labels=Labels({(1,): "grey matter", (2,): "white matter"}),
         training=shard(training),
         held_out=shard(held_out, pad=False),
-        all_training=[outline(case) for case in training],
-        all_held_out=[outline(case) for case in held_out],
+        all_training=[case_info(case) for case in training],
+        all_held_out=[case_info(case) for case in held_out],
         epochs=30,
     )

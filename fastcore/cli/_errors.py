@@ -1,9 +1,12 @@
+"""The errors that the command line reports as one line, without a traceback."""
+
+
 class UserError(Exception):
-    """Something that the user can put right. It is shown as one line, without a traceback."""
+    """A mistake that the user can correct, such as a bad flag or a missing file."""
 
 
 class Ending(Exception):
-    """Every rank raises it at the same point, so one line tells of it for them all."""
+    """Ends the run with a message and an exit status. Every rank raises it at the same point, so only one prints it."""
 
     def __init__(self, line: str, status: int = 1) -> None:
         super().__init__(line)

@@ -14,8 +14,8 @@ from PIL import Image
 from fastcore.cli._errors import UserError
 from fastcore.cli._task import Case, Labels, checksum, standardise
 
-NIFTI = (".nii.gz", ".nii")
-PICTURES = (".png", ".bmp", ".tif", ".tiff")
+NIFTI_ENDINGS = (".nii.gz", ".nii")
+PICTURE_ENDINGS = (".png", ".bmp", ".tif", ".tiff")
 
 
 def read_case(name: str, image_paths: Sequence[Path], label_path: Path, labels: Labels) -> Case:
@@ -49,7 +49,7 @@ def read_case(name: str, image_paths: Sequence[Path], label_path: Path, labels: 
 def _read_array(path: Path, colours: bool) -> np.ndarray:
     if not path.is_file():
         raise UserError(f"{path} does not exist, but its case needs it")
-    picture = path.name.lower().endswith(PICTURES)
+    picture = path.name.lower().endswith(PICTURE_ENDINGS)
     try:
         array = _read_picture(path, colours) if picture else _read_nifti(path)
     except Exception as error:  # nibabel, Pillow, gzip and zlib each have their own ways to refuse a file
@@ -69,7 +69,7 @@ def _read_nifti(path: Path) -> np.ndarray:
 
 
 def _read_picture(path: Path, colours: bool) -> np.ndarray:
-    """Rows, columns and, for colour, one slice and the channels, as in NIfTI. A label's palette is only for show."""
+    """Shape (rows, columns), or (rows, columns, 1, 3) for colour, as in NIfTI. A label's palette is ignored."""
     with Image.open(path) as picture:
         if getattr(picture, "n_frames", 1) > 1:
             raise ValueError("it has several pages; save volumes as NIfTI")

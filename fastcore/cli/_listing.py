@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fastcore.cli._errors import UserError
-from fastcore.cli._files import NIFTI, PICTURES
+from fastcore.cli._files import NIFTI_ENDINGS, PICTURE_ENDINGS
 from fastcore.cli._task import Labels
 
 
@@ -36,7 +36,7 @@ def read_listing(folder: Path) -> Listing:
         raise UserError(f"{folder} {problem}; DATA must be a folder with dataset.json, imagesTr and labelsTr")
     try:
         # From bytes, it detects a byte-order mark and UTF-16.
-        fields = json.loads(index.read_bytes(), object_pairs_hook=_without_conflicts)
+        fields = json.loads(index.read_bytes(), object_pairs_hook=_dict_without_conflicts)
     except UnicodeDecodeError as error:
         raise UserError(f"{index} is not UTF-8 text ({error}); save it as UTF-8") from None
     except ValueError as error:
@@ -45,7 +45,7 @@ def read_listing(folder: Path) -> Listing:
         raise UserError(f"{index} must hold an object with 'labels', and 'training' or 'file_ending'")
 
     declared = fields.get("labels")
-    by_value = isinstance(declared, dict) and all(_whole(key) is not None for key in declared)
+    by_value = isinstance(declared, dict) and all(_as_int(key) is not None for key in declared)
     nnunet = "file_ending" in fields or "channel_names" in fields
     if nnunet and not (by_value and "training" in fields):
         labels, entries = _labels_by_name(declared, index), _nnunet_entries(fields, index)
@@ -64,7 +64,7 @@ def read_listing(folder: Path) -> Listing:
     return Listing(str(fields.get("name") or folder.resolve().name), credit, labels, entries)
 
 
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if found.setdefault(key, value) is not value and found[key] != value:
@@ -72,8 +72,8 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _whole(value: Any) -> int | None:
-    """A whole number, however it was written: 2, 2.0 or "2"."""
+def _as_int(value: Any) -> int | None:
+    """The integer that 2, 2.0 or "2" stands for, or None."""
     try:
         return int(float(value)) if float(value).is_integer() and not isinstance(value, bool) else None
     except (TypeError, ValueError, OverflowError):
@@ -81,7 +81,7 @@ def _whole(value: Any) -> int | None:
 
 
 def _labels_by_value(declared: Any, index: Path) -> Labels:
-    values = [_whole(key) for key in declared] if isinstance(declared, dict) else [None]
+    values = [_as_int(key) for key in declared] if isinstance(declared, dict) else [None]
     if None in values or len(set(values)) < len(values):
         example = '{"0": "background", "1": "tumour"}'
         raise UserError(f"{index} needs 'labels' that map each value to a name, such as {example}")
@@ -95,7 +95,7 @@ def _labels_by_name(declared: Any, index: Path) -> Labels:
         raise UserError(f"{index} needs 'labels' that map each name to a value, such as {example}")
     regions: dict[tuple[int, ...], str] = {}
     for name, given in declared.items():
-        numbers = [_whole(value) for value in (given if isinstance(given, list) else [given])]
+        numbers = [_as_int(value) for value in (given if isinstance(given, list) else [given])]
         if not numbers or None in numbers:
             raise UserError(f"{index}: the label {name!r} is {given!r}; expected a value or a list, as in {example}")
         region = tuple(sorted({number for number in numbers if number is not None}))
@@ -114,7 +114,7 @@ def _labels_by_name(declared: Any, index: Path) -> Labels:
 
 
 def _path(index: Path, written: str) -> Path:
-    """A file that was copied from a Mac may spell its accents in another way than dataset.json does."""
+    """Resolve a path from dataset.json. A file copied from a Mac may have its accents in another Unicode form."""
     written = written.replace("\\", "/")
     paths = [index.parent / text for text in (written, *(unicodedata.normalize(f, written) for f in ("NFC", "NFD")))]
     return next((path for path in paths if path.exists()), paths[0])
@@ -137,32 +137,37 @@ def _nnunet_entries(fields: dict[str, Any], index: Path) -> list[Entry]:
     if "dataset" in fields:
         return _listed_entries(fields["dataset"], index)
     ending, names = fields.get("file_ending"), fields.get("channel_names", fields.get("modality"))
-    if not isinstance(ending, str) or (ending := "." + ending.lower().lstrip(".")) not in NIFTI + PICTURES:
-        raise UserError(f"{index}: 'file_ending' is {ending!r}; expected one of {', '.join(NIFTI + PICTURES)}")
+    if (
+        not isinstance(ending, str)
+        or (ending := "." + ending.lower().lstrip(".")) not in NIFTI_ENDINGS + PICTURE_ENDINGS
+    ):
+        raise UserError(
+            f"{index}: 'file_ending' is {ending!r}; expected one of {', '.join(NIFTI_ENDINGS + PICTURE_ENDINGS)}"
+        )
     if not isinstance(names, (dict, list)) or not names:
         raise UserError(f'{index} needs \'channel_names\' with one entry per channel, such as {{"0": "CT"}}')
 
-    labels = _by_stem(index.parent / "labelsTr", ending)
+    labels = _files_by_stem(index.parent / "labelsTr", ending)
     images: dict[str, dict[int, Path]] = {case: {} for case in labels}
-    for stem, path in _by_stem(index.parent / "imagesTr", ending).items():
+    for stem, path in _files_by_stem(index.parent / "imagesTr", ending).items():
         if not (match := re.fullmatch(r"(.+)_([0-9]{4})", stem)):
             raise UserError(f"{path} does not name its channel; nnU-Net's layout calls the first {stem}_0000{ending}")
         if int(match[2]) >= len(names):
             raise UserError(f"{path} is channel {int(match[2])}, but 'channel_names' in {index} has {len(names)}")
         images.setdefault(match[1], {})[int(match[2])] = path
     # One colour picture holds all of a case's channels.
-    files = 1 if ending in PICTURES and all(set(found) <= {0} for found in images.values()) else len(names)
+    files = 1 if ending in PICTURE_ENDINGS and all(set(found) <= {0} for found in images.values()) else len(names)
     entries = []
     for case, found in sorted(images.items()):
         paths = (found.get(n, index.parent / "imagesTr" / f"{case}_{n:04}{ending}") for n in range(files))
         entries.append(Entry(case, tuple(paths), labels.get(case, index.parent / "labelsTr" / f"{case}{ending}")))
     # Nothing else would tell that both files of a case are gone.
-    if (count := _whole(fields.get("numTraining"))) not in (None, len(entries)):
+    if (count := _as_int(fields.get("numTraining"))) not in (None, len(entries)):
         raise UserError(f"{index} has 'numTraining' {count}, but the folders hold {len(entries)} cases as *{ending}")
     return entries
 
 
-def _by_stem(folder: Path, ending: str) -> dict[str, Path]:
+def _files_by_stem(folder: Path, ending: str) -> dict[str, Path]:
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder; nnU-Net's layout has imagesTr and labelsTr beside dataset.json")
     paths = (path for path in sorted(folder.iterdir()) if path.name.lower().endswith(ending) and path.name[0] != ".")

@@ -1,4 +1,4 @@
-"""The training loop, and the checkpoints from which it carries on."""
+"""The training loop, with its checkpoints."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ from fastcore.cli._errors import Ending, UserError
 from fastcore.cli._job import Job
 from fastcore.cli._outputs import Outputs
 from fastcore.cli._parts import Parts
-from fastcore.cli._resume import PROGRESS_VERSION, data_record
+from fastcore.cli._resume import PROGRESS_VERSION, data_fingerprint
 from fastcore.cli._task import Task
 from fastcore.training import create_checkpoint, load_checkpoint
 
-CHECKPOINT_SECONDS = 60.0  # the most work that a kill can cost, however long an epoch is
-UNLIKELY = -100.0  # a logit that adds nothing to either term of the loss where the mask is 0
+CHECKPOINT_SECONDS = 60.0  # between checkpoints within an epoch, which limits the work that a kill loses
+IGNORED_LOGIT = -100.0  # given to ignored voxels: with a mask of 0, it adds nothing to Dice or BCE
 
 
 class Stopwatch:
-    """Charges the time since the last lap to a phase."""
+    """Measures the time in each phase: `lap(phase)` adds the time since the previous lap to that phase."""
 
     def __init__(self, device: torch.device) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
@@ -42,23 +42,25 @@ class Stopwatch:
 
 
 class Trainer:
+    """Trains a model, and writes a checkpoint after each epoch, each minute, and on a signal to stop."""
+
     def __init__(
-        self, job: Job, task: Task, config: dict[str, Any], model: nn.Module, parts: Parts, watch: Stopwatch
+        self, job: Job, task: Task, config: dict[str, Any], model: nn.Module, parts: Parts, stopwatch: Stopwatch
     ) -> None:
-        self.job, self.config, self.model, self.parts, self.watch = job, config, model, parts, watch
+        self.job, self.config, self.model, self.parts, self.stopwatch = job, config, model, parts, stopwatch
         self.losses: list[float] = []  # each step's, averaged over the ranks
         self.device = next(model.parameters()).device
         gpu = self.device.type == "cuda"
         # bfloat16 has float32's range, so only float16 needs its loss scaled.
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=config["amp"] and gpu)
         self._precision = torch.float16 if gpu else torch.bfloat16
-        self._masks, self._data = task.labels.masks(self.device), data_record(task)
-        self._network = self._replicated() if job.size > 1 else model
+        self._masks, self._data = task.labels.masks(self.device), data_fingerprint(task)
+        self._network = self._wrap_in_ddp() if job.world_size > 1 else model
 
-    def _replicated(self) -> nn.Module:
+    def _wrap_in_ddp(self) -> nn.Module:
         replica = nn.parallel.DistributedDataParallel(self.model, [self.device] if self.device.type == "cuda" else None)
-        # DDP regroups the gradients after its first step, which changes their rounding on three ranks or more. A
-        # step that leaves no trace gets that over with, or a resumed run would differ from one that never stopped.
+        # DDP rebuilds its gradient buckets after its first step, which changes rounding on three ranks or more. A
+        # dummy step triggers that now. Otherwise a resumed run would differ from an uninterrupted one.
         shape = (1, self.config["network"]["in_channels"], *self.config["patch_size"])
         replica.eval()(torch.zeros(shape, device=self.device)).sum().backward()
         replica.zero_grad()
@@ -71,28 +73,30 @@ class Trainer:
         except ValueError as error:
             raise UserError(f"cannot resume from {outputs.checkpoint_path}: {error}") from None
         self.losses = checkpoint["progress"]["losses"].tolist()
-        self.watch.seconds.update(checkpoint["progress"]["seconds"])
+        self.stopwatch.seconds.update(checkpoint["progress"]["seconds"])
 
     def run(self, outputs: Outputs) -> None:
         job, epochs, per_epoch = self.job, self.config["epochs"], len(self.parts.loader)
-        steps, hidden = epochs * per_epoch, None if job.leads else True
+        steps, hidden = epochs * per_epoch, None if job.is_rank_zero else True
         bar = tqdm(total=steps, initial=len(self.losses), desc="training", unit="step", disable=hidden)
         with bar, job.deferring_signals():
             while len(self.losses) < steps:
                 epoch = len(self.losses) // per_epoch + 1
                 self._epoch(epoch, bar, outputs)
                 if bar.disable:
-                    job.say(f"epoch {epoch}/{epochs}: loss {np.mean(self.losses[-per_epoch:]):.4f}")
+                    job.log(f"epoch {epoch}/{epochs}: loss {np.mean(self.losses[-per_epoch:]):.4f}")
                 self._save(outputs)
         # DDP copies rank 0's batch norm statistics only before a step, and it is rank 0's that are saved.
-        for buffer in self.model.buffers() if job.size > 1 else ():
+        for buffer in self.model.buffers() if job.world_size > 1 else ():
             torch.distributed.broadcast(buffer, 0)
 
     def _epoch(self, epoch: int, bar: tqdm, outputs: Outputs) -> None:
         job, due = self.job, time.monotonic() + CHECKPOINT_SECONDS
         with closing(iter(self.parts.loader)) as batches:
             for batch in batches:
-                loss, saving = job.total([self._step(batch) / job.size, job.signal or time.monotonic() >= due])
+                loss, saving = job.all_reduce_sum(
+                    [self._step(batch) / job.world_size, job.stop_signal or time.monotonic() >= due]
+                )
                 if not math.isfinite(loss):
                     raise Ending(f"error: the loss became {loss} at step {len(self.losses) + 1}; try a lower --lr")
                 self.losses.append(loss)
@@ -101,10 +105,10 @@ class Trainer:
                 if saving and len(self.losses) % len(self.parts.loader):  # the last step is saved with its epoch
                     self._save(outputs)
                     due = time.monotonic() + CHECKPOINT_SECONDS
-                self.watch.lap("other")
+                self.stopwatch.lap("other")
 
     def _step(self, batch: dict[str, torch.Tensor]) -> float:
-        parts, scaler, lap = self.parts, self._scaler, self.watch.lap
+        parts, scaler, lap = self.parts, self._scaler, self.stopwatch.lap
         images = batch["image"].to(self.device)
         masks, ignored = self._masks(batch["label"].to(self.device))
         lap("data")
@@ -113,7 +117,7 @@ class Trainer:
         lap("model")
         # The graph is cut at the logits, so that the loss's backward pass is timed apart from the model's.
         cut = logits.detach().requires_grad_()
-        loss = parts.loss(cut if ignored is None else cut.masked_fill(ignored, UNLIKELY), masks)
+        loss = parts.loss(cut if ignored is None else cut.masked_fill(ignored, IGNORED_LOGIT), masks)
         scaler.scale(loss).backward()
         lap("loss")
         logits.backward(cut.grad)
@@ -121,32 +125,32 @@ class Trainer:
         scale = scaler.get_scale()
         scaler.step(parts.optimizer)
         scaler.update()
-        if scaler.get_scale() >= scale:  # else it skipped the step, which a fused schedule does not count either
+        if scaler.get_scale() >= scale:  # a lower scale means a skipped step, which no schedule counts
             parts.scheduler.step()
         parts.optimizer.zero_grad()
         lap("optimizer")
         return loss.item()
 
     def _save(self, outputs: Outputs) -> None:
-        """Writes a checkpoint, and ends the run if any rank was asked to stop."""
+        """Write a checkpoint, and then end the run if any rank was asked to stop."""
         job, parts, done = self.job, self.parts, len(self.losses)
         epoch, scaler = done // len(parts.loader), self._scaler if self._scaler.is_enabled() else None
-        # A step's loss is that of the weights before it, so it does not show that the step ruined them.
+        # The loss comes before the update, so it cannot show that the last update made the weights non-finite.
         tensors = itertools.chain(self.model.parameters(), self.model.buffers())
-        if job.total([not all(tensor.isfinite().all() for tensor in tensors)])[0]:
+        if job.all_reduce_sum([not all(tensor.isfinite().all() for tensor in tensors)])[0]:
             raise Ending(f"error: the weights are not finite after step {done}; try a lower --lr")
         states = create_checkpoint(self.model, parts.optimizer, epoch, parts.scheduler, scaler, loader=parts.loader)
         progress = {
             "version": PROGRESS_VERSION,
             "losses": torch.tensor(self.losses, dtype=torch.float64),
-            "seconds": dict(self.watch.seconds),
+            "seconds": dict(self.stopwatch.seconds),
             "data": self._data,
         }
-        with job.together():
-            if job.leads:
+        with job.sharing_errors():
+            if job.is_rank_zero:
                 outputs.checkpoint(states | {"config": self.config, "progress": progress})
-        self.watch.lap("other")
-        if number := job.maximum(int(job.signal)):
+        self.stopwatch.lap("other")
+        if number := job.all_reduce_max(int(job.stop_signal)):
             steps = self.config["epochs"] * len(parts.loader)
             advice = "to carry on, repeat the command with --resume"
             raise Ending(f"interrupted after step {done} of {steps}; {advice}", 128 + number)

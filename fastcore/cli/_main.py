@@ -1,4 +1,4 @@
-"""The command line: its arguments, and how it ends."""
+"""Parses the command line, runs the command, and reports errors."""
 
 from __future__ import annotations
 
@@ -18,7 +18,14 @@ if TYPE_CHECKING:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status."""
+    """Run a command, as ``python -m fastcore`` does.
+
+    Args:
+        argv: the arguments, such as ``["train", "DATA", "--out", "runs/first"]``. By default, ``sys.argv[1:]``.
+
+    Returns:
+        The exit status: 0 for success, 1 for an error, or 128 plus the number of the signal that stopped it.
+    """
     try:
         return _run(_parser().parse_args(argv))
     except KeyboardInterrupt:
@@ -28,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> int:
     # Imported late, so that --help does not wait for torch.
-    from fastcore.cli._job import EXPECTED, Job
+    from fastcore.cli._job import EXPECTED_ERRORS, Job
 
     job, status = Job(), 0
     try:
@@ -40,13 +47,13 @@ def _run(args: argparse.Namespace) -> int:
             print(ending, file=sys.stderr, flush=True)
         status = ending.status
     except Exception as error:
-        if job.size == 1 and not isinstance(error, EXPECTED):
+        if job.world_size == 1 and not isinstance(error, EXPECTED_ERRORS):
             raise
         # The others may be waiting for this rank. Its exit breaks their connections, and has torchrun end them.
-        where = f" on rank {job.rank}: {type(error).__name__}" if job.size > 1 else ""
+        where = f" on rank {job.rank}: {type(error).__name__}" if job.world_size > 1 else ""
         print(f"error{where}: {one_line(error)}", file=sys.stderr, flush=True)
         return 1
-    job.leave()
+    job.destroy_process_group()
     return status
 
 
@@ -56,8 +63,8 @@ def _command(args: argparse.Namespace, job: Job) -> None:
 
         info()
         return
-    job.join(args.device)
-    with job.together():
+    job.init_process_group(args.device)
+    with job.sharing_errors():
         _require("train", "nibabel", "tqdm", "matplotlib")
         if args.data is None:
             _require("demo", "nilearn")
@@ -104,9 +111,11 @@ def _parser() -> argparse.ArgumentParser:
     add = train.add_argument
     add("data", nargs="?", type=Path, metavar="DATA", help="a Decathlon or nnU-Net v2 folder (default: a demo)")
     add("--out", type=Path, required=True, metavar="DIR", help="where to write the results")
-    earlier = train.add_mutually_exclusive_group().add_argument
-    earlier("--overwrite", action="store_true", help="replace the results of an earlier run in DIR")
-    earlier("--resume", action="store_true", help="carry on from the checkpoint in DIR, with the same data and flags")
+    add_exclusive = train.add_mutually_exclusive_group().add_argument
+    add_exclusive("--overwrite", action="store_true", help="replace the results of an earlier run in DIR")
+    add_exclusive(
+        "--resume", action="store_true", help="carry on from the checkpoint in DIR, with the same data and flags"
+    )
     add("--epochs", type=count, help="passes over the data (default: 20, or 30 for the demo)")
     add("--batch-size", type=count, default=4, help="patches per step and process (default: %(default)s)")
     add("--lr", type=rate, default=0.01, help="the initial learning rate (default: %(default)s)")

@@ -16,19 +16,22 @@ from matplotlib.figure import Figure
 from fastcore.cli._errors import UserError
 from fastcore.training import write_checkpoint
 
+if sys.platform != "win32":
+    import fcntl
+
 FORMAT_VERSION = 1
 CHECKPOINT, METRICS, FIGURE = "checkpoint.pt", "metrics.json", "training.png"
 
 
 class Outputs:
-    """A run's folder."""
+    """A run's output folder."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.checkpoint_path = folder, folder / CHECKPOINT
-        self._held = ExitStack()
+        self._resources = ExitStack()
 
-    def claim(self, replace: bool) -> None:
-        """Checks that the run can write there and would destroy nothing unasked."""
+    def prepare(self, replace: bool) -> None:
+        """Create and lock the folder. It must be writable and, unless `replace` is set, hold no earlier results."""
         folder = self.folder
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -42,27 +45,25 @@ class Outputs:
             raise UserError(f"{folder} already holds {', '.join(found)}; choose another --out, or pass {ways}")
 
     def _lock(self) -> None:
-        """A run that has yet to write its first checkpoint leaves no other sign that the folder is taken."""
+        """Keep a second run out. Until its first checkpoint, a run leaves no file that shows the folder is in use."""
         if sys.platform != "win32":
-            import fcntl
-
             with suppress(OSError):  # some network file systems have no locks
                 descriptor = os.open(self.folder, os.O_RDONLY)
-                self._held.callback(os.close, descriptor)
+                self._resources.callback(os.close, descriptor)
                 try:
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     raise UserError(f"another run is writing to {self.folder}; choose another --out") from None
 
     def close(self) -> None:
-        self._held.close()
+        self._resources.close()
 
     def checkpoint(self, contents: dict[str, Any]) -> None:
         try:
             write_checkpoint({"format_version": FORMAT_VERSION, **contents}, self.checkpoint_path)
         except OSError as error:
             raise UserError(f"cannot write {self.checkpoint_path}: {error.strerror}") from None
-        for name in (METRICS, FIGURE):  # an overwritten run's, which no longer describe the checkpoint
+        for name in (METRICS, FIGURE):  # any that exist are an earlier run's, and do not describe this checkpoint
             (self.folder / name).unlink(missing_ok=True)
 
     def metrics(self, metrics: dict[str, Any]) -> None:
@@ -74,7 +75,7 @@ class Outputs:
         self._write(FIGURE, contents.getvalue())
 
     def _write(self, name: str, contents: bytes) -> None:
-        """Replace the file whole, or leave it as it was."""
+        """Write a file atomically."""
         partial = self.folder / f".{name}.{os.getpid()}.partial"
         try:
             with partial.open("wb") as file:

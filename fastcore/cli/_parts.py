@@ -1,4 +1,4 @@
-"""The parts around the model: fastcore's, or for `--stock` MONAI's and torch's own, each at its fastest."""
+"""Builds the loader, loss, optimizer, scheduler and metric: fastcore's, or for `--stock` the fastest stock ones."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import monai.data
-import monai.losses
-import monai.metrics
 import torch
 from torch import Tensor, nn
 
 from fastcore import data, losses, metrics, optim
+from fastcore._compat import datasets as stock_data
+from fastcore._compat import losses as stock_losses
+from fastcore._compat import metrics as stock_metrics
+from fastcore._compat import optimizers as stock_optim
 from fastcore.cli._patches import Patches
 
 
@@ -24,37 +25,37 @@ class Parts:
     loss: Callable[[Tensor, Tensor], Tensor]
     optimizer: torch.optim.Optimizer
     scheduler: torch.optim.lr_scheduler.LRScheduler
-    metric: monai.metrics.DiceMetric
+    metric: stock_metrics.DiceMetric
 
 
-def fastcore_parts(patches: Patches, model: nn.Module, lr: float, epochs: int, ranks: int) -> Parts:
+def fastcore_parts(patches: Patches, model: nn.Module, lr: float, epochs: int) -> Parts:
     dataset = data.CacheDataset(patches.cases, patches.transform, progress=False)
-    # The ranks have seeds of their own already, and so get the batches that they would with --stock.
+    # Each rank already has its own seed. Not adding another gives it the same batches as with --stock.
     loader = data.ThreadDataLoader(dataset, rank_seeds=False, **patches.batching)
     optimizer = optim.Adam(model.parameters(), lr=lr, fused=True)  # with --amp, the step also unscales
     scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=epochs * len(loader), fused=True)
     return Parts(loader, losses.DiceBceMultilabelLoss(), optimizer, scheduler, metrics.DiceMetric())
 
 
-def stock_parts(patches: Patches, model: nn.Module, lr: float, epochs: int, ranks: int) -> Parts:
+def stock_parts(patches: Patches, model: nn.Module, lr: float, epochs: int) -> Parts:
     # No transform here writes to its input, so the cache need not be copied for each patch.
-    dataset = monai.data.CacheDataset(patches.cases, patches.transform, progress=False, copy_cache=False)
-    loader = Replaying(monai.data.ThreadDataLoader(dataset, **patches.batching))
-    optimizer = torch.optim.Adam(model.parameters(), lr=lr, fused=True)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=epochs * len(loader))
-    dice = monai.losses.DiceLoss(sigmoid=True, squared_pred=True, batch=True, smooth_nr=0.01, smooth_dr=0.01)
+    dataset = stock_data.CacheDataset(patches.cases, patches.transform, progress=False, copy_cache=False)
+    loader = ReplayingLoader(stock_data.ThreadDataLoader(dataset, **patches.batching))
+    optimizer = stock_optim.Adam(model.parameters(), lr=lr, fused=True)
+    scheduler = stock_optim.CosineAnnealingLR(optimizer, T_max=epochs * len(loader))
+    dice = stock_losses.DiceLoss(sigmoid=True, squared_pred=True, batch=True, smooth_nr=0.01, smooth_dr=0.01)
 
     def loss(logits: Tensor, masks: Tensor) -> Tensor:
         logits, masks = logits.float(), masks.float()
         return 0.5 * dice(logits, masks) + 0.5 * nn.functional.binary_cross_entropy_with_logits(logits, masks)
 
-    return Parts(loader, loss, optimizer, scheduler, monai.metrics.DiceMetric())
+    return Parts(loader, loss, optimizer, scheduler, stock_metrics.DiceMetric())
 
 
-class Replaying:
-    """MONAI's loader cannot save its place, so it resumes by making the earlier batches again."""
+class ReplayingLoader:
+    """Makes MONAI's loader resumable. It cannot save its position, so earlier batches are made again and dropped."""
 
-    def __init__(self, loader: monai.data.DataLoader) -> None:
+    def __init__(self, loader: stock_data.MonaiDataLoader) -> None:
         self._loader, self._delivered, self._made = loader, 0, 0
 
     def __len__(self) -> int:

@@ -23,7 +23,7 @@ KEYS = ("image", "label")
 
 @dataclass(frozen=True)
 class Patches:
-    """What a cache and a loader are built from, whether they are fastcore's or MONAI's."""
+    """The arguments for a cached data set and its loader, whether those are fastcore's or MONAI's."""
 
     cases: list[dict[str, torch.Tensor]]
     transform: transforms.Compose
@@ -45,7 +45,7 @@ def patch_size(task: Task, given: Sequence[int] | None) -> tuple[int, ...]:
 
 
 def plan_patches(task: Task, patch: tuple[int, ...], batch_size: int, seed: int, job: Job) -> Patches:
-    """An epoch has as many patches from each case as would tile it, so it sees about every voxel once."""
+    """Set up the augmentation and sampling. An epoch takes as many patches from each case as would tile it."""
     classes = len(task.labels.values) + 1
     # An ignored voxel is a patch's centre only in a case that has no other.
     ratios = None if task.labels.ignored is None else [1.0] * (classes - 1) + [1e-9]
@@ -65,7 +65,7 @@ def plan_patches(task: Task, patch: tuple[int, ...], batch_size: int, seed: int,
     counts = [max(1, math.prod(case.shape[1:]) // math.prod(patch)) for case in task.all_training]
     # The generator seeds the transforms too, so each rank has its own order and augmentation.
     generator = torch.Generator().manual_seed(seed + job.rank * 0x9E3779B9)
-    sampler = SubsetRandomSampler(epoch_cases(counts, job.rank, job.size), generator)
+    sampler = SubsetRandomSampler(epoch_cases(counts, job.rank, job.world_size), generator)
     # A last batch of one or two patches would upset batch norm.
     drop_last = len(sampler) >= batch_size
     batching = {"batch_size": batch_size, "sampler": sampler, "generator": generator, "drop_last": drop_last}
@@ -73,7 +73,11 @@ def plan_patches(task: Task, patch: tuple[int, ...], batch_size: int, seed: int,
 
 
 def epoch_cases(counts: Sequence[int], rank: int, ranks: int) -> list[int]:
-    """Each patch's case, by its place in the rank's share. A share of small cases is stretched to match the largest."""
-    shares = [shard(counts, rank=other, world_size=ranks) for other in range(ranks)]
-    own, longest = np.repeat(range(len(shares[rank])), shares[rank]), max(map(sum, shares))
-    return own[np.arange(longest) * len(own) // longest].tolist()
+    """For each of this rank's patches in an epoch, the index of its case in the rank's shard.
+
+    `counts` has the number of patches of every case. A shard with fewer patches repeats some, so that all ranks take
+    the same number of steps.
+    """
+    shards = [shard(counts, rank=other, world_size=ranks) for other in range(ranks)]
+    local, longest = np.repeat(range(len(shards[rank])), shards[rank]), max(map(sum, shards))
+    return local[np.arange(longest) * len(local) // longest].tolist()

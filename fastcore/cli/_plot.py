@@ -1,4 +1,4 @@
-"""The picture of a run: its loss curve, and a predicted slice beside its label."""
+"""Draws training.png: the loss curve, and a predicted slice beside its label."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from fastcore.cli._task import Task
 
 
 def plot(task: Task, losses: list[float], prediction: np.ndarray, label: np.ndarray, title: str) -> Figure:
-    """`prediction` and `label` are the first held-out case's, as maps of channel numbers from 1."""
+    """`prediction` and `label` are the first held-out case's label maps, with i + 1 for channel i."""
     case = task.held_out[0]
     image = case.image[0]
     if label.ndim == 3:  # across the thinnest axis, the slice with the most foreground

@@ -15,7 +15,7 @@ PROGRESS_VERSION = 1
 _FLAGS = ("epochs", "batch_size", "lr", "patch_size", "seed", "amp", "stock")
 
 
-def data_record(task: Task) -> dict[str, Any]:
+def data_fingerprint(task: Task) -> dict[str, Any]:
     cases = task.all_training + task.all_held_out
     return {
         "labels": [[list(region) for region in task.labels.regions], task.labels.ignored],
@@ -39,13 +39,15 @@ def read_resumable(path: Path) -> dict[str, Any]:
 
 
 def check_same_run(checkpoint: dict[str, Any], path: Path, config: dict[str, Any], task: Task) -> None:
-    saved, then, now = checkpoint["config"], checkpoint["progress"]["data"], data_record(task)
+    saved, saved_data, data = checkpoint["config"], checkpoint["progress"]["data"], data_fingerprint(task)
     problem = None
-    if then["labels"] != now["labels"]:
+    if saved_data["labels"] != data["labels"]:
         problem = "dataset.json declares other labels than the run had"
-    elif len(then["cases"]) != len(now["cases"]):
-        problem = f"the run had {len(then['cases'])} cases, but the data now has {len(now['cases'])}"
-    elif changed := [(old[0], new[0]) for old, new in zip(then["cases"], now["cases"], strict=True) if old != new]:
+    elif len(saved_data["cases"]) != len(data["cases"]):
+        problem = f"the run had {len(saved_data['cases'])} cases, but the data now has {len(data['cases'])}"
+    elif changed := [
+        (old[0], new[0]) for old, new in zip(saved_data["cases"], data["cases"], strict=True) if old != new
+    ]:
         old, new = changed[0]
         problem = f"the case {old} has changed" if old == new else f"the run had the case {old} in place of {new}"
     elif keys := [key for key in _FLAGS if saved[key] != config[key]]:

@@ -25,11 +25,11 @@ class Labels:
 
     @property
     def exclusive(self) -> bool:
-        """Whether channel i is simply the label i + 1."""
+        """Whether the classes do not overlap, and channel i is the label i + 1."""
         return list(self.regions) == [(value,) for value in self.values if value != self.ignored]
 
     def masks(self, device: torch.device) -> Callable[[Tensor], tuple[Tensor, Tensor | None]]:
-        """Turns labels of shape (batch, 1, *space) into a mask per channel, and one of the ignored voxels."""
+        """A function from labels (batch, 1, *space) to masks (batch, channels, *space) and the ignored voxels' mask."""
         table = torch.tensor([[value in region for value in (0, *self.values)] for region in self.regions]).to(device)
         numbers, exclusive = torch.arange(1, len(table) + 1, device=device), self.exclusive
 
@@ -51,8 +51,8 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Outline:
-    """What every rank knows of every case, whichever rank holds it."""
+class CaseInfo:
+    """A case without its voxels. Every rank has this for every case."""
 
     name: str
     shape: tuple[int, ...]  # the image's
@@ -64,15 +64,15 @@ class Task:
     name: str
     credit: str
     labels: Labels
-    training: list[Case]  # this rank's share, padded
-    held_out: list[Case]  # this rank's share, which may be empty
-    all_training: list[Outline]
-    all_held_out: list[Outline]
-    epochs: int  # unless the user says otherwise
+    training: list[Case]  # this rank's shard, padded to the same length on all ranks
+    held_out: list[Case]  # this rank's shard, which may be empty
+    all_training: list[CaseInfo]
+    all_held_out: list[CaseInfo]
+    epochs: int  # the default for --epochs
 
 
-def outline(case: Case) -> Outline:
-    return Outline(case.name, case.image.shape, case.checksum)
+def case_info(case: Case) -> CaseInfo:
+    return CaseInfo(case.name, case.image.shape, case.checksum)
 
 
 def checksum(image: np.ndarray, label: np.ndarray) -> int:

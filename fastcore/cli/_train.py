@@ -30,47 +30,47 @@ PHASES = ("setup", "data", "model", "loss", "optimizer", "other", "validation")
 
 def train(args: Namespace, job: Job) -> None:
     with closing(Outputs(args.out)) as outputs:
-        with job.together():
-            device = job.device(args.device)
+        with job.sharing_errors():
+            device = job.select_device(args.device)
             # A forced backend that cannot run stops here, before any work.
             choices = backend.explain(device)  # which also lists ops that have no GPU kernel
             used = (
                 {"stock"} if args.stock else {choices[op].backend for op in ("adam", "dice", "dice_metric", "gather")}
             )
             saved = read_resumable(outputs.checkpoint_path) if args.resume else None
-            if job.leads:
-                outputs.claim(replace=args.overwrite or args.resume)
-        watch, backends = Stopwatch(device), "+".join(sorted(used))
+            if job.is_rank_zero:
+                outputs.prepare(replace=args.overwrite or args.resume)
+        stopwatch, backends = Stopwatch(device), "+".join(sorted(used))
         task = _task(args, job)
-        with job.together():
+        with job.sharing_errors():
             config = _config(args, task, job)
             if args.amp and device.type == "cpu":
                 _check_bfloat16(config["patch_size"])
             if saved:
                 check_same_run(saved, outputs.checkpoint_path, config, task)
-        _check_agreement(job, config, len(saved["progress"]["losses"]) if saved else 0)
+        _check_ranks_agree(job, config, len(saved["progress"]["losses"]) if saved else 0)
         patch, epochs = config["patch_size"], config["epochs"]
-        where = f"{device}" if job.size == 1 else f"{job.size} ranks of {device.type}"
-        job.say(f"{task.name}: {len(task.all_training)} to train on, {len(task.all_held_out)} held out. {task.credit}")
-        job.say(f"{epochs} epochs of {'x'.join(map(str, patch))} patches on {where}, backend {backends}")
+        where = f"{device}" if job.world_size == 1 else f"{job.world_size} ranks of {device.type}"
+        job.log(f"{task.name}: {len(task.all_training)} to train on, {len(task.all_held_out)} held out. {task.credit}")
+        job.log(f"{epochs} epochs of {'x'.join(map(str, patch))} patches on {where}, backend {backends}")
 
         set_track_meta(False)
         set_determinism(args.seed)
         patches = plan_patches(task, patch, args.batch_size, args.seed, job)
         model = UNet(**config["network"]).to(device)
-        parts = (stock_parts if args.stock else fastcore_parts)(patches, model, args.lr, epochs, job.size)
-        trainer = Trainer(job, task, config, model, parts, watch)
+        parts = (stock_parts if args.stock else fastcore_parts)(patches, model, args.lr, epochs)
+        trainer = Trainer(job, task, config, model, parts, stopwatch)
         if saved:
-            with job.together():
+            with job.sharing_errors():
                 trainer.restore(saved, outputs)
-            job.say(f"resuming after step {len(trainer.losses)} of {epochs * len(parts.loader)}")
-        watch.lap("setup")
+            job.log(f"resuming after step {len(trainer.losses)} of {epochs * len(parts.loader)}")
+        stopwatch.lap("setup")
         trainer.run(outputs)
-        scores, shown = validate(job, task, model, patch, parts.metric)
-        watch.lap("validation")
-        with job.together():
-            if job.leads:
-                _report(outputs, task, trainer, backends, scores, shown)
+        scores, preview = validate(job, task, model, patch, parts.metric)
+        stopwatch.lap("validation")
+        with job.sharing_errors():
+            if job.is_rank_zero:
+                _report(outputs, task, trainer, backends, scores, preview)
 
 
 def _task(args: Namespace, job: Job) -> Task:
@@ -78,7 +78,7 @@ def _task(args: Namespace, job: Job) -> Task:
         return read_folder(args.data, job)
     from fastcore.cli._demo import read_demo
 
-    with job.together():
+    with job.sharing_errors():
         task = read_demo()
     return task
 
@@ -97,7 +97,7 @@ def _config(args: Namespace, task: Task, job: Job) -> dict[str, Any]:
     classes = {values[0] if len(values) == 1 else "+".join(map(str, values)): name for values, name in regions.items()}
     config = {"network": network, "classes": classes, "patch_size": patch, "epochs": args.epochs or task.epochs}
     flags = {name: getattr(args, name) for name in ("batch_size", "lr", "seed", "amp", "stock")}
-    return config | flags | {"ranks": job.size}
+    return config | flags | {"ranks": job.world_size}
 
 
 def _check_bfloat16(patch: tuple[int, ...]) -> None:
@@ -109,21 +109,21 @@ def _check_bfloat16(patch: tuple[int, ...]) -> None:
         )
 
 
-def _check_agreement(job: Job, config: dict[str, Any], step: int) -> None:
-    """Each machine has its own command line, and maybe its own disk. Ranks that differ would wait for ever."""
-    each = job.gather(config | {"the checkpoint's step": step})
-    with job.together():
+def _check_ranks_agree(job: Job, config: dict[str, Any], step: int) -> None:
+    """Each machine has its own command line and maybe its own checkpoint. Ranks that differ in those would hang."""
+    each = job.all_gather(config | {"the checkpoint's step": step})
+    with job.sharing_errors():
         for key, value in each[job.rank].items():
             if value != each[0][key]:
                 raise UserError(f"{key} is {value} on rank {job.rank}, but {each[0][key]} on rank 0")
 
 
 def _report(
-    outputs: Outputs, task: Task, trainer: Trainer, backends: str, scores: list[float | None], shown: list[np.ndarray]
+    outputs: Outputs, task: Task, trainer: Trainer, backends: str, scores: list[float | None], preview: list[np.ndarray]
 ) -> None:
     present = [score for score in scores if score is not None]
     mean_dice = float(np.mean(present)) if present else None
-    seconds = {phase: round(trainer.watch.seconds[phase], 4) for phase in PHASES}
+    seconds = {phase: round(trainer.stopwatch.seconds[phase], 4) for phase in PHASES}
     outside, steps = sum(seconds[phase] for phase in ("data", "loss", "optimizer")), len(trainer.losses)
     spans = {"whole": outside + seconds["model"], "outside_model": outside}
     per_step = {name: round(1000 * span / steps, 4) for name, span in spans.items()}
@@ -147,7 +147,7 @@ def _report(
         }
     )
     score = "undefined (no held-out case has a label)" if mean_dice is None else f"{mean_dice:.3f}"
-    outputs.figure(plot(task, trainer.losses, shown[0], shown[1], f"{task.name}: held-out mean Dice {score}"))
+    outputs.figure(plot(task, trainer.losses, preview[0], preview[1], f"{task.name}: held-out mean Dice {score}"))
     print(f"held-out mean Dice {score}, backend {backends}")
     print("seconds in", ", ".join(f"{phase} {seconds[phase]:.2f}" for phase in PHASES))
     print(f"a step takes {per_step['whole']:.2f} ms, of which {per_step['outside_model']:.2f} ms is outside the model")

@@ -20,25 +20,25 @@ CPU = torch.device("cpu")
 def validate(
     job: Job, task: Task, model: nn.Module, patch: tuple[int, ...], metric: monai.metrics.DiceMetric
 ) -> tuple[list[float | None], list[np.ndarray]]:
-    """Each channel's Dice, averaged over the cases that contain it; and the first case's prediction and label."""
+    """Each channel's mean Dice over the cases that contain it, and the first case's predicted and true label maps."""
     masks, classes = task.labels.masks(CPU), len(task.labels.regions)
-    sums, counts, shown = torch.zeros(classes, dtype=torch.float64), torch.zeros(classes), list[np.ndarray]()
-    with job.together():
+    sums, counts, preview = torch.zeros(classes, dtype=torch.float64), torch.zeros(classes), list[np.ndarray]()
+    with job.sharing_errors():
         for case in task.held_out:
-            found = _predict(model, case, patch, task.labels.exclusive)
+            predicted = _predict(model, case, patch, task.labels.exclusive)
             truth, ignored = masks(torch.from_numpy(case.label)[None])
-            shown = shown or [_painted(found), _painted(truth)]
-            scores: Any = metric((found if ignored is None else found & ~ignored).byte(), truth.byte())
+            preview = preview or [_label_map(predicted), _label_map(truth)]
+            scores: Any = metric((predicted if ignored is None else predicted & ~ignored).byte(), truth.byte())
             sums += scores[0].nan_to_num()
             counts += ~scores[0].isnan()
     # Not `aggregate`: MONAI's, which --stock has, hangs if a rank holds no case.
-    pairs = zip(job.total(sums.tolist()), job.total(counts.tolist()), strict=True)
-    return [total / count if count else None for total, count in pairs], shown
+    pairs = zip(job.all_reduce_sum(sums.tolist()), job.all_reduce_sum(counts.tolist()), strict=True)
+    return [total / count if count else None for total, count in pairs], preview
 
 
 @torch.no_grad()
 def _predict(model: nn.Module, case: Case, patch: tuple[int, ...], exclusive: bool) -> Tensor:
-    """A mask per channel, where that is more likely than not. Of classes that exclude each other, the likeliest."""
+    """The masks (1, channels, *space) where the logit is positive. With `exclusive`, only the largest logit counts."""
     image, device = torch.from_numpy(case.image)[None], next(model.parameters()).device
     logits: Any = sliding_window_inference(image, patch, 4, model.eval(), mode="gaussian", sw_device=device)
     if not logits.isfinite().all():
@@ -49,9 +49,9 @@ def _predict(model: nn.Module, case: Case, patch: tuple[int, ...], exclusive: bo
     return torch.zeros_like(logits, dtype=torch.bool).scatter_(1, channel, best > 0)
 
 
-def _painted(masks: Tensor) -> np.ndarray:
-    """A map of channel numbers from 1, in which a later region covers an earlier one."""
-    painted = np.zeros(masks.shape[2:], np.int32)
+def _label_map(masks: Tensor) -> np.ndarray:
+    """Masks as one map, with i + 1 for channel i. Where regions overlap, the later channel wins."""
+    label_map = np.zeros(masks.shape[2:], np.int32)
     for number, mask in enumerate(masks[0].numpy(), 1):
-        painted[mask] = number
-    return painted
+        label_map[mask] = number
+    return label_map

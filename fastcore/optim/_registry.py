@@ -1,4 +1,4 @@
-"""Optimizers and schedulers by name, and built from a configuration."""
+"""Registries of optimizer and scheduler classes, and builders that read a configuration."""
 
 from __future__ import annotations
 
@@ -11,36 +11,57 @@ from typing import Any
 import torch
 from torch.optim.swa_utils import SWALR
 
+from fastcore._compat.optimizers import LRScheduler
 from fastcore._config import ConfigError, choices, entries, lookup
 from fastcore.optim import lr_scheduler
 from fastcore.optim._adam import Adam, AdamW
 from fastcore.optim._sgd import SGD
 
-_NUMERAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_NUMBER_PATTERN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 class Registry:
-    """Classes by name."""
+    """Maps names to classes.
+
+    Args:
+        kind: what the classes are, such as ``"optimizer"``, for error messages.
+    """
 
     def __init__(self, kind: str) -> None:
         self._kind = kind
         self._classes: dict[str, Any] = {}
 
     def register(self, obj: Any = None, *, name: str | None = None, replace: bool = False) -> Any:
-        """Add a class under its own name or ``name``, as a call or a decorator. It returns the class."""
+        """Add a class, as a call or as a decorator.
+
+        Args:
+            obj: the class. Leave it out to get a decorator.
+            name: the name to register it under. By default, the class's own.
+            replace: allow a name that is in use, which otherwise raises ``ValueError``.
+
+        Returns:
+            The class, or the decorator.
+        """
         if obj is None:
             return lambda obj: self.register(obj, name=name, replace=replace)
         name = name or obj.__name__
-        held = self._classes.get(name, obj)
-        if held is not obj and not replace:
-            if inspect.isclass(held) and obj in held.__mro__:
-                return obj  # torch's class, under a name that ours holds
-            raise ValueError(f"{name!r} already names the {self._kind} {held!r}; pass replace=True or another name")
+        existing = self._classes.get(name, obj)
+        if existing is not obj and not replace:
+            if inspect.isclass(existing) and obj in existing.__mro__:
+                return obj  # such as torch's Adam, whose name fastcore's subclass keeps
+            raise ValueError(f"{name!r} already names the {self._kind} {existing!r}; pass replace=True or another name")
         self._classes[name] = obj
         return obj
 
     def get(self, name: str) -> Any:
-        """The class of that name. An unknown one raises ``KeyError``, with the nearest matches."""
+        """Look up a class.
+
+        Args:
+            name: its name. An unknown one raises ``KeyError``, which lists the nearest matches.
+
+        Returns:
+            The class.
+        """
         if name not in self:
             raise ConfigError(f"there is no {self._kind} named {name!r}. {choices(name, self._classes)}")
         return self._classes[name]
@@ -51,7 +72,7 @@ class Registry:
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self._classes.items())
 
-    def _fill(self, *classes: type) -> None:
+    def _add_missing(self, *classes: type) -> None:
         for cls in classes:
             self._classes.setdefault(cls.__name__, cls)
 
@@ -66,19 +87,21 @@ def _subclasses(module: ModuleType, base: type) -> list[type]:
 
 
 def register_torch_optimizers() -> None:
-    """Add torch's optimizers, with fastcore's under the names it implements. Importing has done this already."""
-    OPTIMIZER_REGISTRY._fill(Adam, AdamW, SGD, *_subclasses(torch.optim, torch.optim.Optimizer))
+    """Register torch's optimizers, with fastcore's in place of those it has. Importing has already done this."""
+    OPTIMIZER_REGISTRY._add_missing(Adam, AdamW, SGD, *_subclasses(torch.optim, torch.optim.Optimizer))
 
 
 def register_torch_lr_scheduler() -> None:
-    """Add torch's schedulers, with fastcore's under the names it implements. Importing has done this already."""
-    base = torch.optim.lr_scheduler.LRScheduler
-    LR_SCHEDULER_REGISTRY._fill(*_subclasses(lr_scheduler, base), *_subclasses(torch.optim.lr_scheduler, base), SWALR)
+    """Register torch's schedulers, with fastcore's in place of those it has. Importing has already done this."""
+    base = LRScheduler
+    LR_SCHEDULER_REGISTRY._add_missing(
+        *_subclasses(lr_scheduler, base), *_subclasses(torch.optim.lr_scheduler, base), SWALR
+    )
 
 
 def register_cosine_lr_scheduler() -> None:
-    """Add ``CosineLR``. Importing has done this already."""
-    LR_SCHEDULER_REGISTRY._fill(lr_scheduler.CosineLR)
+    """Register ``CosineLR``. Importing has already done this."""
+    LR_SCHEDULER_REGISTRY._add_missing(lr_scheduler.CosineLR)
 
 
 register_torch_optimizers()
@@ -86,29 +109,50 @@ register_torch_lr_scheduler()
 
 
 def build_optimizer(cfg: Any, params: Any = None) -> Any:
-    """The class that ``cfg["solver"]["optimizer"]["name"]`` names, or with ``params`` an instance of it.
+    """Build the optimizer that a configuration describes.
 
-    The arguments are the section's ``args``, or its other keys. Text such as ``"1e-3"`` is read as a number.
+    Args:
+        cfg: nested mappings, namespaces or dataclasses. ``solver.optimizer.name`` is a name in ``OPTIMIZER_REGISTRY``.
+            The class's arguments are that section's ``args``, or its other keys. ``"1e-3"`` is read as a number.
+        params: the parameters or parameter groups to optimize.
+
+    Returns:
+        The optimizer, or its class if ``params`` is not given.
+
+    Example:
+        >>> import torch
+        >>> from fastcore.optim import build_optimizer
+        >>> cfg = {"solver": {"optimizer": {"name": "SGD", "lr": "1e-2"}}}
+        >>> build_optimizer(cfg, torch.nn.Linear(8, 1).parameters()).defaults["lr"]
+        0.01
     """
     return _build(OPTIMIZER_REGISTRY, cfg, "solver.optimizer", params)
 
 
 def build_lr_scheduler(cfg: Any, optimizer: torch.optim.Optimizer | None = None) -> Any:
-    """As :func:`build_optimizer`, from ``cfg["solver"]["lr_scheduler"]``."""
+    """Build the scheduler that a configuration describes.
+
+    Args:
+        cfg: as for :func:`build_optimizer`. ``solver.lr_scheduler.name`` is a name in ``LR_SCHEDULER_REGISTRY``.
+        optimizer: the optimizer to schedule.
+
+    Returns:
+        The scheduler, or its class if ``optimizer`` is not given.
+    """
     return _build(LR_SCHEDULER_REGISTRY, cfg, "solver.lr_scheduler", optimizer)
 
 
-def _build(registry: Registry, cfg: Any, path: str, first: Any) -> Any:
+def _build(registry: Registry, cfg: Any, path: str, first_argument: Any) -> Any:
     name = lookup(cfg, f"{path}.name")
     try:
         cls = registry.get(name)
     except ConfigError as error:
         raise ConfigError(f"cfg.{path}.name: {error}") from None
-    if first is None:
+    if first_argument is None:
         return cls
     arguments = _arguments(cls, lookup(cfg, path), f"cfg.{path}")
     try:
-        return cls(first, **arguments)
+        return cls(first_argument, **arguments)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"cfg.{path}: {name} could not be built with {arguments}: {error}") from error
 
@@ -118,7 +162,7 @@ def _arguments(cls: Callable[..., Any], section: Any, path: str) -> dict[str, An
     known = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     given = {key: value for key, value in entries(section, path).items() if key != "name"}
     if (args := given.pop("args", None)) is not None:
-        # Beside `args`, a key that the class does not take is the user's own, such as an interval.
+        # If there is `args`, other keys that the class does not take are ignored: they are for the user's script.
         args, given = entries(args, f"{path}.args"), {key: value for key, value in given.items() if key in known}
         for key in given.keys() & args.keys():
             if given[key] != args[key]:
@@ -130,20 +174,22 @@ def _arguments(cls: Callable[..., Any], section: Any, path: str) -> dict[str, An
     for key, parameter in known.items():
         if parameter.default is parameter.empty and key not in given:
             raise ConfigError(f"{path}.{key} is missing, and {cls.__name__} needs it")
-    return {key: _numbers(value, str(known[key].annotation) if key in known else "") for key, value in given.items()}
+    return {
+        key: _parse_strings(value, str(known[key].annotation) if key in known else "") for key, value in given.items()
+    }
 
 
-def _numbers(value: Any, annotation: str) -> Any:
-    """YAML reads 1e-3 as text."""
+def _parse_strings(value: Any, annotation: str) -> Any:
+    """Convert strings to the numbers or bools that `annotation` asks for, since YAML reads 1e-3 as a string."""
     if isinstance(value, str):
         wanted = set(re.findall(r"\w+", annotation))
         if "bool" in wanted and value.lower() in ("true", "false"):
             return value.lower() == "true"
-        if "str" in wanted or not _NUMERAL.fullmatch(value.strip()):
+        if "str" in wanted or not _NUMBER_PATTERN.fullmatch(value.strip()):
             return value
         number = float(value)
         return int(number) if number.is_integer() and "int" in wanted and "float" not in wanted else number
     if isinstance(value, Sequence) and not isinstance(value, (bytes, Mapping)):
-        items = [_numbers(item, annotation) for item in value]
+        items = [_parse_strings(item, annotation) for item in value]
         return tuple(items) if isinstance(value, tuple) or "tuple" in annotation else items
     return value

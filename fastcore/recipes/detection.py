@@ -1,4 +1,4 @@
-"""Builds a detection run's optimizer from a configuration, beside the helpers that such a script imports."""
+"""Builds a detection run's optimizer from a configuration, and exports the other helpers that such a script uses."""
 
 from __future__ import annotations
 
@@ -39,11 +39,15 @@ __all__ = [
 
 
 def get_optimizer(cfg: Any, model: torch.nn.Module | list[dict[str, Any]]) -> SGD | Adam:
-    """The optimizer that ``cfg.TRAIN`` describes, over the parameters that need gradients.
+    """Build the optimizer that ``cfg.TRAIN`` describes, over the parameters that require gradients.
 
-    ``OPTIMIZER="sgd"`` uses ``LR0``, ``MOMENTUM``, ``WD`` and ``NESTEROV``. ``"adam"`` uses ``LR0`` and betas
-    ``(MOMENTUM, 0.999)``, without weight decay: it ignores ``WD``. Either name may be in any case. In place of the
-    model it takes parameter groups, such as those of ``param_group_no_wd``.
+    Args:
+        cfg: ``TRAIN.OPTIMIZER`` is ``"sgd"`` or ``"adam"``, in upper or lower case. SGD uses ``LR0``, ``MOMENTUM``,
+            ``WD`` and ``NESTEROV``. Adam uses ``LR0`` and betas ``(MOMENTUM, 0.999)``, and ignores ``WD``.
+        model: the model, or a list of parameter groups such as ``param_group_no_wd`` makes.
+
+    Returns:
+        A ``fastcore.optim.SGD`` or ``fastcore.optim.Adam``.
     """
     name = _config.one_of(cfg, "TRAIN.OPTIMIZER", ("sgd", "adam"))
     lr, momentum = _config.number(cfg, "TRAIN.LR0"), _config.number(cfg, "TRAIN.MOMENTUM", most=1)

@@ -1,4 +1,4 @@
-"""What a training script needs around its loop: checkpoints, logs, devices and batch budgets."""
+"""Helpers for a training script: checkpoints, logging, device selection and counting batches."""
 
 from fastcore._distributed import all_gather_values
 from fastcore.training._budgets import MisconfigurationException

@@ -1,4 +1,4 @@
-"""Replaces a file whole, or leaves it as it was."""
+"""Atomic file writes: a file is either replaced completely or left as it was."""
 
 from __future__ import annotations
 
@@ -18,43 +18,43 @@ if sys.platform != "win32":
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` when the block ends well, and is on the disk by then."""
-    path = Path(os.path.realpath(path))  # a link stays a link
-    if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):  # a rename would replace it all the same
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Open a temporary file. If the block ends without an error, it is synced to disk and renamed to `path`."""
+    path = Path(os.path.realpath(path))  # replace a symlink's target, and not the link
+    if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):  # a rename ignores its permissions
         raise PermissionError(errno.EACCES, "This is write-protected, or is not an ordinary file")
     path.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".{zlib.crc32(os.fsencode(path.name)):08x}"  # the name itself may be too long to add to
-    _sweep(path.parent, prefix)
+    prefix = f".{zlib.crc32(os.fsencode(path.name)):08x}"  # a hash, since the name plus a suffix may be too long
+    _delete_abandoned_files(path.parent, prefix)
     partial = path.with_name(f"{prefix}.{secrets.token_hex(8)}.partial")
-    with ExitStack() as ending:
+    with ExitStack() as cleanup:
         with partial.open("xb") as file:
-            ending.callback(partial.unlink, missing_ok=True)
+            cleanup.callback(partial.unlink, missing_ok=True)
             with suppress(OSError):  # not every file system has locks
-                ending.enter_context(_locked(partial))
+                cleanup.enter_context(_locked(partial))
             with suppress(OSError):
                 shutil.copymode(path, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
-    with suppress(OSError), ExitStack() as ending:  # not every system can sync a folder
+    with suppress(OSError), ExitStack() as cleanup:  # not every system can sync a folder
         folder = os.open(path.parent, os.O_RDONLY)
-        ending.callback(os.close, folder)
+        cleanup.callback(os.close, folder)
         os.fsync(folder)
 
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """Raises `OSError` if a live writer holds the file. Windows refuses to delete an open file anyway."""
-    with ExitStack() as ending:
+    """Lock the file, or raise `OSError` if a running writer has. Windows needs no lock: it deletes no open file."""
+    with ExitStack() as cleanup:
         if sys.platform != "win32":
-            fcntl.flock(ending.enter_context(path.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(cleanup.enter_context(path.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
 
 
-def _sweep(folder: Path, prefix: str) -> None:
-    """Deletes what killed writers of the same file left."""
+def _delete_abandoned_files(folder: Path, prefix: str) -> None:
+    """Delete the temporary files that killed writers of the same path left behind."""
     for partial in folder.glob(f"{prefix}.*.partial"):
         with suppress(OSError):
             if partial.stat().st_size:  # an empty one may be about to be locked

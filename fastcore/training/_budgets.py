@@ -1,4 +1,4 @@
-"""How many batches a trainer runs, and how often it validates."""
+"""Computes how many batches a trainer runs, and how often it validates."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ from torch.utils.data import IterableDataset
 
 
 class MisconfigurationException(ValueError):
-    """A trainer's settings are invalid, or do not suit its data."""
+    """A trainer's settings are invalid, or do not suit its data.
+
+    Args:
+        args: the message, as for ``ValueError``.
+    """
 
 
 def checked_fraction(name: str, value: Any) -> float:
@@ -28,26 +32,26 @@ def batch_count(loader: Any) -> float:
     return math.inf if is_iterable(loader) or not hasattr(loader, "__len__") else len(loader)
 
 
-def share(count: float, fraction: float) -> float:
-    """Rounded down, and at least 1 when both are positive."""
+def limit_batches(count: float, fraction: float) -> float:
+    """`fraction` of `count` batches, rounded down, and at least 1 if both are positive."""
     if count == 0 or fraction == 0:
         return 0
     if math.isinf(count):
         return count
-    # The ratio that was meant: in floating point, 0.29 of 100 is 28.999...
-    meant = Fraction(str(fraction)).limit_denominator(10**7)
-    return max(1, math.floor(int(count) * meant))
+    # Exact arithmetic, since in floating point 0.29 of 100 is 28.999...
+    exact = Fraction(str(fraction)).limit_denominator(10**7)
+    return max(1, math.floor(int(count) * exact))
 
 
-def validation_period(interval: Any, batches: float, endless: bool) -> int:
+def validation_period(interval: Any, batches: float, is_iterable_data: bool) -> int:
     """The number of training batches between validations."""
     if isinstance(interval, Integral) and not isinstance(interval, bool):
         if interval < 1:
             raise MisconfigurationException(f"an int val_check_interval must be at least 1; got {interval}")
         return int(interval)
-    if endless:
+    if is_iterable_data:
         raise MisconfigurationException(
             f"val_check_interval is {interval!r}, but the training data is iterable and has no length to take a "
             "fraction of; pass an int, the number of batches between validations"
         )
-    return max(1, int(share(batches, checked_fraction("a val_check_interval that is not an int", interval))))
+    return max(1, int(limit_batches(batches, checked_fraction("a val_check_interval that is not an int", interval))))

@@ -14,11 +14,26 @@ from fastcore._distributed import in_group
 def select_device(
     logger: logging.Logger | None = None, device: str | int | torch.device | None = "", batch_size: int | None = None
 ) -> torch.device:
-    """The device for ``""`` (a GPU if there is one), ``"cpu"``, ``"cuda"``, ``"cuda:1"``, ``"1"`` or ``"0,1"``.
+    """Choose the device to train on, and log it.
 
-    Numbers count the visible GPUs, and the first one given becomes the current device. ``CUDA_VISIBLE_DEVICES`` never
-    changes, so give ``DataParallel`` its ``device_ids``. It raises ``ValueError`` if a GPU is absent, or if
-    ``batch_size`` does not divide among several.
+    ``CUDA_VISIBLE_DEVICES`` never changes, so with several GPUs give ``DataParallel`` its ``device_ids``.
+
+    Args:
+        logger: where to log the choice. By default, the logger ``fastcore.training``.
+        device: ``""`` (a GPU if there is one), ``"cpu"``, ``"cuda"``, ``"cuda:1"``, ``"1"`` or ``"0,1"``. Numbers
+            index the visible GPUs, and the first one listed becomes the current device.
+        batch_size: if given, it must be a multiple of the number of GPUs.
+
+    Returns:
+        The CPU, or the current GPU.
+
+    Raises:
+        ValueError: a GPU is absent, or ``batch_size`` does not divide among the GPUs.
+
+    Example:
+        >>> from fastcore.training import select_device
+        >>> select_device(device="cpu")
+        device(type='cpu')
     """
     wanted = "" if device is None else "".join(str(device).lower().split())
     if not re.fullmatch(r"|cpu|cuda|(cuda:)?\d+(,(cuda:)?\d+)*,?", wanted):
@@ -41,16 +56,21 @@ def select_device(
         log(f"Using torch {torch.__version__} on the CPU")
         return torch.device("cpu")
     for gpu in gpus:
-        about = torch.cuda.get_device_properties(gpu)
-        log(f"Using torch {torch.__version__} on cuda:{gpu} ({about.name}, {about.total_memory / 2**20:.0f} MiB)")
-    # A rank keeps the GPU that it has been given.
+        properties = torch.cuda.get_device_properties(gpu)
+        mebibytes = properties.total_memory / 2**20
+        log(f"Using torch {torch.__version__} on cuda:{gpu} ({properties.name}, {mebibytes:.0f} MiB)")
+    # In a process group, each rank has set its own GPU already. If that is one of those named, it stays.
     if named and not (in_group() and torch.cuda.current_device() in named):
         torch.cuda.set_device(named[0])
     return torch.device("cuda", torch.cuda.current_device())
 
 
 def time_synchronized() -> float:
-    """``time.time()``, once the current GPU's pending work has ended."""
-    if torch.cuda.is_initialized():  # else there is none, and waiting would create a context
+    """Wait for the current GPU's pending work, and then read the clock.
+
+    Returns:
+        ``time.time()``, in seconds.
+    """
+    if torch.cuda.is_initialized():  # otherwise nothing is pending, and waiting would create a CUDA context
         torch.cuda.synchronize()
     return time.time()

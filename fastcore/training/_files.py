@@ -12,10 +12,10 @@ from typing import Any, BinaryIO
 
 import torch
 
+from fastcore._compat.numpy_pickles import NUMPY_SAFE_GLOBALS
 from fastcore._distributed import get_rank
-from fastcore.training._atomic import replacing
-from fastcore.training._numpy_pickles import STAND_INS
-from fastcore.training._plain import Plain
+from fastcore.training._atomic import atomic_write
+from fastcore.training._storable import StorableConverter
 
 VERSION_KEY, VERSION = "fastcore_version", 1
 
@@ -23,23 +23,28 @@ PathLike = str | os.PathLike[str]
 
 
 def write_checkpoint(checkpoint: Mapping[str, Any], path: PathLike) -> None:
-    """Replace the file whole and sync it, or leave it as it was. Its folder is created.
+    """Write a dict atomically: after an error or a kill, an earlier file at ``path`` is unchanged.
 
-    Plain ``torch.load`` reads it anywhere: NumPy values, enums, paths and tensor subclasses are converted, and any
-    other object raises ``TypeError``. In a process group only rank 0 writes, and nobody waits.
+    Plain ``torch.load`` reads the file, without fastcore or a GPU. In a process group only rank 0 writes, and the
+    other ranks do not wait for it.
+
+    Args:
+        checkpoint: tensors, numbers and strings, in any nesting of containers. NumPy values, enums, paths and tensor
+            subclasses are converted to those. Any other object raises ``TypeError``.
+        path: the file to write. Its folder is created.
     """
     if not isinstance(checkpoint, Mapping):
         raise TypeError(f"checkpoint must be a dict; got a {type(checkpoint).__name__}")
     if get_rank() != 0:
         return
-    contents = Plain(copy=False)(checkpoint, "checkpoint")
+    contents = StorableConverter(copy=False)(checkpoint, "checkpoint")
     checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:
-        with replacing(Path(path)) as file:
+        with atomic_write(Path(path)) as file:
             torch.save(contents, file)
     except (OSError, RuntimeError) as error:
-        # torch's writer fails again as it closes, which hides a full disk or Ctrl-C.
+        # torch's writer raises a second error as it closes, which hides the first: a full disk or Ctrl-C.
         cause = error if isinstance(error, OSError) else error.__context__
         if isinstance(cause, (KeyboardInterrupt, SystemExit)):
             raise cause from None
@@ -52,19 +57,26 @@ def write_checkpoint(checkpoint: Mapping[str, Any], path: PathLike) -> None:
 
 
 def read_checkpoint(path: PathLike) -> dict[str, Any]:
-    """A file's contents on the CPU, read with ``weights_only=True`` once its checksums have been verified.
+    """Verify a checkpoint file's checksums, and read it with ``weights_only=True``.
 
-    A file that is damaged, holds other objects, or is from a later release raises ``ValueError``, which names it.
+    Args:
+        path: a dict that was written by :func:`write_checkpoint` or ``torch.save``.
+
+    Returns:
+        The dict, with its tensors on the CPU.
+
+    Raises:
+        ValueError: the file is damaged, holds arbitrary objects, or is from a later release.
     """
     name = os.fspath(path)
     with open(name, "rb") as file:
         try:
-            _verify(file)
+            _verify_checksums(file)
             contents = _load(file)
         except MemoryError:
             raise
         except Exception as error:  # damage can surface as nearly any exception
-            raise ValueError(_explained(name, error)) from error
+            raise ValueError(_unreadable_message(name, error)) from error
     if not isinstance(contents, dict):
         raise ValueError(f"{name} holds a {type(contents).__name__}, but a checkpoint is a dict")
     check_version(contents, name)
@@ -80,8 +92,8 @@ def check_version(checkpoint: Mapping[str, Any], name: str) -> None:
         )
 
 
-def _verify(file: BinaryIO) -> None:
-    """torch writes a checksum for each record, but does not look at it when it reads."""
+def _verify_checksums(file: BinaryIO) -> None:
+    """torch writes a checksum for each record, but does not check it when it reads."""
     if file.read(4) != b"PK\x03\x04":  # torch's old format has none
         return
     with zipfile.ZipFile(file) as archive:
@@ -102,11 +114,11 @@ def _load(file: BinaryIO) -> Any:
         if "numpy" not in str(error):
             raise
     file.seek(0)
-    with torch.serialization.safe_globals(STAND_INS):
-        return Plain(copy=False)(torch.load(file, map_location="cpu", weights_only=True), "it")
+    with torch.serialization.safe_globals(NUMPY_SAFE_GLOBALS):
+        return StorableConverter(copy=False)(torch.load(file, map_location="cpu", weights_only=True), "it")
 
 
-def _explained(name: str, error: Exception) -> str:
+def _unreadable_message(name: str, error: Exception) -> str:
     if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
         return (
             f"{name} holds a {found[1]}, and loading that could run code. If you trust the file, read it with "

@@ -1,4 +1,4 @@
-"""The global random generators, as values that load under `weights_only=True`."""
+"""Saves and restores the global random generators, as values that load with `weights_only=True`."""
 
 from __future__ import annotations
 
@@ -29,6 +29,6 @@ def set_random_states(states: dict[str, Any]) -> None:
 
 
 def _gpus() -> list[int]:
-    """The current one first, since a rank may resume on another."""
+    """The GPUs' indices, starting from the current one, since a rank may resume on another GPU."""
     first, count = torch.cuda.current_device(), torch.cuda.device_count()
     return [(first + offset) % count for offset in range(count)]

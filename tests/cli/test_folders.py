@@ -151,10 +151,10 @@ def test_regions_overlap_and_ignored_voxels_teach_nothing(tmp_path, monkeypatch,
     gradients, step = [], Trainer._step
 
     def watched(self, batch):
-        def watch(module, images, logits):
+        def stopwatch(module, images, logits):
             logits.register_hook(lambda gradient: gradients.append((gradient, batch["label"])))
 
-        with self.model.register_forward_hook(watch):
+        with self.model.register_forward_hook(stopwatch):
             return step(self, batch)
 
     monkeypatch.setattr(Trainer, "_step", watched)

@@ -137,7 +137,7 @@ def test_a_missing_extra_is_named(tmp_path, capsys, monkeypatch):
 
 def test_two_runs_do_not_share_a_folder(data, tmp_path, capsys):
     with closing(Outputs(tmp_path / "out")) as running:
-        running.claim(replace=False)
+        running.prepare(replace=False)
         assert train(data, tmp_path / "out", "--overwrite") == 1
     assert "another run is writing" in capsys.readouterr().err
 

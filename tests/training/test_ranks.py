@@ -97,6 +97,16 @@ def check_rank_0_goes_first(rank, folder):
         assert len(list(folder.iterdir())) == 200
 
 
+def check_a_group_that_chose_its_own_backend(rank, folder):
+    if torch.accelerator.current_accelerator() is not None:  # it would choose NCCL, which needs a GPU per rank
+        return
+    dist.barrier()
+    dist.destroy_process_group()
+    dist.init_process_group(store=dist.FileStore(f"{folder}.second", 2), rank=rank, world_size=2)
+    check_rank_0_goes_first(rank, folder)
+    check_each_rank_resumes_its_own_batches(rank, folder)
+
+
 def check_the_others_raise_if_rank_0_does(rank, folder):
     for error in (KeyError("no data"), SystemExit("no data")):
         with pytest.raises([type(error), RuntimeError][rank], match="no data"), torch_distributed_zero_first(rank):
@@ -160,3 +170,50 @@ def test_values_travel_on_a_device_that_the_group_has_a_backend_for(monkeypatch,
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: devices.add(str(device)) or tensor)
     assert all_gather_values("text") == ["text", "text"]
     assert devices == {expected}
+
+
+def enter_zero_first(_):
+    with torch_distributed_zero_first(1):
+        pass
+
+
+def get_dataloaders(_):
+    trainer = TrainerDataLoadingMixin()
+    vars(trainer).update(use_ddp=True, use_ddp2=False, proc_rank=1, val_check_interval=1.0)
+    trainer.get_dataloaders(SimpleNamespace(train_dataloader=lambda: [1]))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda _: create_checkpoint(network(), None, 0, loader=DataLoaderX([1])),
+        lambda folder: save_checkpoint(0, "net", network(), None, folder, "a.pt", loader=DataLoaderX([1])),
+        enter_zero_first,
+        get_dataloaders,
+    ],
+    ids=["create_checkpoint", "save_checkpoint", "zero_first", "get_dataloaders"],
+)
+def test_after_a_bare_init_process_group_on_a_gpu_machine_every_collective_uses_the_gpu(monkeypatch, tmp_path, call):
+    """There the group's backend is called "undefined", and it has NCCL alone, which refuses CPU tensors."""
+    real_to, devices = torch.Tensor.to, []
+
+    def to(tensor, device, **options):
+        if torch.device(device).type == "cpu":
+            return real_to(tensor, device, **options)
+        devices.append(str(device))
+        return tensor
+
+    def all_gather(parts, tensor):
+        collectives.append(tensor)
+        for part in parts:
+            part.copy_(tensor)
+
+    collectives = []
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    group = {"is_initialized": True, "get_rank": 0, "get_world_size": 2}
+    for name, value in (group | {"get_backend": "undefined", "get_backend_config": "cuda:nccl"}).items():
+        monkeypatch.setattr(dist, name, lambda *_, value=value: value)
+    monkeypatch.setattr(dist, "all_gather", all_gather)
+    call(tmp_path)
+    assert devices == ["cuda:1"] * len(collectives) != []

@@ -1,6 +1,6 @@
-"""Reads NumPy's numbers and arrays from others' checkpoints.
+"""Replacements for the private constructors that NumPy's pickles name, so that `torch.load` can read its values safely.
 
-Allowing NumPy's own constructors would let a file build arrays of pointers. These stand-ins build only numbers.
+Allowing NumPy's own constructors would let a file build arrays of pointers. These build only numbers and strings.
 """
 
 from __future__ import annotations
@@ -26,20 +26,21 @@ class _Array(np.ndarray):
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         version, shape, dtype, fortran, data = state
-        super().__setstate__((version, shape, _checked(dtype), fortran, data))
+        super().__setstate__((version, shape, _numpy_dtype(dtype), fortran, data))
 
 
-def _checked(dtype: Any) -> np.dtype[Any]:
+def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
     if not isinstance(dtype, _Dtype):
         raise ValueError(f"it holds a {type(dtype).__name__} in place of a NumPy dtype")
     return dtype.dtype
 
 
 def _scalar(dtype: Any, data: bytes) -> Any:
-    return np.frombuffer(data, _checked(dtype))[0].item()
+    return np.frombuffer(data, _numpy_dtype(dtype))[0].item()
 
 
-STAND_INS: list[Any] = [
+# For `torch.serialization.safe_globals`: each replacement, and the name in a pickle that it stands for.
+NUMPY_SAFE_GLOBALS: list[Any] = [
     (_Dtype, "numpy.dtype"),
     (_Array, "numpy.ndarray"),
     *((_Array, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
