@@ -3,10 +3,13 @@
 import functools
 import itertools
 import shutil
+import statistics
+import timeit
 from pathlib import Path
 
 import monai.data
 import numpy as np
+import pytest
 import torch
 from monai import transforms
 
@@ -60,3 +63,25 @@ def test_hit(race, entry):
     case, _, contender = entry
     dataset, turn = contenders(case)[contender], itertools.cycle(range(ITEMS))
     race(lambda: [dataset[next(turn)] for _ in range(CASES[case][-1])])
+
+
+class AddAge(transforms.Transform):
+    def __init__(self, table):
+        self.table = table
+
+    def __call__(self, item):
+        return item | {"age": self.table[item["case"]]["age"]}
+
+
+@pytest.mark.parametrize("size", [100, 10_000])
+@pytest.mark.parametrize("contender", ["fastcore", "MONAI"])
+def test_hit_with_a_table_and_a_folder(report, tmp_path, contender, size):
+    """A transform holds a row for each case, and every item names the folder that has a file for each."""
+    (root := tmp_path / "scans").mkdir()
+    for case in range(size):
+        (root / str(case)).touch()
+    items = [{"case": case, "root": str(root)} for case in range(size)]
+    dataset = KINDS[contender](items, [AddAge({case: {"age": case} for case in range(size)})], tmp_path / "cache")
+    assert dataset[7]["age"] == 7
+    seconds = statistics.median(timeit.repeat(lambda: dataset[7], number=1, repeat=50))
+    report(f"Milliseconds for a disk hit, with a table and a folder of {size:,} cases", contender, seconds * 1e3)
