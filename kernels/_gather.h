@@ -1,41 +1,78 @@
-// What happens to one voxel of a fused augmentation. It includes nothing, so that both NVRTC and the host's compiler
-// take it. fastcore/_ops/gather/reference.py defines the maths, and fastcore/_ops/gather/spec.py the tables.
+// What the gather does to one voxel. It includes nothing, so that both NVRTC and the host's compiler take it.
+// fastcore/_ops/gather/reference.py defines the maths, and fastcore/_ops/gather/tables.py writes the tables.
 #ifndef FASTCORE_GATHER_H
 #define FASTCORE_GATHER_H
 
 #ifdef __CUDACC__
 #define FASTCORE_VOXEL static __device__ __forceinline__
+#define FASTCORE_POWER powf
 #else
 #define FASTCORE_VOXEL static inline __attribute__((always_inline))
+#define FASTCORE_POWER __builtin_powf
 #endif
 
 namespace gather {
 
-enum Mode { kCopy, kNearest, kLinear };
+enum Mode { kCopy, kNearest, kLinear, kSeparable };
 enum Padding { kZeros, kBorder, kReflection };
-enum Type { kF32, kF16, kBf16, kF64, kU8, kI8, kI16, kI32, kI64 };  // as in csrc/dtype.h
+enum Type { kF32, kF16, kBf16, kF64, kU8, kI8, kI16, kI32, kI64, kBool, kU16 };  // up to kI64, as in csrc/dtype.h
+enum Opcode {
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kPower,
+  kClamp,
+  kNormalizeNonzero,
+  kKeepAbove,
+  kKeepBelow,
+  kAddBuffer,
+  kFillBox,
+  kFillOutsideBox,
+  kCast
+};
 
-// One sample's row of the table. Strides are in elements, and may be negative.
+// One row of the table of plans. Strides are in elements, and may be negative.
 struct Plan {
   long long source;  // the address of the window's first element
-  long long type, channel_stride, stride[3], size[3], mode, padding;
-  long long numbers, holes;  // where its floats start, and how many holes they hold
+  long long type, channels, channel_stride, stride[3], window[3];
+  long long out, out_type, size[3];  // an address, with the channels and voxels in C order
+  long long mode, padding, origin[3];
+  // Where its steps or taps start among the numbers. Steps: for each output axis, three rows of what its indices add to
+  // the window's coordinates. Taps: for each axis, the int32 indices and then the weights.
+  long long numbers;
+  long long taps[3];       // per output index: 0 leaves the axis as it is, and -1 is one tap without a weight
+  long long displacement;  // an address, or 0
+  long long program, source_length, length;  // its first instruction, and how many precede and follow the read
 };
 
-// The output's axes after the batch.
-struct Shape {
-  int channels, size[3];
+// Floats at an address, or if `at` is negative at index ~at of the numbers. Channels are `stride` floats apart.
+struct Operand {
+  long long at, stride;
 };
 
-// A sample's floats: each channel's gain and bias; each hole's two corners and its fill per channel; and when
-// resampling, for each output axis, three rows of what its indices add to the three source coordinates.
-FASTCORE_VOXEL const float* hole_of(const float* numbers, const Shape& out, long long index) {
-  return numbers + 2 * out.channels + index * (6 + out.channels);
+// A box has its two corners in `a` and its fill in `b`. A cast has its Type in `a.stride`.
+struct Instruction {
+  long long opcode;
+  Operand a, b;
+};
+
+FASTCORE_VOXEL const float* floats_of(const Operand& operand, const float* numbers, int channel) {
+  return (operand.at < 0 ? numbers + ~operand.at : reinterpret_cast<const float*>(operand.at)) +
+         channel * operand.stride;
 }
 
-FASTCORE_VOXEL const float* steps_of(const Plan& plan, const float* numbers, const Shape& out, int axis, int to) {
-  const int before = (axis > 0) * out.size[0] + (axis > 1) * out.size[1];
-  return hole_of(numbers, out, plan.holes) + 3 * before + to * out.size[axis];
+FASTCORE_VOXEL const float* steps_of(const Plan& plan, const float* numbers, int axis, int to) {
+  const long long before = (axis > 0) * plan.size[0] + (axis > 1) * plan.size[1];
+  return numbers + plan.numbers + 3 * before + to * plan.size[axis];
+}
+
+FASTCORE_VOXEL long long voxels_of(const Plan& plan) { return plan.size[0] * plan.size[1] * plan.size[2]; }
+
+// Whether its values must not pass through float32, which could change them.
+FASTCORE_VOXEL bool moves_wide_items(const Plan& plan) {
+  return (plan.type == kF64 || plan.type == kI32 || plan.type == kI64) && plan.out_type > kBf16 &&
+         plan.source_length + plan.length == 0;
 }
 
 FASTCORE_VOXEL float clamp(float x, float low, float high) {
@@ -53,15 +90,16 @@ FASTCORE_VOXEL float padded(float x, float size, int padding) {
   return padding == kZeros ? clamp(x, -2, size + 1) : clamp(x, 0, size - 1);
 }
 
-// One neighbour along one axis. Outside the window its weight is 0 and its index is safe.
+// One neighbour along one axis. Outside the window its index is safe to read.
 struct Tap {
   int index;
   float weight;
+  bool inside;
 };
 
 FASTCORE_VOXEL Tap tap(int index, float weight, int size) {
   const bool inside = static_cast<unsigned>(index) < static_cast<unsigned>(size);
-  return {inside ? index : 0, inside ? weight : 0.f};
+  return {inside ? index : 0, weight, inside};
 }
 
 FASTCORE_VOXEL Tap nearest(float x, int size, int padding) {
@@ -74,9 +112,6 @@ FASTCORE_VOXEL Tap linear(float x, int size, int padding, int upper) {
   const int whole = static_cast<int>(x), below = whole - (x < whole);
   return tap(below + upper, upper ? x - below : 1 - (x - below), size);
 }
-
-// Padding must not pass on a NaN from the place that stands in for it.
-FASTCORE_VOXEL float weighted(float value, float weight) { return weight != 0 ? value * weight : 0.f; }
 
 union Word {
   unsigned bits;
@@ -101,66 +136,138 @@ FASTCORE_VOXEL unsigned to_half(float x) {
   return sign | (x == x ? 0x7c00 : 0x7e00);
 }
 
-FASTCORE_VOXEL float read(long long source, int type, long long i) {
-  if (type == kF32) return reinterpret_cast<const float*>(source)[i];
-  if (type == kU8) return reinterpret_cast<const unsigned char*>(source)[i];
-  if (type == kI8) return reinterpret_cast<const signed char*>(source)[i];
-  if (type == kI16) return reinterpret_cast<const short*>(source)[i];
-  const unsigned bits = reinterpret_cast<const unsigned short*>(source)[i];
-  return type == kF16 ? from_half(bits) : Word{bits << 16}.value;
-}
-
-FASTCORE_VOXEL void write(void* out, int type, long long i, float x) {
+FASTCORE_VOXEL unsigned to_bfloat(float x) {
   Word w;
   w.value = x;
-  const unsigned bfloat = x == x ? (w.bits + 0x7fff + (w.bits >> 16 & 1)) >> 16 : 0x7fc0;
-  if (type == kF32) static_cast<float*>(out)[i] = x;
-  if (type == kF64) static_cast<double*>(out)[i] = x;
-  if (type == kF16 || type == kBf16) static_cast<unsigned short*>(out)[i] = type == kF16 ? to_half(x) : bfloat;
-  if (type == kI64) static_cast<long long*>(out)[i] = static_cast<long long>(clamp(x, -9e18f, 9e18f));
-  if (type < kU8 || type == kI64) return;
-  const int whole = static_cast<int>(clamp(x, -2147483648.f, 2147483520.f));
-  if (type == kU8 || type == kI8) static_cast<unsigned char*>(out)[i] = whole;
-  if (type == kI16) static_cast<short*>(out)[i] = whole;
-  if (type == kI32) static_cast<int*>(out)[i] = whole;
+  return x == x ? (w.bits + 0x7fff + (w.bits >> 16 & 1)) >> 16 : 0x7fc0;
 }
 
-// All channels of the sample's voxel number `voxel`: the work of one GPU thread.
-FASTCORE_VOXEL void gather_voxel(const Plan& plan, const float* numbers, const Shape& shape, void* out, int type,
-                                 long long sample, int voxel) {
-  const int at[3] = {voxel / shape.size[2] / shape.size[1], voxel / shape.size[2] % shape.size[1],
-                     voxel % shape.size[2]};
-  const long long voxels = static_cast<long long>(shape.size[0]) * shape.size[1] * shape.size[2];
-  const int mode = plan.mode, padding = plan.padding;
-  numbers += plan.numbers;
+// What is out of range becomes the lowest integer, as it does in torch on x86.
+FASTCORE_VOXEL int to_int(float x) { return static_cast<int>(x < 0x1p31f && x > -0x1p31f ? x : -0x1p31f); }
+FASTCORE_VOXEL long long to_long(double x) { return static_cast<long long>(x < 0x1p63 && x > -0x1p63 ? x : -0x1p63); }
+
+FASTCORE_VOXEL float read(long long source, int type, long long i) {
+  if (type == kF32) return reinterpret_cast<const float*>(source)[i];
+  if (type == kU8 || type == kBool) return reinterpret_cast<const unsigned char*>(source)[i];
+  if (type == kI8) return reinterpret_cast<const signed char*>(source)[i];
+  if (type == kI16) return reinterpret_cast<const short*>(source)[i];
+  if (type == kI32) return reinterpret_cast<const int*>(source)[i];
+  if (type == kI64) return reinterpret_cast<const long long*>(source)[i];
+  if (type == kF64) return reinterpret_cast<const double*>(source)[i];
+  const unsigned bits = reinterpret_cast<const unsigned short*>(source)[i];
+  return type == kU16 ? bits : type == kF16 ? from_half(bits) : Word{bits << 16}.value;
+}
+
+FASTCORE_VOXEL void write_integer(long long out, int type, long long i, long long whole) {
+  if (type == kU8 || type == kI8 || type == kBool) reinterpret_cast<unsigned char*>(out)[i] = whole;
+  if (type == kI16 || type == kU16) reinterpret_cast<unsigned short*>(out)[i] = whole;
+  if (type == kI32) reinterpret_cast<int*>(out)[i] = whole;
+  if (type == kI64) reinterpret_cast<long long*>(out)[i] = whole;
+}
+
+FASTCORE_VOXEL void write(long long out, int type, long long i, float x) {
+  if (type == kF32) reinterpret_cast<float*>(out)[i] = x;
+  if (type == kF64) reinterpret_cast<double*>(out)[i] = x;
+  if (type == kF16 || type == kBf16) write_integer(out, kU16, i, type == kF16 ? to_half(x) : to_bfloat(x));
+  if (type == kI64) write_integer(out, kI64, i, to_long(x));
+  if (type >= kU8 && type != kI64) write_integer(out, type, i, type == kBool ? x != 0 : to_int(x));
+}
+
+// Converts item i of a float64, int32 or int64 source, or 0 if it is not `inside`, to item j of the output.
+FASTCORE_VOXEL void move(long long source, int type, long long i, bool inside, long long out, int out_type,
+                         long long j) {
+  if (type == kF64) {
+    const double x = inside ? reinterpret_cast<const double*>(source)[i] : 0;
+    if (out_type == kF64) reinterpret_cast<double*>(out)[j] = x;
+    return write_integer(out, out_type, j, out_type == kBool ? x != 0 : to_long(x));
+  }
+  long long x = type == kI32 ? reinterpret_cast<const int*>(source)[i] : reinterpret_cast<const long long*>(source)[i];
+  x = inside ? x : 0;
+  if (out_type == kF64) reinterpret_cast<double*>(out)[j] = x;
+  write_integer(out, out_type, j, out_type == kBool ? x != 0 : x);
+}
+
+FASTCORE_VOXEL float cast(float x, int type) {
+  if (type == kF16) return from_half(to_half(x));
+  if (type == kBf16) return Word{to_bfloat(x) << 16}.value;
+  if (type == kBool) return x != 0 ? 1.f : 0.f;
+  if (type == kU8) return to_int(x) & 0xff;
+  if (type == kU16) return to_int(x) & 0xffff;
+  if (type == kI8) return ((to_int(x) & 0xff) ^ 0x80) - 0x80;
+  if (type == kI16) return ((to_int(x) & 0xffff) ^ 0x8000) - 0x8000;
+  if (type == kI32) return to_int(x);
+  if (type == kI64) return x < 0x1p31f && x > -0x1p31f ? to_int(x) : x < 0x1p63f && x > -0x1p63f ? x : -0x1p63f;
+  return x;
+}
+
+// The instructions before kAddBuffer, which depend on nothing but the value and two numbers.
+FASTCORE_VOXEL float apply(int opcode, float v, float a, float b) {
+  if (opcode == kAdd) return v + a;
+  if (opcode == kSubtract) return v - a;
+  if (opcode == kMultiply) return v * a;
+  if (opcode == kDivide) return v / a;
+  if (opcode == kPower) return FASTCORE_POWER(v, a);
+  if (opcode == kNormalizeNonzero) return v != 0 ? (v - a) / b : v;
+  if (opcode == kKeepAbove) return v > a ? v : b;
+  if (opcode == kKeepBelow) return v < a ? v : b;
+  if (a != a || b != b) return a + b;  // torch.clamp passes on a bound that is NaN
+  v = v < a ? a : v;
+  return v > b ? b : v;
+}
+
+FASTCORE_VOXEL float run_program(const Plan& plan, const Instruction* instructions, const float* numbers, int channel,
+                                 const int (&at)[3], int voxel, float v) {
+  for (int index = 0; index < plan.length; ++index) {
+    const Instruction& step = instructions[plan.program + index];
+    const int opcode = step.opcode;
+    if (opcode == kCast) {
+      v = cast(v, step.a.stride);
+      continue;
+    }
+    const float *a = floats_of(step.a, numbers, channel), b = *floats_of(step.b, numbers, channel);
+    if (opcode < kAddBuffer) v = apply(opcode, v, *a, b);
+    if (opcode == kAddBuffer) v += a[voxel];
+    if (opcode > kAddBuffer) {
+      bool inside = true;
+      for (int axis = 0; axis < 3; ++axis) inside &= at[axis] >= a[axis] && at[axis] < a[3 + axis];
+      if (inside == (opcode == kFillBox)) v = b;
+    }
+  }
+  return v;
+}
+
+// All channels of output voxel number `voxel`, in any mode but kSeparable: the work of one GPU thread.
+FASTCORE_VOXEL void gather_voxel(const Plan& plan, const Instruction* instructions, const float* numbers, int voxel) {
+  const int height = plan.size[1], width = plan.size[2], mode = plan.mode, padding = plan.padding;
+  const int at[3] = {voxel / width / height, voxel / width % height, voxel % width};
+  const long long voxels = voxels_of(plan);
   Tap lower[3], upper[3];
   for (int to = 0; to < 3; ++to) {
     float x = 0;
-    for (int axis = 0; axis < 3 && mode != kCopy; ++axis) x += steps_of(plan, numbers, shape, axis, to)[at[axis]];
-    const int size = plan.size[to];
-    lower[to] = mode == kCopy      ? Tap{at[to], 1.f}
+    for (int axis = 0; axis < 3 && mode != kCopy; ++axis) x += steps_of(plan, numbers, axis, to)[at[axis]];
+    if (plan.displacement) x += reinterpret_cast<const float*>(plan.displacement)[to * voxels + voxel];
+    const int size = plan.window[to];
+    lower[to] = mode == kCopy      ? tap(at[to] + plan.origin[to], 1.f, size)
                 : mode == kNearest ? nearest(x, size, padding)
                                    : linear(x, size, padding, 0);
     upper[to] = linear(x, size, padding, 1);
   }
-  const float* fill = nullptr;
-  for (int index = 0; index < plan.holes; ++index) {
-    const float* hole = hole_of(numbers, shape, index);
-    bool inside = true;
-    for (int axis = 0; axis < 3; ++axis) inside &= at[axis] >= hole[axis] && at[axis] < hole[3 + axis];
-    if (inside) fill = hole + 6;
-  }
-  for (int c = 0; c < shape.channels; ++c) {
-    float value = -0.f;
+  const bool wide = moves_wide_items(plan);
+  for (int c = 0; c < plan.channels; ++c) {
+    float value = -0.f;  // adding to +0 would change a -0
     for (int corner = 0; corner < (mode == kLinear ? 8 : 1); ++corner) {
       const Tap a = corner & 4 ? upper[0] : lower[0], b = corner & 2 ? upper[1] : lower[1];
       const Tap d = corner & 1 ? upper[2] : lower[2];
+      const bool inside = a.inside && b.inside && d.inside;
       const long long i =
           c * plan.channel_stride + a.index * plan.stride[0] + b.index * plan.stride[1] + d.index * plan.stride[2];
-      value += weighted(read(plan.source, plan.type, i), a.weight * b.weight * d.weight);
+      if (wide)
+        move(plan.source, plan.type, i, inside, plan.out, plan.out_type, c * voxels + voxel);
+      else
+        value += inside ? read(plan.source, plan.type, i) * (a.weight * b.weight * d.weight) : 0.f;
     }
-    write(out, type, (sample * shape.channels + c) * voxels + voxel,
-          fill ? fill[c] : value * numbers[c] + numbers[shape.channels + c]);
+    if (!wide)
+      write(plan.out, plan.out_type, c * voxels + voxel, run_program(plan, instructions, numbers, c, at, voxel, value));
   }
 }
 

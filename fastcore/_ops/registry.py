@@ -27,7 +27,7 @@ OPS = {
     "channels": Op("channels", CPU_ONLY, ("argmax", "one_hot", "softmax", "sigmoid", "threshold")),
     "dice": Op("dice", CPU_AND_GPU, ("forward", "sums", "backward")),
     "dice_metric": Op("dice_metric", CPU_AND_GPU, ("count",)),
-    "gather": Op("gather", CPU_AND_GPU, ("gather",)),
+    "gather": Op("gather", CPU_AND_GPU, ("gather", "statistics", "bounding_box", "gather_labels")),
     "iou": Op("iou", CPU_ONLY, ("count",)),
     "narrow": Op("narrow", CPU_ONLY, ("cast",)),
     "nms": Op("nms", CPU_AND_GPU, ("suppress",)),

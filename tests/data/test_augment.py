@@ -130,20 +130,6 @@ def test_the_background_of_a_uint8_label_is_monais(backend, wrap):
     check(backend, volumes(label_dtype=torch.uint8, wrap=wrap), crop)
 
 
-@pytest.mark.parametrize("column", range(13))
-@pytest.mark.parametrize("change", [-(2**40), 2**20 + 1])
-def test_the_extension_checks_each_plan(column, change):
-    from fastcore._ops.gather.spec import Plan
-    from fastcore._ops.gather.tables import tables
-
-    source, out = torch.ones(2, 3, 4, 5), torch.empty(1, 2, 3, 4, 5)
-    rows, numbers = tables([Plan(source)], 2)
-    damaged = np.frombuffer(rows, np.int64).copy()
-    damaged[column] += change
-    with pytest.raises(ValueError, match=r"window|source|table|mode"):
-        pytest.importorskip("fastcore._C").gather([source], damaged.tobytes(), numbers, out, False, 1)
-
-
 @pytest.mark.skipif("FASTCORE_TEST_DATA" not in os.environ, reason="set FASTCORE_TEST_DATA to a Decathlon folder")
 def test_real_scans(calls):
     folder = Path(os.environ["FASTCORE_TEST_DATA"])

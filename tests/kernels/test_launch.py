@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from fastcore import backend as backends
 from fastcore import boxes as fast
 from fastcore._ops.gather import cuda as gather
+from fastcore._ops.gather.tables import Tables
 from fastcore.losses import DiceBceMultilabelLoss
 from fastcore.metrics import DiceMetric
 from fastcore.optim import SGD
@@ -81,10 +82,10 @@ def test_the_gather_passes_what_its_kernel_declares(monkeypatch):
     monkeypatch.setattr(gather, "_kernel", gather._kernel.__wrapped__)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: types.SimpleNamespace(cuda_stream=7))
-    gather._launch(bytes(208), bytes(32), out := torch.empty(2, 3, 4, 5, 13, dtype=torch.int64))
+    gather._launch(Tables(bytes(448), bytes(80), bytes(32), []), [100, 260], torch.device("cpu"))
     grid, block, arguments = cupy.RawKernel.return_value.call_args.args
     declared = gather.source().split(f"{gather.KERNEL}(")[1].split(")")[0].split(",")
     assert [type(value) for value in arguments] == [np.uint64 if "*" in text else np.int32 for text in declared]
     assert (grid, block) == ((4,), (256,))
-    assert (arguments[1] - arguments[0], *arguments[2:]) == (208, out.data_ptr(), 8, 3, 4, 5, 13, 2)
+    assert (arguments[1] - arguments[0], arguments[2] - arguments[1], arguments[3]) == (448, 80, 2)
     assert cupy.cuda.Stream.from_external.call_args.args[0].__cuda_stream__() == (0, 7)

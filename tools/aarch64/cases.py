@@ -89,7 +89,7 @@ def step(call: Call, moments: tuple[str, ...], dtype: torch.dtype) -> None:
 
 
 def gather(call: Call, mode: int, padding: int, dtype: torch.dtype, result: torch.dtype) -> None:
-    """A window that is flipped along its rows, with a hole."""
+    """A window that is flipped along its rows, with a program."""
     source = torch.rand(2, 3, 5, 37) * (1 if dtype.is_floating_point else 2)
     plan = plans.Plan(source := source.to(dtype))
     plan.offset, plan.strides = 36, (*plan.strides[:2], -1)
@@ -100,16 +100,20 @@ def gather(call: Call, mode: int, padding: int, dtype: torch.dtype, result: torc
             plans.Instruction(plans.ADD, np.array([1.0, 0.0])),
             plans.Instruction(plans.FILL_BOX, (1, 1, 3), (2, 4, 20), np.array([7.0, 8.0])),
         )
-    if mode != plans.COPY:
+    if mode == plans.SEPARABLE:
+        indices = [(np.arange(n)[:, None] + [0, 2]) % n for n in plan.size]
+        plan.taps = tuple(plans.Taps(i.astype(np.int32), np.full(i.shape, 0.5, np.float32)) for i in indices)
+    elif mode != plans.COPY:
         # Multiples of a quarter, and an eighth in one axis only: no sum is rounded, and none is a tie.
         quarters = [np.eye(3)[:, [a]] * np.arange(n) * 1.25 + np.arange(n) % 3 / 4 for a, n in enumerate(plan.size)]
         plan.steps = (quarters[0] - 2.125, *quarters[1:])
     out = torch.zeros(1, *source.shape, dtype=result)
     expected = torch.zeros_like(out)
     implementation("gather", "reference").gather([plan], expected)
-    packed = [torch.frombuffer(bytearray(table), dtype=torch.uint8) for table in tables([plan], 2)]
-    call([plan.offset * source.itemsize, *source.shape, CODES[result]], [source, *packed, out])
-    assert_close(out, expected, rtol=0, atol=1e-4 if mode == plans.LINEAR else 0)
+    # The bytes added are the slack that the driver leaves after the numbers.
+    packed = [torch.frombuffer(bytearray(table + bytes(64)), dtype=torch.uint8) for table in tables([plan], out)[:3]]
+    call([plan.offset * source.itemsize], [source, *packed, out])
+    assert_close(out, expected, rtol=0, atol=1e-4 if plans.interpolates(plan) else 0)
 
 
 def _corners(count: int, axes: int, dtype: torch.dtype) -> Tensor:
@@ -184,6 +188,7 @@ CASES: dict[Callable[..., None], list[tuple[Any, ...]]] = {
     dice_metric: [(r, dtype, r % 2 == 1, ignored) for r, dtype, ignored in product(range(4), CODES, (None, 1))],
     step: list(product([(), ("momentum_buffer",), _MOMENTS[:2], _MOMENTS], (*FLOATS, torch.float64))),
     gather: [(*how, torch.float32) for how in product((plans.NEAREST, plans.LINEAR), range(3), _SOURCES)]
+    + [(plans.SEPARABLE, plans.ZEROS, dtype, torch.float32) for dtype in _SOURCES]
     + [(plans.COPY, plans.ZEROS, *types) for types in product(_SOURCES, CODES) if types[1] is not torch.bool],
     box_convert: list(product(_PLANS, WIDE, (0, 1))),
     box_overlap: [(*measure, axes, dtype) for measure, axes, dtype in product(_MEASURES, (2, 3), WIDE)],

@@ -2,6 +2,7 @@
 // The buffers come on stdin, each after its size in eight bytes, and go back on stdout as the loop left them.
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <map>
 #include <string>
 #include <vector>
@@ -71,13 +72,25 @@ void step() {
   step_loops(kIsa).update(slice, s);
 }
 
+float* gather_scratch(int64_t floats) {
+  return static_cast<float*>(std::memset(std::aligned_alloc(64, (floats + 15) / 16 * 64), 0, 4 * floats));
+}
+
+// The whole output as one block.
 void gather_sample() {
   gather::Plan plan = *buffer<gather::Plan>(1);
   plan.source = reinterpret_cast<intptr_t>(buffer(0) + whole());
-  const gather::Shape shape{whole<int>(), {whole<int>(), whole<int>(), whole<int>()}};
-  const auto dtype = whole<Dtype>();
-  for (int plane = 0; plane < shape.size[0]; ++plane)
-    gather_loop(kIsa)({plan, buffer<float>(2), shape, buffer(3), dtype, plane, 0, shape.size[1]});
+  plan.out = reinterpret_cast<intptr_t>(buffer(4));
+  const auto all = [&](int axis) { return Span{0, static_cast<int>(plan.size[axis])}; };
+  gather_loop(kIsa)({plan,
+                     buffer<gather::Instruction>(2),
+                     buffer<float>(3),
+                     {all(0), all(1), all(2)},
+                     1,
+                     GatherGoal::store,
+                     nullptr,
+                     nullptr,
+                     gather_scratch});
 }
 
 void box_convert() {

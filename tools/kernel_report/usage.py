@@ -33,5 +33,6 @@ def usage(binary: Binary) -> Usage:
 
 
 def _widths(instruction: str, ptx: str) -> list[int]:
-    found = re.findall(rf"\b{instruction}\.global[.\w:]*?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
+    # An access through an address from a table, as in the gather, names no memory space.
+    found = re.findall(rf"\b{instruction}(?:\.global[.\w:]*?)?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
     return [int(lanes or 1) * int(bits) for lanes, bits in found]

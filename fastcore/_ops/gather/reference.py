@@ -85,7 +85,8 @@ def _evaluate(plan: Plan, dtype: torch.dtype | None, channels: slice = _ALL) -> 
             if (taps := plan.taps[axis]) is not None:
                 values = _apply_taps(values, axis + 1, taps)
     else:
-        values = _warp(values.to(widest), plan)
+        warped = _warp(values.to(widest), plan)
+        values = warped if plan.mode == spec.LINEAR else warped.to(values.dtype)
     return _run(plan.program, values.to(working) if spec.interpolates(plan) else values, working, channels)
 
 

@@ -99,5 +99,5 @@ def needs_float64(plan: Plan, dtype: torch.dtype | None) -> bool:
     instructions = plan.source_program + plan.program
     if dtype == torch.float64 or any(step.opcode == CAST and step.a == torch.float64 for step in instructions):
         return True
-    starts_narrow = bool(instructions) and instructions[0].opcode == CAST and instructions[0].a not in WIDE
+    starts_narrow = bool(instructions) and instructions[0].opcode == CAST and instructions[0].a == torch.float32
     return plan.source.dtype in WIDE and not starts_narrow
