@@ -31,6 +31,7 @@ OPS = {
     "iou": Op("iou", CPU_ONLY, ("count",)),
     "narrow": Op("narrow", CPU_ONLY, ("cast",)),
     "nms": Op("nms", CPU_AND_GPU, ("suppress",)),
+    "normal": Op("normal", CPU_ONLY, ("draw",)),
     "sgd": Op("step", CPU_AND_GPU, ("step",)),
     "surface": Op("surface_distance", CPU_ONLY, ("distances",)),
 }
