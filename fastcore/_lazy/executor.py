@@ -116,10 +116,11 @@ def _run_inputs(passes: list[Pass]) -> None:
     if sources := [each.source for each in passes if isinstance(each.source, Pass)]:
         _run_passes(sources)
     if reductions := [e for each in passes for e in each.source_program + each.program if isinstance(e, Reduce)]:
-        _run_reductions(reductions)
+        run_reductions(reductions)
 
 
-def _run_reductions(reductions: list[Reduce]) -> None:
+def run_reductions(reductions: list[Reduce]) -> None:
+    """Measure, and derive the instructions of, those that have not yet run."""
     reductions = [each for each in dict.fromkeys(reductions) if each.instructions is None]
     _run_inputs([each.measured for each in reductions])
     waiting = [each for each in reductions if each.instructions is None]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ class Metadata:
     updates: dict[Any, Any] = {}  # noqa: RUF012  (entries to add to `meta`)
     index_maps: tuple[tuple[int, Any], ...] = ()  # each from new voxel indices to old, to multiply into the affine
     records: tuple[dict[Any, Any], ...] = ()  # to add to `applied_operations`
+    deferred: tuple[Callable[[], None], ...] = ()  # to call before the records are handed out
 
     def __init__(self, kind: type, attributes: dict[str, Any], is_borrowed: bool) -> None:
         self.kind = kind  # ndarray, Tensor or MetaTensor
@@ -135,6 +136,11 @@ class Metadata:
         if self.is_tracked:
             self.attributes, self.records = self.attributes | {APPLIED_OPERATIONS: []}, ()
 
+    def defer(self, fill_record: Callable[[], None]) -> None:
+        """For a record that depends on the voxels, and is filled in place. Each copy of the image makes the call."""
+        if self.is_tracked:
+            self.deferred += (fill_record,)
+
     def pop_record(self) -> dict[Any, Any]:
         """Take back the last record that a rule has pushed."""
         record, self.records = self.records[-1], self.records[:-1]
@@ -154,6 +160,8 @@ class Metadata:
 
     def applied_operations(self) -> list[Any]:
         """A new list of all the records."""
+        for fill_record in self.deferred:
+            fill_record()
         earlier = self.attributes[APPLIED_OPERATIONS]
         return [*(map_leaves(copied, earlier) if earlier and self.is_borrowed else earlier), *self.records]
 
