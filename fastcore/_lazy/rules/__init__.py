@@ -1,13 +1,17 @@
 """One rule for each MONAI transform that can be fused, filed by family. Importing a family registers its rules."""
 
 from fastcore._lazy.rules import (  # noqa: F401
+    contrast,
     conversion,
     crop,
     discrete,
     elastic,
     flip,
+    intensity,
     invert,
     label_crop,
+    noise,
+    normalize,
     pad,
     reading,
     resize,
