@@ -1,4 +1,4 @@
-"""Segments discs in noise. It is an ordinary MONAI script, apart from the imports from fastcore."""
+"""Segments discs in noise. It is an ordinary MONAI script, with five imports changed to fastcore's classes."""
 
 import torch
 from monai.networks.nets import UNet

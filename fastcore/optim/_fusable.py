@@ -50,7 +50,7 @@ class FusableScheduler(LRScheduler):
     _rate_methods: tuple[str, ...] = ("get_lr",)  # a fused step bypasses these, so a subclass must not override them
     _schedule: Schedule | None = None
     _handed_over = False  # it was fused until another scheduler took over. Its saved state says so too.
-    _overwritten_rates: _OverwrittenRates = ()  # kept until its first step or load
+    _overwritten_rates: _OverwrittenRates = ()  # kept until it steps the rates itself, or loads a state
 
     base_lrs: Any = ScheduleAttribute("bases")
     last_epoch: Any = ScheduleAttribute("position")
@@ -171,8 +171,8 @@ class FusableScheduler(LRScheduler):
         Args:
             epoch: the position to move to, as in torch. By default, the next one.
         """
-        self.__dict__.pop("_overwritten_rates", None)
         if not self._is_fused():
+            self.__dict__.pop("_overwritten_rates", None)
             super().step(epoch)
 
     def get_last_lr(self) -> list[Any]:

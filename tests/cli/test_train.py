@@ -19,6 +19,7 @@ from fastcore.cli._patches import epoch_cases
 from fastcore.cli._task import Case, Labels, Task
 from fastcore.cli._validation import validate
 from fastcore.metrics import DiceMetric
+from fastcore.optim import Adam
 from tests.cli.runs import checkpoint_of, edit, metrics_of, train
 from tests.support import decathlon, run
 
@@ -145,7 +146,10 @@ def test_two_runs_do_not_share_a_folder(data, tmp_path, capsys):
 def test_stock_is_the_same_job_without_fastcores_parts(data, tmp_path, monkeypatch, calls):
     batches, step = [], Trainer._step
     monkeypatch.setattr(Trainer, "_step", lambda self, batch: batches.append(batch) or step(self, batch))
-    assert train(data, tmp_path / "stock", "--stock", "--batch-size", "2", epochs=3) == 0
+    with monkeypatch.context() as rebound:  # even if a program has rebound the stock names to fastcore's classes
+        rebound.setattr(torch.optim, "Adam", Adam)
+        rebound.setattr(monai.metrics, "DiceMetric", DiceMetric)
+        assert train(data, tmp_path / "stock", "--stock", "--batch-size", "2", epochs=3) == 0
     assert (len(batches), calls) == (6, [])
     assert train(data, tmp_path / "ours", "--batch-size", "2", epochs=3) == 0
     torch.testing.assert_close(batches[6:], batches[:6], rtol=0, atol=1e-6)  # a fused scale and shift round once
