@@ -18,16 +18,20 @@ from torch.nn import functional as F
 
 from fastcore._lazy.filters import gaussian_taps
 from fastcore._lazy.image import LazyImage
-from fastcore._ops.gather.spec import Taps
+from fastcore._ops.gather.spec import DIVIDE, WIDE, Instruction, Taps
 
 # torch resizes a 2-D image with another kernel when the output's sides add up to no more than this.
 SMALL_PICTURE = 128
+# float32 holds this many times a label under 256 exactly.
+_EXACT_MULTIPLE = 2**16
 
 
 def resample_along_axes(image: LazyImage, taps: Sequence[Taps | None]) -> None:
     """Apply the taps, and make the image float32. Voxels that are only looked up keep their narrow storage."""
     has_weights = any(along is not None and along.weights is not None for along in taps)
     if has_weights or (any(taps) and image.is_zero_padded):
+        if image.dtype in WIDE:
+            image.cast(torch.float32)  # or the steps that follow would run in float64, which is not compiled
         image.resample_separably(taps)
         return
     if any(taps):
@@ -55,12 +59,34 @@ def interpolate_taps(
     return _taps_from(resized.view(4, -1, size)[:, 0], length)
 
 
-@functools.lru_cache(4096)
-def area_taps(length: int, size: int) -> tuple[Taps | None, int]:
-    """Taps for the mean of each output's voxels, and a number by which to divide their result.
+def average_areas(image: LazyImage, size: Sequence[int], sigmas: Sequence[float] = ()) -> None:
+    """Resize in mode "area", after a Gaussian filter if there are `sigmas`.
 
-    The weights are exact. With rounded ones, the mean of three 5s could be 4.9999995, which a cast makes another label.
+    The weights are whole numbers, and a division follows. With rounded fractions, the mean of three 5s could be
+    4.9999995, which a cast makes another label. Axes share a pass as long as their sums stay exact.
     """
+    rank = len(size)
+    taps: list[Taps | None] = [None] * rank
+    divisor = 1
+    for axis, (length, new) in enumerate(zip(image.spatial_shape, size, strict=True)):
+        along, multiple = _area_taps(length, new)
+        if divisor > 1 and divisor * multiple > _EXACT_MULTIPLE:
+            _sum_and_divide(image, taps, divisor)
+            taps, divisor = [None] * rank, 1
+        taps[axis] = after_gaussian(along, length, sigmas[axis]) if sigmas else along
+        divisor *= multiple
+    _sum_and_divide(image, taps, divisor)
+
+
+def _sum_and_divide(image: LazyImage, taps: Sequence[Taps | None], divisor: int) -> None:
+    resample_along_axes(image, taps)
+    if divisor > 1:
+        image.apply(Instruction(DIVIDE, float(divisor)))
+
+
+@functools.lru_cache(4096)
+def _area_taps(length: int, size: int) -> tuple[Taps | None, int]:
+    """Taps for a multiple of the mean of each output's voxels, and that multiple."""
     if length == size:
         return None, 1
     outputs = np.arange(size)[:, None]
@@ -70,9 +96,8 @@ def area_taps(length: int, size: int) -> tuple[Taps | None, int]:
     if indices.shape[1] == 1:
         return Taps(indices.astype(np.int32)), 1
     multiple = math.lcm(*set(counts[:, 0].tolist()))
-    divisor = multiple // (multiple & -multiple)  # its odd part, as dividing by a power of two is exact
-    weights = np.where(indices < stops, divisor / counts, 0)
-    return Taps(np.minimum(indices, stops - 1).astype(np.int32), weights.astype(np.float32)), divisor
+    weights = np.where(indices < stops, multiple // counts, 0)
+    return Taps(np.minimum(indices, stops - 1).astype(np.int32), weights.astype(np.float32)), multiple
 
 
 def after_gaussian(taps: Taps | None, length: int, sigma: float) -> Taps | None:

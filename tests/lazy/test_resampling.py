@@ -116,6 +116,21 @@ def test_resize_picks_monais_voxels(sizes, mode, label_mode, dtype):
     check([T.Resized(KEYS, size, mode=(mode, label_mode))], scan(shape, dtype=dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float64])
+def test_every_dtype_is_resampled_by_compiled_code(calls, dtype):
+    for transform in (T.Resized("image", (4, 5, 3)), T.Spacingd(KEYS, 1.5, mode=MODES), T.Zoomd("image", 0.8)):
+        check([transform], scan((22, 19, 16), dtype=dtype))
+    assert {backend for backend, _ in calls} == {"cpp"}
+
+
+@pytest.mark.parametrize("spacing", [0.7, 1.1, 1.5])
+def test_linear_spacing_keeps_a_region_of_one_label(spacing):
+    labels = torch.tensor([3, 5, 7, 11, 13, 117, 255], dtype=torch.uint8).view(-1, 1, 1, 1)
+    compose, (ours,), _ = run_both([T.Spacing(spacing)], [MetaTensor(labels.expand(-1, 20, 23, 26))])
+    assert_fused(compose)
+    assert (ours == labels).all()
+
+
 @pytest.mark.parametrize(("shape", "size"), [((20, 23, 26), (18, 21, 29)), ((75, 73, 74), (4, 4, 4))])
 def test_the_mean_of_an_area_of_one_label_is_that_label(shape, size):
     labels = torch.tensor([3, 5, 7, 11, 13, 117, 255], dtype=torch.uint8).view(-1, 1, 1, 1)

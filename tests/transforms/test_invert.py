@@ -76,7 +76,7 @@ def test_known_records_are_undone_by_the_engine(calls, monkeypatch, name, rank, 
             patch.setattr(T.TraceableTransform, "pop_transform", lambda *_, **__: pytest.fail("MONAI's code ran"))
             actual = F.Invertd("pred", preprocess, "image", nearest_interp=nearest_interp)(item)
         assert_matches(actual, expected, 1e-5)
-        assert calls
+        assert {backend for backend, _ in calls} == {"cpp"}
 
 
 def test_other_records_are_undone_by_monai_in_their_place():

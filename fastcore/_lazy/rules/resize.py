@@ -15,17 +15,20 @@ from monai.utils import TraceKeys, ensure_tuple, ensure_tuple_rep, fall_back_tup
 from fastcore._compat.resizing import drawn_zoom
 from fastcore._compat.transforms import has_fired
 from fastcore._lazy.image import LazyImage
-from fastcore._lazy.interpolation import SMALL_PICTURE, after_gaussian, area_taps, interpolate_taps, resample_along_axes
+from fastcore._lazy.interpolation import (
+    SMALL_PICTURE,
+    after_gaussian,
+    average_areas,
+    interpolate_taps,
+    resample_along_axes,
+)
 from fastcore._lazy.rules.crop import crop_to_box
 from fastcore._lazy.rules.registry import Images, UnsupportedSample, draw_firing, first_image, rule, with_options
 from fastcore._lazy.sample import Sample
-from fastcore._ops.gather.spec import CAST, DIVIDE, Instruction, Taps
 
 _LINEAR = ("linear", "bilinear", "trilinear")
 _PADDINGS = {"constant": "constant", "edge": "edge", "replicate": "edge", "reflect": "reflect"}
 _NONE, _EXTRA = TraceKeys.NONE, TraceKeys.EXTRA_INFO
-# Up to this divisor, the sums behind an area's mean are exact in float32 for labels under 256.
-_EXACT_DIVISOR = 2**16
 
 
 class Interpolation(NamedTuple):
@@ -104,27 +107,17 @@ def rand_zoom(transform: Any, images: Images, sample: Sample) -> None:
 
 def resize_to(image: LazyImage, size: tuple[int, ...], how: Interpolation, sigmas: Sequence[float] = ()) -> None:
     """Resize the image, after a Gaussian filter if there are `sigmas`, and update its affine. It becomes float32."""
-    shape, mode, divisor = image.spatial_shape, str(how.mode), 1
+    shape, mode = image.spatial_shape, str(how.mode)
     image.metadata.multiply_affine(_scaling(shape, size, bool(how.align_corners)))
-    taps: Sequence[Taps | None]
     if mode == "area":
-        taps, divisors = zip(*map(area_taps, shape, size), strict=True)
-        divisor = math.prod(divisors)
-    else:
-        mode = _LINEAR[len(size) - 1] if mode in _LINEAR else mode
-        taps = [
-            interpolate_taps(length, new, _thin_sizes(size, new), mode, how.align_corners, how.dtype)
-            for length, new in zip(shape, size, strict=True)
-        ]
-    if sigmas:
-        taps = list(map(after_gaussian, taps, shape, sigmas))
-    if divisor > _EXACT_DIVISOR and image.program:
-        image.close_pass()  # or the steps so far would run in float64 too
-    resample_along_axes(image, taps)
-    if divisor > _EXACT_DIVISOR:
-        image.apply(Instruction(CAST, torch.float64), Instruction(DIVIDE, divisor), Instruction(CAST, torch.float32))
-    elif divisor > 1:
-        image.apply(Instruction(DIVIDE, float(divisor)))
+        average_areas(image, size, sigmas)
+        return
+    mode = _LINEAR[len(size) - 1] if mode in _LINEAR else mode
+    taps = [
+        interpolate_taps(length, new, _thin_sizes(size, new), mode, how.align_corners, how.dtype)
+        for length, new in zip(shape, size, strict=True)
+    ]
+    resample_along_axes(image, list(map(after_gaussian, taps, shape, sigmas)) if sigmas else taps)
 
 
 def _thin_sizes(size: tuple[int, ...], along: int) -> tuple[int, ...]:
