@@ -91,14 +91,18 @@ void move_block(const GatherBlock& block, MoveItems move_wide) {
   }
   // Strips keep the cache lines of a transposed source until their other rows have been read.
   const int strip = is_transposed(plan, row_axis) ? 16 : n;
+  const bool along_memory = __builtin_llabs(plan.stride[2]) == 1;
+  const int64_t size = kGatherItemSize[plan.type];
   const Span planes = block.span[plane_axis], rows = block.span[row_axis];
   for (int channel = 0; channel < plan.channels; ++channel)
     for (int plane = planes.start; plane < planes.start + planes.count; ++plane)
       for (int start = 0; start < n; start += strip)
         for (int row = rows.start; row < rows.start + rows.count; ++row) {
           const gather::Tap a = tap(plane_axis, plane), b = tap(row_axis, row);
-          move_wide(source_plane(block, channel, a.index, {b.index, 1}, {0, 1}).first, offsets + start,
-                    a.inside && b.inside ? inside + start : nowhere, smaller(strip, n - start),
+          const intptr_t first = source_plane(block, channel, a.index, {b.index, 1}, {0, 1}).first;
+          if (along_memory)
+            prefetch(first + (4 * plan.stride[row_axis] + smaller(offsets[0], offsets[n - 1])) * size, n * size);
+          move_wide(first, offsets + start, a.inside && b.inside ? inside + start : nowhere, smaller(strip, n - start),
                     output_row(block, channel, plane, row) + start * kGatherItemSize[plan.out_type]);
         }
 }

@@ -43,6 +43,16 @@ FASTCORE_INLINE void fill_margins(const OutputRows& part, int n, float fill) {
   }
 }
 
+FASTCORE_INLINE Register<double>::type half_as_doubles(Vec v, int half) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return _mm256_cvtps_pd(half ? _mm256_extractf128_ps(v, 1) : _mm256_castps256_ps128(v));
+#else
+  Register<double>::type wide;
+  for (int lane = 0; lane < kLanes / 2; ++lane) wide[lane] = v[half * kLanes / 2 + lane];
+  return wide;
+#endif
+}
+
 // Sums in float64 the deviations from one of the values. That value also stands in for those that do not count, since
 // it changes no sum and no extreme.
 template <bool nonzero>
@@ -65,9 +75,8 @@ void measure_rows(const GatherBlock& block, const OutputRows& part) {
     Vec v = load<Vec>(part.values + i);
     if (nonzero) counted -= v != 0.f, v = v != 0.f ? v : splat(pivot);
     low = min(v, low), high = max(v, high), nan |= v != v;
-    const Lanes<double>::type wide = __builtin_convertvector(v, Lanes<double>::type);
     for (int half = 0; half < 2; ++half) {
-      const Doubles deviation = load<Doubles>(reinterpret_cast<const char*>(&wide) + half * sizeof(Doubles)) - shift;
+      const Doubles deviation = half_as_doubles(v, half) - shift;
       sums[half] += deviation, squares[half] += deviation * deviation;
     }
   }

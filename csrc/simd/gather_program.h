@@ -20,8 +20,14 @@ FASTCORE_INLINE int64_t first_voxel(const GatherBlock& block, int plane, int row
   return (block.row_axis ? plane * height + row : row * height + plane) * block.plan.size[2] + block.span[2].start;
 }
 
-// x^y to about one ulp, for normal x > 0 and finite y. y log2(x) needs more bits than a float has.
-FASTCORE_INLINE Vec positive_power(Vec x, double y) {
+// y log2(x), which needs more bits than a float has, as a whole number and the rest.
+struct Exponent {
+  Ints whole;
+  Vec rest;
+};
+
+// For normal x > 0 and finite y.
+FASTCORE_INLINE Exponent exponent_of_power(Vec x, double y) {
   using Doubles = Lanes<double>::type;
   const Ints exponent = ((Ints)x - 0x3f3504f3) >> 23;  // leaves a factor in [sqrt(1/2), sqrt(2))
   const Doubles m = __builtin_convertvector((Vec)((Bits)x - ((Bits)exponent << 23)), Doubles);
@@ -31,8 +37,13 @@ FASTCORE_INLINE Vec positive_power(Vec x, double y) {
   const Doubles t = (s * (y * 2.8853900817779268)) * series + y * __builtin_convertvector(exponent, Doubles);
   const Vec rounded = min(max(__builtin_convertvector(t, Vec), splat(-200.f)), splat(200.f)) + 12582912.f;
   const Ints k = (Ints)rounded - 0x4b400000;
-  const Vec rest = __builtin_convertvector(t - __builtin_convertvector(k, Doubles), Vec);
-  const Vec r = min(max(rest, splat(-1.f)), splat(1.f));
+  return {k, __builtin_convertvector(t - __builtin_convertvector(k, Doubles), Vec)};
+}
+
+// To about one ulp.
+FASTCORE_INLINE Vec power_of_two(const Exponent& exponent) {
+  const Ints k = exponent.whole;
+  const Vec r = min(max(exponent.rest, splat(-1.f)), splat(1.f));
   Vec p = r * 1.52527338e-5f + 1.54035304e-4f;  // 2^r, by its series
   p = (((p * r + 1.33335581e-3f) * r + 9.61812911e-3f) * r + 5.55041087e-2f) * r + 0.240226507f;
   p = (p * r + 0.693147181f) * r + 1.f;
@@ -46,16 +57,25 @@ void raise_to_power(float* values, int64_t n, float y) {
     return;
   }
   const Vec of_zero = splat(__builtin_powf(0.f, y)), of_minus_one = splat(__builtin_powf(-1.f, y));
-  const Ints odd_exponent = splat(y - y) != 0.f;
-  for (int64_t i = 0; i < n; i += kLanes) {
-    const Vec x = load<Vec>(values + i), size = abs(x);
-    const Ints zero = (Ints)x == 0, normal = (size >= 0x1p-126f) & (size < __builtin_inff());
-    const Vec power = positive_power(normal ? size : splat(1.f), y);
-    store(values + i, zero ? of_zero : x < 0.f ? power * of_minus_one : power);
-    const Ints rare = ~(zero | normal) | odd_exponent;
-    if (any(rare))
-      for (int lane = 0; lane < kLanes; ++lane)
-        if (rare[lane]) values[i + lane] = __builtin_powf(x[lane], y);
+  const Ints not_finite = splat(y - y) != 0.f;
+  const auto is_normal = [](Vec x) { return (abs(x) >= 0x1p-126f) & (abs(x) < __builtin_inff()); };
+  // In two loops, since one chain of dependent steps would be too long for the CPU to overlap with the next.
+  constexpr int kVectors = 32;
+  Exponent exponents[kVectors];
+  for (; n > 0; n -= kVectors * kLanes) {
+    const int vectors = n < kVectors * kLanes ? n / kLanes : kVectors;
+    for (int i = 0; i < vectors; ++i) {
+      const Vec x = load<Vec>(values + i * kLanes);
+      exponents[i] = exponent_of_power(is_normal(x) ? abs(x) : splat(1.f), y);
+    }
+    for (int i = 0; i < vectors; ++i, values += kLanes) {
+      const Vec x = load<Vec>(values), power = power_of_two(exponents[i]);
+      const Ints zero = (Ints)x == 0, rare = ~(zero | is_normal(x)) | not_finite;
+      store(values, zero ? of_zero : x < 0.f ? power * of_minus_one : power);
+      if (any(rare))
+        for (int lane = 0; lane < kLanes; ++lane)
+          if (rare[lane]) values[lane] = __builtin_powf(x[lane], y);
+    }
   }
 }
 

@@ -1,6 +1,8 @@
 // Reads a plane of the gather's source, of any dtype and strides, as rows of floats.
 #pragma once
 
+#include <utility>
+
 #include "../gather.h"
 #include "tile.h"
 #include "transpose.h"
@@ -83,6 +85,23 @@ FASTCORE_INLINE Vec reversed(Vec v) {
   return r;
 }
 
+template <int a, int b, int c, int d, int... lanes>
+FASTCORE_INLINE Vec shuffle_quads(Vec x, Vec y, std::integer_sequence<int, lanes...>) {
+#ifdef __clang__
+  return in_quads<a, b, c, d>(x, y);
+#else
+  constexpr int kPicks[] = {a, b, c, d};
+  constexpr Ints kFrom = {(lanes / 4 * 4 + kPicks[lanes % 4] % 4 + kPicks[lanes % 4] / 4 * kLanes)...};
+  return __builtin_shuffle(x, y, kFrom);
+#endif
+}
+
+// As in_quads, with a mask that is certain to be a constant. In nested loops, GCC 12 builds that one's at run time.
+template <int a, int b, int c, int d>
+FASTCORE_INLINE Vec shuffle_quads(Vec x, Vec y) {
+  return shuffle_quads<a, b, c, d>(x, y, std::make_integer_sequence<int, kLanes>{});
+}
+
 // A crop's rows are too short for the CPU to see them coming.
 FASTCORE_INLINE void prefetch(intptr_t first, int64_t bytes) {
   for (intptr_t at = first & ~intptr_t{63}; at < first + bytes; at += 64)
@@ -127,11 +146,16 @@ void read_across_rows(SourcePlane p, float* to, int64_t pitch) {
   cover<4>(p.n, [&](int column) {
     const char* from = reinterpret_cast<const char*>(p.first + column * step);
     for (int k = column + 8; k < smaller(column + 12, p.n); ++k) prefetch(p.first + k * step, p.rows * size);
-    cover(p.rows, [&](int row) {
+    cover(p.rows, [&](int row) __attribute__((always_inline)) {
       Vec v[4];
       for (int k = 0; k < 4; ++k) v[k] = read_vector<type>(from + k * step + row * size);
-      transpose_quads(v);
-      for (int k = 0; k < 4; ++k) store_quads(to + (row + k) * pitch + column, 4 * pitch, v[k]);
+      const Vec pairs[] = {shuffle_quads<0, 4, 1, 5>(v[0], v[1]), shuffle_quads<0, 4, 1, 5>(v[2], v[3]),
+                           shuffle_quads<2, 6, 3, 7>(v[0], v[1]), shuffle_quads<2, 6, 3, 7>(v[2], v[3])};
+      for (int k = 0; k < 4; k += 2) {
+        float* const at = to + (row + k) * pitch + column;
+        store_quads(at, 4 * pitch, shuffle_quads<0, 1, 4, 5>(pairs[k], pairs[k + 1]));
+        store_quads(at + pitch, 4 * pitch, shuffle_quads<2, 3, 6, 7>(pairs[k], pairs[k + 1]));
+      }
     });
   });
 }

@@ -147,8 +147,8 @@ FASTCORE_INLINE void load_pairs(const char* from, const int* offsets, Vec& first
     for (int half = 0; half < 2; ++half)
       for (int i = 0; i < kLanes / 2; ++i)
         halves[half][i] = load<double>(from + offsets[i / 2 * 4 + 2 * half + i % 2] * int64_t{4});
-    first = in_quads<0, 2, 4, 6>((Vec)halves[0], (Vec)halves[1]);
-    second = in_quads<1, 3, 5, 7>((Vec)halves[0], (Vec)halves[1]);
+    first = shuffle_quads<0, 2, 4, 6>((Vec)halves[0], (Vec)halves[1]);
+    second = shuffle_quads<1, 3, 5, 7>((Vec)halves[0], (Vec)halves[1]);
   } else if constexpr (type == gather::kI16) {
     const Ints both = load_integers<int32_t, 2>(from, offsets);
     first = to_floats((Ints)((Bits)both << 16) >> 16), second = to_floats(both >> 16);
@@ -158,10 +158,30 @@ FASTCORE_INLINE void load_pairs(const char* from, const int* offsets, Vec& first
   }
 }
 
+// How far, in bytes, the source voxels of a later plane lie from this plane's. The CPU cannot foresee a slanted walk.
+FASTCORE_INLINE int64_t distance_ahead(const GatherBlock& block, int plane) {
+  const Plan& plan = block.plan;
+  const int later = smaller(plane + 3, plan.size[0] - 1);
+  int64_t distance = 0;
+  for (int to = 0; to < 3; ++to) {
+    const float* steps = steps_of(plan, block.numbers, 0, to);
+    distance += static_cast<int>(gather::clamp(steps[later] - steps[plane], -64, 64)) * plan.stride[to];
+  }
+  return distance * kGatherItemSize[plan.type];
+}
+
+FASTCORE_INLINE void prefetch_neighbours(intptr_t ahead, const int* offsets, int64_t item_size) {
+  for (int lane = 0; lane < kLanes; lane += 4)
+    __builtin_prefetch(reinterpret_cast<const char*>(ahead + offsets[lane] * item_size), 0, 2);
+}
+
 template <int type>
-void read_nearest(const char* from, const WarpAxes&, const Neighbours* found, int vectors, float* to) {
-  for (int i = 0; i < vectors; ++i)
-    store(to + i * kLanes, only(found[i].inside, load_scattered<type>(from, reinterpret_cast<const int*>(&found[i]))));
+void read_nearest(const char* from, intptr_t ahead, const WarpAxes&, const Neighbours* found, int vectors, float* to) {
+  for (int i = 0; i < vectors; ++i) {
+    const int* offsets = reinterpret_cast<const int*>(&found[i]);
+    prefetch_neighbours(ahead, offsets, kGatherItemSize[type]);
+    store(to + i * kLanes, only(found[i].inside, load_scattered<type>(from, offsets)));
+  }
 }
 
 template <bool at_edge>
@@ -172,7 +192,8 @@ FASTCORE_INLINE Vec blend(Vec lower, Vec upper, const Vec& lower_weight, const V
 }
 
 template <int type, bool paired>
-void read_linear(const char* from, const WarpAxes& axes, const Neighbours* found, int vectors, float* to) {
+void read_linear(const char* from, intptr_t ahead, const WarpAxes& axes, const Neighbours* found, int vectors,
+                 float* to) {
   constexpr int64_t size = kGatherItemSize[type];
   const int64_t steps[] = {axes.stride[0] * size, axes.stride[1] * size, axes.stride[2] * size};
   const bool flat = axes.flat, backward = paired && steps[2] < 0;  // then a pair starts with its upper corner
@@ -180,6 +201,7 @@ void read_linear(const char* from, const WarpAxes& axes, const Neighbours* found
   for (int i = 0; i < vectors; ++i) {
     const int* offsets = reinterpret_cast<const int*>(&found[i]);
     const auto& weights = found[i].weights;
+    prefetch_neighbours(ahead, offsets, size);
     const auto voxel = [&](auto at_edge) __attribute__((always_inline)) {
       const auto line = [&](const char* start) __attribute__((always_inline)) {
         Vec first, second;
@@ -225,20 +247,24 @@ void warp_block(const GatherBlock& block) {
   for (int plane = block.span[0].start; plane < block.span[0].start + block.span[0].count; ++plane)
     for (int row = block.span[1].start; row < end_row; row += most_rows) {
       const Span rows{row, smaller(most_rows, end_row - row)};
+      const int64_t distance = distance_ahead(block, plane);
       kFinders[linear][plan.padding](block, axes, plane, rows, found);
       for (int channel = 0; channel < plan.channels; ++channel) {
         const intptr_t source = plan.source + channel * plan.channel_stride * kGatherItemSize[plan.type];
+        const intptr_t ahead = source + distance;
         if (!move_wide) {
-          read(reinterpret_cast<const char*>(source), axes, found, rows.count * pitch / kLanes, parts[0]);
+          read(reinterpret_cast<const char*>(source), ahead, axes, found, rows.count * pitch / kLanes, parts[0]);
           finish_rows(block, {parts[0], pitch, channel, plane, rows}, parts[2]);
           continue;
         }
         const Neighbours* next = found;
         for (int r = row; r < row + rows.count; ++r)
-          for (int i = 0; i < n; i += kLanes, ++next)
+          for (int i = 0; i < n; i += kLanes, ++next) {
+            prefetch_neighbours(ahead, reinterpret_cast<const int*>(&next->offsets), kGatherItemSize[plan.type]);
             move_wide(source, reinterpret_cast<const int*>(&next->offsets), reinterpret_cast<const int*>(&next->inside),
                       smaller(kLanes, n - i),
                       output_row(block, channel, plane, r) + i * kGatherItemSize[plan.out_type]);
+          }
       }
     }
 }
