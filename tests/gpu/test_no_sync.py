@@ -1,5 +1,6 @@
 """After its first call, no op but NMS makes the host wait for the GPU."""
 
+import numpy as np
 import pytest
 import torch
 from monai import transforms as T
@@ -7,11 +8,14 @@ from torch.testing import assert_close
 
 from fastcore import backend as backends
 from fastcore import boxes, losses, optim
+from fastcore._ops.gather import gather_labels, spec, statistics
+from fastcore._ops.select import select
 from fastcore.data import CacheDataset, DataLoader
 from fastcore.metrics import DiceMetric
 from fastcore.optim.lr_scheduler import CosineAnnealingLR
 from tests.boxes.samples import corners
 from tests.losses.contract import sample
+from tests.ops import plans
 
 CLASSES = {"to_onehot_y": True, "softmax": True}
 
@@ -72,6 +76,20 @@ def augmentation(device):
     return lambda: [[batch[key].as_tensor() for key in keys] for batch in loader]
 
 
+def gathers(device):
+    rng, backend = np.random.default_rng(0), select("gather", torch.empty(0, device=device).device)
+    padded, filtered, warped = (plans.window(rng, torch.float32, device) for _ in range(3))
+    batch = [plans.pad(rng, padded), plans.separable(rng, filtered), plans.warp(rng, warped, spec.NEAREST)]
+    for plan in batch:
+        plan.program = tuple(plans.instruction(rng, plan, opcode) for opcode in (spec.CLAMP, *plans.POSITIONAL))
+
+    def run():
+        gather_labels(backend, padded, labels := padded.source.new_empty((1, *padded.size)))
+        return [plans.result(backend, plan) for plan in batch], statistics(backend, [padded, warped], True), labels
+
+    return run
+
+
 def upload(device):
     loader = DataLoader(list(torch.rand(6, 1, 9, 9)), batch_size=2, device=device)
     return lambda: list(loader)
@@ -88,6 +106,7 @@ CASES = {
     "sgd": step(optim.SGD, momentum=0.9),
     "boxes": box_ops,
     "augmentation": augmentation,
+    "gathers": gathers,
     "upload": upload,
 }
 
