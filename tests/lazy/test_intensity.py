@@ -13,7 +13,7 @@ from monai.data import MetaTensor, list_data_collate
 from fastcore._lazy.collate import collate
 from fastcore._lazy.pipeline import Pipeline
 from fastcore._lazy.planning import plan_steps
-from fastcore._lazy.rules import arithmetic
+from fastcore._lazy.rules import arithmetic, noise, normalize
 from fastcore.transforms import Compose
 from tests.lazy.cases.intensity import CASES
 from tests.lazy.harness import KEYS, assert_fused, assert_matches, run_both, volume
@@ -113,9 +113,9 @@ def test_gamma_after_float64_arithmetic_makes_no_nan():
     assert_fused_and_matches(transforms, [volume(SHAPE, seed, dtype=torch.float64)["image"] for seed in range(6)], 1e-6)
 
 
-def test_statistics_as_tensors_give_the_same_results(monkeypatch):
-    """A GPU's statistics stay tensors."""
-    monkeypatch.setattr(arithmetic, "_on_host_as_numpy", lambda table: table)
+def test_the_torch_ops_for_a_gpu_give_the_same_results(monkeypatch):
+    for module in (arithmetic, noise, normalize):
+        monkeypatch.setattr(module, "numpy_on_cpu", lambda tensor: tensor)
     for case in CASES.values():
         if not case.combines:
             assert_fused_and_matches(case.transforms(2), [case.input(2, seed) for seed in range(2)], case.atol)

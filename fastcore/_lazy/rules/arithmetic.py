@@ -143,22 +143,22 @@ class Statistics:
         return self._library.asarray(values, dtype=self._dtype)
 
 
-def apply_measured(
+def measure(
     image: LazyImage,
     derive: Callable[[Statistics], Sequence[Instruction]],
     channel_wise: bool = False,
     nonzero: bool = False,
 ) -> Reduce:
-    """Apply the instructions that `derive` makes of the image's statistics, or of those of its nonzero voxels."""
+    """For `image.apply`: what `derive` makes of the image's statistics, or of those of its nonzero voxels."""
     dtype = image.dtype
 
     def from_table(table: Tensor) -> Sequence[Instruction]:
         with np.errstate(all="ignore"):  # torch does not warn of infinities either
-            return derive(Statistics(_on_host_as_numpy(table), dtype, channel_wise))
+            return derive(Statistics(numpy_on_cpu(table), dtype, channel_wise))
 
-    image.apply(stage := image.reduce(from_table, nonzero))
-    return stage
+    return image.reduce(from_table, nonzero)
 
 
-def _on_host_as_numpy(table: Tensor) -> Any:
-    return table.numpy() if table.is_cpu else table
+def numpy_on_cpu(tensor: Tensor) -> Any:
+    """The same memory, for the library whose small ops cost least there."""
+    return tensor.numpy() if tensor.is_cpu else tensor

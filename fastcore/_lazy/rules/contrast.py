@@ -17,9 +17,9 @@ from fastcore._lazy.image import LazyImage
 from fastcore._lazy.rules.arithmetic import (
     FULL_FLOATS,
     Statistics,
-    apply_measured,
     array_transform,
     draw_both,
+    measure,
     promote,
     require_dtype,
     torch_dtype,
@@ -75,9 +75,9 @@ def _apply_gamma(image: LazyImage, adjuster: Any, gamma: float) -> None:
     promote(image)
     if adjuster.invert_image:
         image.apply(_NEGATE)
-    apply_measured(image, curve)
+    image.apply(measure(image, curve))
     if adjuster.retain_stats:
-        apply_measured(image, restore_statistics)
+        image.apply(measure(image, restore_statistics))
     if adjuster.invert_image:
         image.apply(_NEGATE)
 

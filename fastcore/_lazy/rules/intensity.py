@@ -17,10 +17,10 @@ from fastcore._lazy.rules.arithmetic import (
     FULL_FLOATS,
     SMALL_INTEGERS,
     Statistics,
-    apply_measured,
     array_transform,
     compute_in,
     draw_both,
+    measure,
     operand,
     promote,
     require_channels_of_first,
@@ -249,7 +249,7 @@ def _stretch(image: LazyImage, low: float | None, high: float | None, channel_wi
             *([Instruction(ADD, where(constant, 0.0, start))] if start else ()),
         )
 
-    apply_measured(image, derive, channel_wise)
+    image.apply(measure(image, derive, channel_wise))
 
 
 def _shift_by_deviation(image: LazyImage, shifter: Any) -> None:
@@ -259,4 +259,4 @@ def _shift_by_deviation(image: LazyImage, shifter: Any) -> None:
         offset = factor * found.deviation()
         return (Instruction(spec.NORMALIZE_NONZERO, -offset, 1.0) if nonzero else Instruction(ADD, offset),)
 
-    apply_measured(image, derive, shifter.channel_wise, nonzero)
+    image.apply(measure(image, derive, shifter.channel_wise, nonzero))

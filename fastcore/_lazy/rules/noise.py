@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from monai import transforms as T
 from monai.networks.layers import gaussian_1d
-from monai.utils import get_equivalent_dtype
 from torch import Tensor
 
 from fastcore._compat.transforms import has_fired
@@ -21,6 +20,7 @@ from fastcore._lazy.rules.arithmetic import (
     compute_in,
     draw_both,
     is_number,
+    numpy_on_cpu,
     require_dtype,
     stored_as,
     torch_dtype,
@@ -61,10 +61,10 @@ def rand_gaussian_noise(transform: Any, images: Images, sample: Sample) -> None:
     if not has_fired(inner):
         return
     std = inner.R.uniform(0, inner.std) if inner.sample_std else inner.std
-    inner.noise = draw_normal(inner.R, inner.mean, std, shape)
+    inner.noise = noise = draw_normal(inner.R, inner.mean, std, shape)
     for image in images.values():
         compute_in(image, torch.float32)
-        image.add_buffer(upload(inner.noise, image.device).expand(image.shape).contiguous())
+        image.add_buffer(upload(noise, image.device).expand(image.shape).contiguous())
 
 
 def _unsupported_sigmas(smoother: Any, sigmas: Sequence[Any]) -> str | None:
@@ -126,37 +126,39 @@ def rand_coarse_dropout(transform: Any, images: Images, sample: Sample) -> None:
     fills = [stored_as(dropper.fill_value, image.dtype) if is_constant else None for image in images.values()]
     if not draw_both(transform, dropper, shape):
         return
-    holes = dropper.hole_coords
     for image, fill in zip(images.values(), fills, strict=True):
         if not dropper.dropout_holes:
-            kept = executor.read_values(image)
-            if fill is not None:
-                values = executor.allocate(image.shape, image.dtype, image.device).fill_(fill)
-            else:
-                values = _draw_fill(dropper, _fill_range(dropper, kept), image.shape, image)
-            for hole in holes:
-                values[hole] = kept[hole]
-            image.start_pass(values)
-        elif is_constant:
-            for _, *slices in holes:
+            _fill_around_holes(dropper, image, fill)
+        elif fill is not None:
+            for _, *slices in dropper.hole_coords:
                 image.fill_box([along.start for along in slices], [along.stop for along in slices], fill)
         else:
-            values = writable_values(image)
+            values = numpy_on_cpu(writable_values(image))
             bounds = _fill_range(dropper, values)
-            for hole in holes:
-                values[hole] = _draw_fill(dropper, bounds, values[hole].shape, image)
+            for hole in dropper.hole_coords:
+                _fill_randomly(values[hole], dropper.R, *bounds)
 
 
-def _fill_range(dropper: Any, values: Tensor) -> Sequence[Any]:
-    """Numbers or, where they would have to be read from a GPU, float64 tensors on it."""
+def _fill_around_holes(dropper: Any, image: LazyImage, fill: float | None) -> None:
+    kept = numpy_on_cpu(executor.read_values(image).to(image.dtype))
+    image.start_pass(result := executor.allocate(image.shape, image.dtype, image.device))
+    values = numpy_on_cpu(result)
+    if fill is None:
+        _fill_randomly(values, dropper.R, *_fill_range(dropper, kept))
+    else:
+        result.fill_(fill)
+    for hole in dropper.hole_coords:
+        values[hole] = kept[hole]
+
+
+def _fill_range(dropper: Any, values: Any) -> Sequence[Any]:
     if dropper.fill_value is not None:
         return list(dropper.fill_value)
-    return [float(bound) if values.is_cpu else bound.double() for bound in (values.min(), values.max())]
+    return [bound.double() if isinstance(bound, Tensor) else bound for bound in (values.min(), values.max())]
 
 
-def _draw_fill(dropper: Any, bounds: Sequence[Any], shape: Sequence[int], image: LazyImage) -> Tensor:
-    low, high = bounds
-    if isinstance(low, Tensor):
-        return (low + (high - low) * upload(dropper.R.random_sample(shape), image.device)).to(image.dtype)
-    drawn = dropper.R.uniform(low, high, shape)
-    return upload(drawn.astype(get_equivalent_dtype(image.dtype, np.ndarray), copy=False), image.device)
+def _fill_randomly(values: Any, random_state: np.random.RandomState, low: Any, high: Any) -> None:
+    if isinstance(values, Tensor):  # NumPy's own formula, so that the bounds need not be read from the GPU
+        values.copy_(low + (high - low) * upload(random_state.random_sample(values.shape), values.device))
+    else:
+        values[...] = random_state.uniform(low, high, values.shape)

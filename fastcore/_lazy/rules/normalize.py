@@ -16,10 +16,11 @@ from fastcore._lazy.image import LazyImage
 from fastcore._lazy.rules.arithmetic import (
     FULL_FLOATS,
     Statistics,
-    apply_measured,
     array_transform,
     compute_in,
     is_number,
+    measure,
+    numpy_on_cpu,
     require_dtype,
     torch_dtype,
     unsupported_dtype,
@@ -53,7 +54,6 @@ class _Normalization:
     """Of one image, with the record by which MONAI inverts it. A part is a channel if `channel_wise`, or else all."""
 
     found: Statistics  # once the image has been measured
-    nonzero_after: Any = None  # each part's count of nonzero voxels in the result, if that is measured
 
     def __init__(self, normalizer: Any, image: LazyImage) -> None:
         self.normalizer, self.nonzero, self.channel_wise = normalizer, normalizer.nonzero, normalizer.channel_wise
@@ -61,23 +61,20 @@ class _Normalization:
         divisors = self._given(normalizer.divisor, image)
         self.divisors: list[Any] = [d.masked_fill(d == 0, 1) if isinstance(d, Tensor) else d or 1.0 for d in divisors]
         self.extra_info: dict[str, Any] = {}
-        self.reductions: list[Reduce] = []
 
     def apply(self, image: LazyImage) -> None:
-        holds_integers = not image.narrow_dtype.is_floating_point
+        reductions: list[Reduce] = []  # not an attribute: they refer to this object, and a cycle would hold the image
+        self.holds_integers = not image.narrow_dtype.is_floating_point
         compute_in(image, torch.float32)
-        # The record lists the voxels that became 0, since the inverse could not tell them from the background.
-        lists_zeroed = self.nonzero and image.metadata.is_tracked
-        if lists_zeroed:
-            self.original = image.snapshot()
-        if self.subtrahends and self.divisors and not lists_zeroed:
+        if self.subtrahends and self.divisors and not (self.nonzero and image.metadata.is_tracked):
             image.apply(*self._instructions(_operand(self.subtrahends), _operand(self.divisors)))
         else:
-            self.reductions.append(apply_measured(image, self._derive, self.channel_wise, self.nonzero))
-        if lists_zeroed and not holds_integers:
-            self.reductions.append(apply_measured(image, self._count_nonzero, self.channel_wise, nonzero=True))
+            reductions = [measure(image, self._derive, self.channel_wise, self.nonzero)]
+            if self.nonzero and image.metadata.is_tracked:
+                self.original = image.snapshot()
+            image.apply(*reductions)
         image.metadata.push_record(self.normalizer, image.spatial_shape, self.extra_info)
-        image.metadata.defer(self._fill_record)
+        image.metadata.defer(lambda: self._fill_record(reductions))
 
     def _given(self, option: Any, image: LazyImage) -> list[Any]:
         """Each part's subtrahend or divisor as MONAI records it. The list is empty if they are to be measured."""
@@ -110,38 +107,31 @@ class _Normalization:
         subtrahend = _operand(self.subtrahends) if self.subtrahends else found.mean
         return self._instructions(subtrahend, _operand(self.divisors) if self.divisors else self.deviation)
 
-    def _count_nonzero(self, found: Statistics) -> Sequence[Instruction]:
-        self.nonzero_after = found.count
-        return ()
-
-    def _fill_record(self) -> None:
+    def _fill_record(self, reductions: list[Reduce]) -> None:
         if self.extra_info:  # by another crop of the same image
             return
-        executor.run_reductions(self.reductions)
+        executor.run_reductions(reductions)
         subtrahends, divisors = self.subtrahends or self.found.mean.tolist(), self.divisors or self.deviation.tolist()
         info = {"sub": subtrahends, "div": divisors, "channel_wise": self.channel_wise, "nonzero": self.nonzero}
         if self.nonzero:
-            counts = self.found.count.tolist()
-            # An integer becomes 0 only if the subtrahend is an integer too, which takes no pass over the image to see.
-            may_have_zeroed = (
-                [math.isfinite(each) and np.float32(each) % 1 == 0 for each in subtrahends]
-                if self.nonzero_after is None
-                else [after < before for after, before in zip(self.nonzero_after.tolist(), counts, strict=True)]
-            )
-            info["zeroed_idx"] = zeroed = []
-            for part, count in enumerate(counts):
+            for part, count in enumerate(self.found.count.tolist()):
                 if not count:
                     subtrahends[part], divisors[part] = 0.0, 1.0
-                is_searched = count and may_have_zeroed[part]
-                none = torch.empty(0, dtype=torch.int64)
-                zeroed.append(self._find_zeroed(part, subtrahends[part], divisors[part]) if is_searched else none)
+            info["zeroed_idx"] = [self._zeroed(part, np.float32(each)) for part, each in enumerate(subtrahends)]
+            del self.original
         self.extra_info.update(info)
 
-    def _find_zeroed(self, part: int, subtrahend: float, divisor: float) -> Tensor:
-        values = executor.read_values(self.original)
-        values = (values[part] if self.channel_wise else values).float().flatten()
-        zeros = (values - subtrahend).div_(divisor).eq(0)
-        return zeros.logical_and_(values).nonzero().flatten().cpu()
+    def _zeroed(self, part: int, subtrahend: np.float32) -> Tensor:
+        """The flat indices of the voxels that became 0, which the inverse could not tell from the background."""
+        if subtrahend == 0 or not np.isfinite(subtrahend) or (self.holds_integers and subtrahend % 1):
+            return torch.empty(0, dtype=torch.int64)
+        values = numpy_on_cpu(executor.read_values(self.original).float())
+        is_zeroed = ((values[part] if self.channel_wise else values) == float(subtrahend)).ravel()
+        return (
+            is_zeroed.nonzero()[:, 0].cpu()
+            if isinstance(is_zeroed, Tensor)
+            else torch.from_numpy(is_zeroed.nonzero()[0])
+        )
 
 
 def _operand(parts: list[Any]) -> np.ndarray:
