@@ -110,7 +110,7 @@ def _labels_by_name(declared: Any, index: Path) -> Labels:
     if len(ignored) > 1 or any(set(ignored) & set(region) for region in regions):
         raise UserError(f"{index}: the label 'ignore' must be one value that no other label has")
     plain = all(len(region) == 1 for region in regions)
-    return Labels(dict(sorted(regions.items())) if plain else regions, *ignored)
+    return Labels(dict(sorted(regions.items())) if plain else regions, ignored[0] if ignored else None)
 
 
 def _path(index: Path, written: str) -> Path:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastcore import transforms
+from fastcore._compat import post_transforms as stock_post_transforms
 from fastcore._compat import transforms as stock_transforms
 
 
@@ -51,7 +52,8 @@ class Placement:
 
     def scores_to_scan(self, scores: Tensor, stock: bool = False) -> np.ndarray:
         """From scores (classes, *size), interpolated linearly, each voxel's best class as (1, x, y, z)."""
-        choose = transforms.AsDiscrete(argmax=True, dtype=torch.uint8 if len(scores) <= 256 else torch.int32)
+        as_discrete = stock_post_transforms.AsDiscrete if stock else transforms.AsDiscrete
+        choose = as_discrete(argmax=True, dtype=torch.uint8 if len(scores) <= 256 else torch.int32)
         return self._pasted(_run([transforms.Resize(self.box_size, mode=self._linear), choose], scores, stock))
 
     def labels_to_scan(self, labels: np.ndarray) -> np.ndarray:
@@ -67,7 +69,8 @@ class Placement:
         return cropped if len(self.size) == 3 else cropped[..., 0]
 
     def _turned(self, volume: np.ndarray) -> np.ndarray:
-        return np.flip(volume.transpose(0, *(axis + 1 for axis in self.axes)), [axis + 1 for axis in self.flipped])
+        swapped = volume.transpose(0, *(axis + 1 for axis in self.axes))
+        return np.flip(swapped, tuple(axis + 1 for axis in self.flipped))
 
     def _pasted(self, labels: np.ndarray) -> np.ndarray:
         whole = np.zeros((1, *self.scan_shape), labels.dtype)
