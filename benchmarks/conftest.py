@@ -29,7 +29,7 @@ WARM_UP_SECONDS = (0.2, 0.02, 0.02)  # a call below each runs once more, to refi
 ROUND_SECONDS = 2e-4  # a faster call is repeated within a round, so that the timer's cost vanishes
 PATIENCE_SECONDS = 3  # a contender that has been timed for this long sits out the later turns
 PACKAGES = ("fastcore-train", "torch", "monai", "numpy", "powerboxes", "prefetch_generator", "triton")
-PACKAGES += ("connected-components-3d", "scikit-image", "scipy")
+PACKAGES += ("connected-components-3d", "scikit-image", "scipy", "isal", "batchgeneratorsv2", "mikan-rs")
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
 
 samples = defaultdict(lambda: defaultdict(list))  # by module, title and device; then by contender

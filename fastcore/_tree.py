@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastcore._compat.storage import without_subclass_dispatch
+
 _IMMUTABLE = (str, int, float, type(None), Enum, np.number, torch.dtype)
 _ATOMS = (*_IMMUTABLE, np.ndarray, Tensor)
 _COMMON = {str, int, float, bool, np.ndarray, Tensor}  # an image's metadata has dozens, and isinstance is slow
@@ -66,7 +68,7 @@ def copied(value: Any) -> Any:
 
 def as_plain_tensor(tensor: Tensor) -> Tensor:
     """Without its subclass, on which each op would copy the metadata."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclass_dispatch():
         return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
 
 

@@ -8,6 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+# Within this context, an op on a subclass such as MetaTensor does not call its `__torch_function__`.
+without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+
 
 def empty_in_shared_memory(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """As torch's collation allocates in a worker, so that the batch reaches the main process without a copy."""

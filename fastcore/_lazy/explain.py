@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from fastcore._lazy.pipeline import Fallbacks
 from fastcore._lazy.planning import PlannedStep, flattened
-
-NO_BACKEND = "the compiled backend is not available"
+from fastcore._lazy.sample import Backends
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Explanation(list[Step]):
 
     def __str__(self) -> str:
         return "\n".join(map(str, self))
+
+
+def missing_backend(device: torch.device | None = None) -> str | None:
+    """Why nothing is fused for images on a device, by default the CPU, if the reason is the installation."""
+    return None if Backends()[device or torch.device("cpu")] else "the compiled backend is not available"
 
 
 def explain_steps(

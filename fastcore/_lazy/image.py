@@ -49,7 +49,7 @@ class LazyImage:
         self.dtype = dtype  # the one that MONAI would have now; the source's may be narrower
         self.metadata, self.backend = metadata, backend
         self.start_pass(source)
-        self.is_borrowed = is_borrowed  # someone else reads the source too, so the result may not share its memory
+        self.is_borrowed = is_borrowed  # the result may not share the source's memory, which others read too
 
     def start_pass(self, source: Tensor | Pass) -> None:
         """Drop the open pass, and read `source` as it is."""
@@ -120,6 +120,7 @@ class LazyImage:
     def flip(self, spatial_axis: int) -> None:
         length = self.resample.size[spatial_axis + self._lead]
         self._take(spatial_axis + self._lead, length - 1, length, -1)
+        self.is_borrowed = True  # two flips leave the window as it was, but MONAI's result is a copy
 
     def permute(self, order: Sequence[int]) -> None:
         """The new spatial axis i is the old axis `order[i]`."""
@@ -146,7 +147,7 @@ class LazyImage:
             starts = [before for before, _ in widths]
             stops = [start + length for start, length in zip(starts, old_shape, strict=True)]
             self._fill(FILL_OUTSIDE_BOX, starts, stops, value)
-        self.is_identity = False
+        self.is_identity, self.is_borrowed = False, True  # MONAI's result is a copy, even if a crop undoes this
 
     def look_up(self, indices: Sequence[np.ndarray | None]) -> None:
         """Let voxel i along each axis be the old voxel `indices[axis][i]`, exactly. None leaves an axis alone."""
@@ -221,6 +222,7 @@ class LazyImage:
             self.program += (Instruction(CAST, dtype),)
             self.is_identity = False
         self.dtype, self.cached = dtype, None
+        self.is_borrowed |= isinstance(self.source, Tensor)  # MONAI's result is a copy, even after a cast back
 
     def argmax(self, dtype: torch.dtype) -> None:
         """Replace the channels by the index of the largest. They are never stored."""

@@ -17,7 +17,7 @@ from fastcore._lazy.image import LazyImage
 from fastcore._lazy.metadata import Metadata
 from fastcore._lazy.planning import PlannedStep
 from fastcore._lazy.rules import Images, Rule, UnsupportedSample
-from fastcore._lazy.sample import ARRAY, Backends, Sample, materialize, materialize_keys
+from fastcore._lazy.sample import ARRAY, Backends, Sample, materialize, materialize_keys, samples_in
 
 # Why a sample did not fit a rule, by the step's position and name.
 Fallbacks = dict[tuple[tuple[int, ...], str], str]
@@ -50,6 +50,10 @@ class Pipeline:
             except Exception as error:
                 raise RuntimeError(f"applying transform {step.transform}: {error}") from error  # MONAI's type
         return data
+
+    def compute_input(self, transform: Any, items: list[Any]) -> None:
+        """Compute at once, for several items, what a transform that runs as written will be given."""
+        materialize_keys(samples_in(items), transform.keys if type(transform) in _READ_ONLY_THEIR_KEYS else None)
 
     def _run_as_written(self, transform: Any, data: Any) -> Any:
         samples = data if type(data) is list else [data]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from monai.config import USE_META_DICT
@@ -13,6 +15,8 @@ from fastcore._compat.transforms import STOCK_CALLS, Compose, OneOf, RandomOrder
 from fastcore._lazy.rules import RULES, Rule
 
 COMPOSES = (Compose, OneOf, RandomOrder, SomeOf)
+
+FUSING = ContextVar("FUSING", default=True)  # false while a loader with fuse=False reads its data set
 
 
 class PlannedStep(NamedTuple):
@@ -41,12 +45,14 @@ def flattened(steps: Sequence[PlannedStep]) -> Iterator[PlannedStep]:
 def unsupported_outermost(compose: Any) -> str | None:
     """Why nothing can be fused when this is called on a sample, if that is so."""
     if stock_class(compose) is not Compose:
-        return f"the outermost transform is a {type(compose).__name__}, not a plain Compose"
+        return f"the outermost transform is a {type(compose).__name__}, and not a plain Compose"
     return _unsupported_changes(compose) or unsupported_compose_options(compose, compose.lazy)
 
 
 def unsupported_compose_options(compose: Any, lazy: bool | None = False) -> str | None:
     """An inner Compose is not lazy, whatever it says, if the outermost is not."""
+    if not FUSING.get():
+        return "fuse=False"
     if lazy is not False:
         return "the Compose is lazy"
     if compose.map_items != 1 or compose.unpack_items:
@@ -77,9 +83,10 @@ def _unsupported_changes(transform: Any) -> str | None:
         return f"a method of its {kind.__name__} has been replaced"
     if not getattr(transform, "tracing", True):
         return "tracing is off"
-    for part in attributes.values():
-        part_kind: type = type(part)
-        if _is_transform(part_kind) and (reason := _unsupported_changes(part)):
+    for name, part in attributes.items():
+        if not callable(part) or name in _argument_names(kind):
+            continue
+        if reason := _unsupported_changes(part) if isinstance(part, Transform) else f"its {name} has been replaced":
             return reason
     return None
 
@@ -90,5 +97,5 @@ def _method_names(kind: type) -> frozenset[str]:
 
 
 @functools.cache
-def _is_transform(kind: type) -> bool:
-    return issubclass(kind, Transform)  # slow for an abstract base class, hence the cache
+def _argument_names(kind: type) -> frozenset[str]:
+    return frozenset(inspect.signature(kind.__init__).parameters)  # type: ignore[misc]

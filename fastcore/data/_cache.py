@@ -15,28 +15,40 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-import monai.data
 import torch
 from monai.data.utils import pickle_hashing
+from monai.transforms.utils import convert_to_contiguous
 from monai.utils import optional_import
 
+from fastcore._compat.cache_hooks import CacheDatasetHooks
+from fastcore._compat.dataset_reading import first_random
 from fastcore.data._budget import HOST, Budget, arrays_of, is_out_of_memory, resolve_device
+from fastcore.data._caching.callers_arrays import CallersArrays
+from fastcore.data._caching.repeated_items import content_digest, first_listings, give_equal_results
+from fastcore.data._caching.transforms import run_all_transforms, run_cached_transforms, run_random_transforms
 from fastcore.data._cuda_threads import cuda_thread_initializer
 from fastcore.data._storage import pack
-from fastcore.data._tail import run_tail
 
 
 @dataclass(frozen=True)
 class CacheInfo:
-    """The size of a cache's arrays, and where they live."""
+    """The size of a cache's arrays, and where they lie.
+
+    Args:
+        items: The number of cached items.
+        spilled: How many of them are meant for a GPU, but wait in host memory.
+        bytes_by_device: The bytes held on each device.
+        original_bytes: The bytes that the same arrays take in their own dtypes.
+    """
 
     items: int
-    spilled: int  # items that are meant for a GPU, but wait in host memory
+    spilled: int
     bytes_by_device: dict[str, int]
-    original_bytes: int  # before narrowing
+    original_bytes: int
 
     @property
     def nbytes(self) -> int:
+        """The bytes held on all devices."""
         return sum(self.bytes_by_device.values())
 
     def __str__(self) -> str:
@@ -54,17 +66,44 @@ def _release(future: Future[Any]) -> None:
         error = error.__cause__
 
 
-class CacheDataset(monai.data.CacheDataset):
-    """``monai.data.CacheDataset``, with its arguments and its samples.
+class CacheDataset(CacheDatasetHooks):
+    """A drop-in for ``monai.data.CacheDataset`` that takes less memory, and fuses its transforms.
 
     Masks and other arrays of whole numbers are held in the narrowest dtype that loses nothing, and come back in
-    their own. A sample never shares memory with the cache, whatever ``copy_cache`` says, so nothing can damage it.
+    their own. A sample never shares memory with the cache, so no transform can damage it. As in MONAI, an input array
+    that passes through the cached transforms unchanged may be updated in place between epochs.
 
     Args:
-        device: hold the cached images and masks there, and return them there.
-        cache_bytes: the most to hold on a GPU, by default half of its free memory. The rest waits in host memory.
+        data: The items, such as dictionaries of file names or of ``(C, H, W[, D])`` arrays.
+        transform: A ``Compose`` or a list of transforms. Those before the first random one are cached.
+        cache_num: The most items to cache.
+        cache_rate: The largest share of the items to cache.
+        num_workers: The number of threads that fill the cache. ``None`` is one for each CPU.
+        progress: Whether to show a progress bar while it fills.
+        copy_cache: Accepted, with no effect.
+        as_contiguous: Whether to make the cached arrays contiguous.
+        hash_as_key: Whether to look items up by ``hash_func`` of their content, and not by their index.
+        hash_func: Gives the bytes that identify an item.
+        runtime_cache: As in MONAI: cache each item on its first use, and not at the start.
+        device: Hold the cached images and masks there, and return them there.
+        cache_bytes: The most to hold on a GPU, by default half of its free memory. The rest waits in host memory.
             For a cache in host memory there is no default, and the rest is not cached.
+        fuse: With ``False``, the transforms run as MONAI wrote them.
+
+    Example:
+        >>> import torch
+        >>> from monai.transforms import RandSpatialCropd
+        >>> items = [{"label": torch.rand(1, 32, 32, 32).round()} for _ in range(2)]
+        >>> dataset = CacheDataset(items, [RandSpatialCropd("label", 8)], progress=False)
+        >>> tuple(dataset[0]["label"].shape), dataset.cache_info().nbytes
+        ((1, 8, 8, 8), 65536)
     """
+
+    # Defaults, for a pickle that lacks these.
+    fuse = True
+    _first_listings: dict[int, int] = {}  # noqa: RUF012
+    _callers_arrays: CallersArrays | None = None
+    _follows_arrays = False  # whether any cached array is the caller's
 
     def __init__(
         self,
@@ -82,10 +121,11 @@ class CacheDataset(monai.data.CacheDataset):
         *,
         device: torch.device | str | int | None = None,
         cache_bytes: int | None = None,
+        fuse: bool = True,
     ) -> None:
         if cache_bytes is not None and not cache_bytes >= 0:
             raise ValueError(f"cache_bytes must be 0 or more, or None for the default; got {cache_bytes}")
-        self.device, self.cache_bytes = resolve_device(device), cache_bytes
+        self.device, self.cache_bytes, self.fuse = resolve_device(device), cache_bytes, fuse
         super().__init__(
             data,
             transform,
@@ -101,49 +141,87 @@ class CacheDataset(monai.data.CacheDataset):
         )
 
     def set_data(self, data: Sequence[Any]) -> None:
-        """Replace the data, and fill the cache again."""
-        self._cache = []  # frees the GPU before its room is measured
-        self._budget = Budget(self.device, self.cache_bytes)
+        """Replace the items, and fill the cache again.
+
+        Args:
+            data: The new items.
+        """
+        self._slot_contents = []  # frees the GPU before its room is measured
+        self._budget, self._callers_arrays = Budget(self.device, self.cache_bytes), None
+        # A subclass's own loading may depend on the index.
+        is_by_item = type(data) in (list, tuple) and not self._users_loader()
+        self._first_listings = first_listings(data) if is_by_item and not self.hash_as_key else {}
         super().set_data(data)
-        self._slots = {key: slot for slot, key in enumerate(self._hash_keys[: self.cache_num])}
+        self._slots = {key: slot for slot, key in enumerate(self._slot_hashes())}
 
     def cache_info(self) -> CacheInfo:
-        """How much the cache holds now, and on which devices."""
-        samples = [arrays_of(sample) for sample in self._cache[:] if sample is not None]
+        """Measure the cache.
+
+        Returns:
+            How much it holds now, and on which devices.
+        """
+        samples = [arrays_of(sample) for sample in self._slot_contents[:] if sample is not None]
+        arrays = dict.fromkeys(itertools.chain(*samples))  # an item that is listed twice counts once
         held: Counter[str] = Counter()
-        for stored in itertools.chain(*samples):
+        for stored in arrays:
             held[str(stored.values.device)] += stored.values.nbytes
         spilled = sum(any(stored.values.device != stored.device for stored in arrays) for arrays in samples)
-        original = sum(stored.values.numel() * stored.dtype.itemsize for stored in itertools.chain(*samples))
+        original = sum(stored.values.numel() * stored.dtype.itemsize for stored in arrays)
         return CacheInfo(len(samples), spilled, dict(held), original)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_callers_arrays"}  # it holds addresses
 
     def _accelerator(self) -> torch.device | None:
         """Where samples come back, unless that is the host."""
         return next((device for device in (self.device, *self._budget.left) if device not in (None, HOST)), None)
 
-    def _fill_cache(self, indices: Any = None) -> list[Any]:
-        indices = range(self.cache_num) if indices is None else indices
+    def _fill_slots(self, indices: Any) -> list[Any]:
         tqdm, has_tqdm = optional_import("tqdm", name="tqdm")
         if self.progress and not has_tqdm:
             warnings.warn("tqdm is not installed, so the cache fills without a progress bar", stacklevel=2)
-        self._cache = []
-        with closing(self._load_all(indices)) as samples:
+        self._slot_contents = []
+        admitted: set[int] = set()
+        with closing(self._load_each_once(indices)) as samples:
             shown = self.progress and has_tqdm and len(indices) > 0
             for sample in tqdm(samples, total=len(indices), desc="Loading dataset") if shown else samples:
-                if not self._budget.admit(sample):
+                if id(sample) not in admitted and not self._budget.admit(sample):
                     break
-                self._cache.append(sample)
-        self.cache_num = len(self._cache)
+                admitted.add(id(sample))
+                self._slot_contents.append(sample)
+        self.cache_num = len(self._slot_contents)
         if self.cache_num < len(indices):
             self._budget.report(
                 f"cache_bytes holds {self.cache_num} of {len(indices)} items; the rest load on each use"
             )
         elif self._accelerator() and (info := self.cache_info()).spilled:
             self._budget.report(f"{info.spilled} items did not fit on the GPU, and wait in host memory. Cached: {info}")
-        return self._cache
+        return self._slot_contents
+
+    def _load_each_once(self, indices: Sequence[int]) -> Any:
+        """Packed samples in order. An item that is listed again gives the same object, if its result is the same."""
+        wanted, is_sure = set(indices), self._repeats_give_equal_results()
+        repeats = {index: first for index, first in self._first_listings.items() if first in wanted}
+        originals = set(repeats.values())
+        earlier: dict[int, tuple[Any, str | None]] = {}
+        with closing(self._load_all([index for index in indices if not (is_sure and index in repeats)])) as samples:
+            for index in indices:
+                if is_sure and index in repeats:
+                    yield earlier[repeats[index]][0]
+                    continue
+                sample = next(samples)
+                digest = None if is_sure or not (index in repeats or index in originals) else content_digest(sample)
+                if index in originals:
+                    earlier[index] = sample, digest
+                elif digest and digest == earlier[repeats[index]][1]:
+                    sample = earlier[repeats[index]][0]
+                yield sample
+
+    def _repeats_give_equal_results(self) -> bool:
+        return give_equal_results(self.transform.transforms[: first_random(self.transform)])
 
     def _load_all(self, indices: Sequence[int]) -> Any:
-        """Packed samples in order. Few are in the making at once, since they count against no budget yet."""
+        """Packed samples in order. Few are being loaded at once, since they count against no budget yet."""
         workers = self.num_workers or os.cpu_count() or 1
         waiting: Iterator[int] = iter(indices)
         pending: deque[Future[Any]] = deque()
@@ -164,29 +242,65 @@ class CacheDataset(monai.data.CacheDataset):
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _packed(self, index: int) -> Any:
-        return pack(self._load_cache_item(index))
+    def _compute_item(self, index: int) -> Any:
+        item = run_cached_transforms(self, self.data[index])
+        return convert_to_contiguous(item, memory_format=torch.contiguous_format) if self.as_contiguous else item
 
-    def _transform(self, index: int) -> Any:
-        if self._slot(index) is None and self.device in (None, HOST):
-            return monai.data.Dataset._transform(self, index)
-        return run_tail(self.transform, self._sample(index))
+    def _packed(self, index: int) -> Any:
+        if self._callers_arrays is None:
+            self._callers_arrays = CallersArrays(vars(self).copy(), self._users_loader())
+        # The item may have been given other arrays since the data set was searched.
+        known = (self._callers_arrays, CallersArrays(self.data[index] if type(self.data) is list else None))
+
+        def is_callers(value: Any) -> bool:
+            is_moved = isinstance(value, torch.Tensor) and self.device not in (None, value.device)
+            # A list that processes share holds copies.
+            if is_moved or type(self._slot_contents) is not list or not any(value in arrays for arrays in known):
+                return False
+            self._follows_arrays = True
+            return True
+
+        return pack(self._load_item(index), is_callers)
+
+    def _read_sample(self, index: int) -> Any:
+        sample = self._sample(index)
+        if sample is None:
+            return run_all_transforms(self, self.data[index])
+        return run_random_transforms(self, sample, self._accelerator())
 
     def _sample(self, index: int) -> Any:
-        """The packed result of the cached transforms, whether the cache holds it or not."""
+        """The packed result of the cached transforms. None for an item that is neither cached nor bound for a GPU."""
         slot = self._slot(index)
-        sample = None if slot is None else self._cache[slot]
-        if sample is None:
-            sample = self._budget.retrying(functools.partial(self._packed, index))
-            self._budget.aim(sample)
-            if slot is not None:
-                self._keep(slot, sample)
+        if slot is None and self.device in (None, HOST):
+            return None
+        sample = None if slot is None else self._slot_contents[slot]
+        if sample is not None:
+            return self._refreshed(sample)
+        if slot in self._first_listings and self._repeats_give_equal_results():
+            return self._sample(self._first_listings[slot])
+        sample = self._budget.retrying(functools.partial(self._packed, index))
+        self._budget.aim(sample)
+        if slot is not None:
+            self._keep(slot, sample)
+        return sample
+
+    def _held_samples(self) -> list[Any]:
+        """The packed samples in this process's memory."""
+        held = self._slot_contents if type(self._slot_contents) is list else ()
+        return [self._refreshed(sample) for sample in held if sample is not None]
+
+    def _refreshed(self, sample: Any) -> Any:
+        """The packed sample, up to date with the arrays that the caller has changed in place."""
+        arrays = arrays_of(sample) if self._follows_arrays else ()
+        if [stored for stored in arrays if stored.refresh()]:
+            for stored in arrays:  # a label's index may depend on the image
+                stored.lookups = None if stored.lookups is None else {}
         return sample
 
     def _keep(self, slot: int, sample: Any) -> None:
         """With runtime_cache, items arrive on first use."""
         if admitted := self._budget.admit(sample):
-            self._cache[slot] = sample
+            self._slot_contents[slot] = sample
         if not admitted or any(stored.values.device != stored.device for stored in arrays_of(sample)):
             self._budget.report(
                 "the cache has reached its budget; further items wait in host memory or load on each use"

@@ -11,11 +11,12 @@ import torch
 
 from fastcore._compat import datasets as stock
 from fastcore._compat.lightning_fetcher import lightning_is_fetching
-from fastcore.data._augment.batch import Fuser, Step
+from fastcore._lazy.explain import Step
 from fastcore.data._budget import resolve_device
 from fastcore.data._cache import CacheDataset
 from fastcore.data._loading.epoch import Epoch
 from fastcore.data._loading.fetcher import Options
+from fastcore.data._loading.fusing import Fuser
 from fastcore.data._loading.other_rank import adapt_to_rank
 from fastcore.data._loading.prefetch import BatchPrefetcher
 from fastcore.data._loading.ranks import data_rank, distributed_samplers, prepare_samplers
@@ -70,19 +71,18 @@ class _Loader(stock.TorchDataLoader[Any]):
 
     def _set_up(self, device: Device, fuse: bool, rank_seeds: bool) -> None:
         self.device, self.fuse, self.rank_seeds = resolve_device(device), fuse, rank_seeds
-        self._misfits: dict[int, str] = {}  # by a transform's id: why a sample could not be fused
         self._cache_device(list(walk(self.dataset)))
         prepare_samplers(self, rank_seeds)
 
     def explain(self) -> list[Step]:
         """Say which of the data set's transforms are fused, and why the others are not.
 
-        A reason that depends on the samples, such as keys of different sizes, shows only after a pass without workers.
+        A reason that depends on the samples, such as keys of different sizes, shows once a pass has met it.
 
         Returns:
-            One step per transform, with its ``name``, ``fused`` and ``reason``. The list prints as one line each.
+            One step per transform, with its ``name``, ``fused``, ``reason`` and ``cached``. It prints as a table.
         """
-        return Fuser(self.dataset, self.fuse, self._misfits).explain()
+        return Fuser(self.dataset, self.fuse).explain()
 
     def _cache_device(self, edges: list[Edge]) -> torch.device | None:
         """The device of a cache in the data set, unless that is the host."""
@@ -137,7 +137,7 @@ class _Loader(stock.TorchDataLoader[Any]):
         stream, depth = options.stream, self._prefetch_depth()
         depth = 1 if depth is None and stream else depth
         if self.num_workers and not self.use_thread_workers:
-            Fuser(self.dataset, self.fuse, self._misfits).prepare()
+            Fuser(self.dataset, self.fuse).prepare()
         holders = StateHolders.of_data(self.dataset, self.collate_fn, edges)
         epoch = Epoch(self, options, holders, self._pool or WorkerPool(), self._loaded and self._loaded["place"])
         source: Iterator[Any] = epoch.open(self)
@@ -159,6 +159,8 @@ class _Loader(stock.TorchDataLoader[Any]):
                     self._epoch = epoch
                     yield batch
                 epoch.mark_delivered(worker_state)
+                if worker_state and any(worker_state.fallbacks):
+                    Fuser(self.dataset, self.fuse).add_fallbacks(worker_state.fallbacks)
                 self._epoch = epoch  # another pass, such as a preview, may have run meanwhile
                 if self.repeats > 0:
                     yield batch
@@ -172,7 +174,7 @@ class _Loader(stock.TorchDataLoader[Any]):
         if stream_device != (self._stream and self._stream.device):
             self._stream = SideStream(stream_device) if stream_device else None
         rank = data_rank(self) if self.rank_seeds else 0
-        return Options(self.fuse, self._misfits, self.use_thread_workers, gpu, self._stream, rank)
+        return Options(self.fuse, self.use_thread_workers, gpu, self._stream, rank)
 
     def state_dict(self) -> dict[str, Any]:
         """Record the place after the last batch that was delivered, however many more were prefetched.

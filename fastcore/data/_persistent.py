@@ -15,20 +15,23 @@ from typing import Any
 
 from monai.data import get_track_meta
 from monai.data.utils import pickle_hashing
+from monai.transforms.utils import reset_ops_id
 
 from fastcore._compat import datasets as stock
+from fastcore._compat.cache_hooks import PersistentDatasetHooks
+from fastcore._compat.dataset_reading import first_random
 from fastcore.data._caching.changes import Outline
 from fastcore.data._caching.entry import VERSION, DamagedEntryError, Entry, UnstorableError
 from fastcore.data._caching.fingerprint import fingerprint
 from fastcore.data._caching.source_files import Sources, Stamper, file_status, seconds_until_settled
+from fastcore.data._caching.transforms import run_cached_transforms, run_random_transforms
 from fastcore.data._caching.verified import is_verified, mark_verified
 from fastcore.data._storage import Fresh, unpack
-from fastcore.data._tail import first_random, run_tail
 
 _ENTRY_NAME = re.compile(rf"fastcore-[0-9a-f]{{32}}\.v{VERSION}\.safetensors")
 
 
-class PersistentDataset(stock.PersistentDataset):
+class PersistentDataset(PersistentDatasetHooks):
     """A drop-in for ``monai.data.PersistentDataset`` whose entries are checksummed and never unpickled.
 
     An item read from the cache equals one computed afresh, metadata included. An entry is rebuilt if it is damaged,
@@ -45,6 +48,7 @@ class PersistentDataset(stock.PersistentDataset):
         hash_transform: gives bytes that identify the cached transforms, which become part of each entry's name. It is
             needed only if a transform holds something that cannot be fingerprinted.
         reset_ops_id: clear the transforms' ids in ``applied_operations``, so that other instances can invert them.
+        fuse: with ``False``, the transforms run as MONAI wrote them. It is given by keyword.
 
     Example:
         >>> import tempfile, torch
@@ -57,13 +61,15 @@ class PersistentDataset(stock.PersistentDataset):
     """
 
     # Defaults, for a pickle that lacks these. The first read fills them in.
+    fuse = True
     _outline: Outline | None = None
     _stamper: Stamper | None = None
     _opaque: Sequence[str] = ()
 
     @functools.wraps(stock.PersistentDataset.__init__, assigned=())  # type: ignore[misc]
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, fuse: bool = True, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.fuse = fuse
         self._warned: set[str] = set()
         self._run = uuid.uuid4().hex
         # The transforms' digest at the last look, and the one that names the entries. They differ if a transform
@@ -83,26 +89,27 @@ class PersistentDataset(stock.PersistentDataset):
             if _ENTRY_NAME.fullmatch(path.name):
                 path.unlink(missing_ok=True)
 
-    def _transform(self, index: int) -> Any:
-        overridden = (
-            getattr(type(self), n) is not getattr(PersistentDataset, n) for n in ("_cachecheck", "_post_transform")
-        )
-        return (
-            super()._transform(index) if any(overridden) else run_tail(self.transform, self._packed(self.data[index]))
-        )
+    def _read_sample(self, index: int) -> Any:
+        return run_random_transforms(self, self._packed(self.data[index]))
 
-    def _cachecheck(self, item_transformed: Any) -> Any:
-        return unpack(self._packed(item_transformed))
+    def _read_item(self, item: Any) -> Any:
+        return unpack(self._packed(item))
+
+    def _compute_item(self, item: Any) -> Any:
+        sample = run_cached_transforms(self, item)
+        if self.reset_ops_id:
+            reset_ops_id(sample)
+        return sample
 
     def _packed(self, item: Any) -> Any:
         """The result of the cached transforms, from the item's entry if that is valid. Its arrays map the file."""
         if self.cache_dir is None:
-            return Fresh(self._pre_transform(copy.deepcopy(item)))
+            return Fresh(self._load_item(copy.deepcopy(item)))
         self._on_change(self._fingerprint_transforms)
         item_key, opaque = fingerprint(item) if self.hash_func is pickle_hashing else (self.hash_func(item), [])
         if opaque:
             self._warn("item", f"a data item holds a {opaque[0]}, which cannot be fingerprinted, so it is not cached")
-            return Fresh(self._pre_transform(copy.deepcopy(item)))
+            return Fresh(self._load_item(copy.deepcopy(item)))
         name = fingerprint([self._named, item_key, self.transform_hash, self.reset_ops_id, get_track_meta()])[0]
         path = self.cache_dir / f"fastcore-{name}.v{VERSION}.safetensors"
         sources = Sources.of(item, self.cache_dir)
@@ -115,7 +122,7 @@ class PersistentDataset(stock.PersistentDataset):
             warnings.warn(f"the cache entry {path} is damaged ({error}); rebuilding it", stacklevel=2)
 
         time.sleep(max(map(seconds_until_settled, sources.files), default=0.0))
-        sample = self._pre_transform(copy.deepcopy(item))
+        sample = self._load_item(copy.deepcopy(item))
         self._on_change(self._accept_own_changes)
         try:
             entry = Entry.of(sample)
@@ -137,10 +144,7 @@ class PersistentDataset(stock.PersistentDataset):
         """All that decides what an entry holds, apart from its item. Changing this list renames every entry."""
         compose = self.transform
         options = [getattr(compose, name) for name in ("map_items", "unpack_items", "lazy", "overrides")]
-        fill = type(self)._pre_transform
-        # Only a user's override counts. fastcore's gives MONAI's results, and must keep MONAI's entries.
-        fill = stock.PersistentDataset._pre_transform if fill is PersistentDataset._pre_transform else fill
-        return [type(compose), options, list(compose.transforms[: first_random(compose)]), fill]
+        return [type(compose), options, list(compose.transforms[: first_random(compose)]), self._item_loader()]
 
     def _on_change(self, update: Callable[[], None]) -> None:
         """Call `update` if the transforms may have changed since the last look."""

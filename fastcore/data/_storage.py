@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -10,68 +11,72 @@ import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
+from fastcore._compat.storage import write_count
+from fastcore._lazy.compact import CompactArray, once_per_object, private_copy
 from fastcore._ops.narrow import narrowest
-from fastcore._tree import as_plain_tensor, copied, map_leaves, wrap_as_subclass
+from fastcore._tree import as_plain_tensor, map_leaves
 
 _NUMPY = {np.dtype(name) for name in "? u1 i1 u2 i2 u4 i4 u8 i8 f2 f4 f8".split()}  # noqa: SIM905
-_HUGE = 4 << 20  # bytes
-UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch has few ops for these, so MONAI widens them first
 SMALLEST = 1024  # elements; below this the bookkeeping outweighs the saving
 
 
-class Stored:
-    """One array, perhaps in a narrower dtype or on another device. Nothing writes to it, so copies share it.
+class Stored(CompactArray):
+    """One array of a cached sample, in the narrowest dtype that loses nothing.
 
-    `values` has the array's own shape, so a crop can be read from it directly.
+    Where MONAI's cache would share the caller's array, this follows it: see `refresh`.
     """
 
-    __slots__ = ("attributes", "device", "dtype", "kind", "lookups", "values")
+    followed: Any = None  # that array
+    _seen: tuple[int | None, int] | None = None  # its count of writes and its address, when `values` was made
 
     def __init__(self, values: Tensor, dtype: torch.dtype, device: torch.device, kind: type, attributes: Any) -> None:
-        self.values = values
-        self.dtype, self.device, self.kind = dtype, device, kind  # of what is read
-        self.attributes = attributes  # a MetaTensor's metadata
-        self.lookups: dict[Any, Any] = {}  # of a label: where fused crops may be centred
+        super().__init__(values, dtype, device, kind, attributes)
+        self.lookups = {}
 
     @classmethod
-    def of(cls, value: Any) -> Stored | None:
-        """None for anything but an ordinary array or tensor."""
+    def of(cls, value: Any, is_callers: bool = False) -> Stored | None:
+        """None for anything but an ordinary array or tensor. `is_callers` says that it may be updated in place."""
         if type(value) in (Tensor, MetaTensor):
             tensor = as_plain_tensor(value)
             if tensor.requires_grad or tensor.layout != torch.strided or tensor.is_quantized:
                 return None
-            return cls(_narrowest(tensor), tensor.dtype, tensor.device, type(value), dict(vars(value)))
-        if type(value) is not np.ndarray or value.dtype not in _NUMPY or value.size < SMALLEST:
+            attributes = vars(value) if is_callers else dict(vars(value))
+        elif type(value) is np.ndarray and value.dtype in _NUMPY and value.size >= SMALLEST:
+            flags = value.flags
+            is_dense = flags.c_contiguous or flags.f_contiguous
+            is_shareable = flags.writeable and flags.aligned and is_dense and min(value.strides) >= 0
+            if is_callers and not is_shareable:
+                return None
+            tensor, attributes = torch.from_numpy(value if is_shareable else value.copy()), {}
+        else:
             return None
-        shareable = (
-            value.flags.writeable and (value.flags.c_contiguous or value.flags.f_contiguous) and value.flags.aligned
-        )
-        tensor = torch.from_numpy(value if shareable and min(value.strides) >= 0 else value.copy())
-        return cls(_narrowest(tensor), tensor.dtype, tensor.device, np.ndarray, {})
+        stored = cls(tensor if is_callers else _narrowest(tensor), tensor.dtype, tensor.device, type(value), attributes)
+        if is_callers:
+            stored.followed, stored.lookups = value, None
+            stored.refresh()
+        return stored
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Stored:
-        return self
+    def refresh(self) -> bool:
+        """Catch up with the caller's array, and return whether it had changed.
 
-    def read(self) -> Any:
-        """The original, in memory of its own."""
-        return self.dress(self.widen(self.values))
+        A tensor whose writes torch counts is narrowed again after each. Any other array is read where it lies, and no
+        index of its voxels is kept.
+        """
+        if self.followed is None or self.kind is np.ndarray:
+            return False
+        tensor = as_plain_tensor(self.followed)
+        count = write_count(tensor)
+        if (count, tensor.data_ptr()) == self._seen:
+            return False
+        self.values, self.lookups = (tensor, None) if count is None else (_narrowest(tensor), {})
+        self.dtype, self._seen = tensor.dtype, (count, tensor.data_ptr())
+        return True
 
-    def widen(self, values: Tensor) -> Tensor:
-        """A copy of the values or of a part of them, in the original dtype and on the original device."""
-        if values.device != self.device:
-            return values.to(self.device).to(self.dtype)  # so that the narrow form crosses the bus
-        size = values.numel() * self.dtype.itemsize
-        if size < _HUGE or not values.is_cpu or not values.is_contiguous():
-            return values.to(self.dtype, copy=True)
-        # NumPy asks for huge pages. Faulting in small ones takes several times as long as the copy.
-        return torch.from_numpy(np.empty(size, np.uint8)).view(self.dtype).view(values.shape).copy_(values)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Stored | None:
+        return self if self.followed is None else Stored.of(copy.deepcopy(self.followed, memo), True)
 
-    def dress(self, values: Tensor) -> Any:
-        return (
-            values.numpy()
-            if self.kind is np.ndarray
-            else wrap_as_subclass(values, self.kind, map_leaves(copied, self.attributes))
-        )
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return super().__reduce_ex__(protocol) if self.followed is None else (Stored.of, (self.followed, True))
 
 
 class Fresh:
@@ -81,27 +86,14 @@ class Fresh:
         self.sample = sample
 
 
-def pack(sample: Any) -> Any:
+def pack(sample: Any, is_callers: Callable[[Any], bool] = lambda array: False) -> Any:
     """`sample` with a `Stored` in place of each array. An array under two keys stays one array."""
-    return map_leaves(_once(lambda value: Stored.of(value) or value), sample)
+    return map_leaves(once_per_object(lambda value: Stored.of(value, is_callers(value)) or value), sample)
 
 
 def unpack(sample: Any) -> Any:
     """The original sample, sharing nothing with `sample`."""
-    if isinstance(sample, Fresh):
-        return sample.sample
-    return map_leaves(_once(lambda v: v.read() if isinstance(v, Stored) else copied(v)), sample)
-
-
-def _once(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    seen: dict[int, Any] = {}
-
-    def remembered(value: Any) -> Any:
-        if id(value) not in seen:
-            seen[id(value)] = function(value)
-        return seen[id(value)]
-
-    return remembered
+    return sample.sample if isinstance(sample, Fresh) else private_copy(sample)
 
 
 def _narrowest(tensor: Tensor) -> Tensor:

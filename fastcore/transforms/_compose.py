@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
-import torch
-from monai.transforms import ThreadUnsafe
-from monai.transforms.lazy.functional import apply_pending_transforms
-
 from fastcore._compat import transforms as stock
-from fastcore._lazy.explain import NO_BACKEND, Explanation, explain_steps
-from fastcore._lazy.pipeline import Fallbacks, Pipeline
+from fastcore._lazy.compose import call_fused, fallbacks_of
+from fastcore._lazy.explain import Explanation, explain_steps, missing_backend
 from fastcore._lazy.planning import plan_steps, unsupported_compose_options
-from fastcore._lazy.sample import Backends, materialize
 
 
 class Compose(stock.Compose):
@@ -59,11 +53,7 @@ class Compose(stock.Compose):
         is_range = isinstance(start, int) and 0 <= start < stop <= len(self.transforms)
         if not is_range or unsupported_compose_options(self, self.lazy if lazy is None else lazy):
             return super().__call__(input_, start, end, threading, lazy)
-        transforms = self.transforms[start:stop]
-        if threading:
-            transforms = tuple(copy.deepcopy(t) if isinstance(t, ThreadUnsafe) else t for t in transforms)
-        pipeline = Pipeline(self._fallbacks())
-        return apply_pending_transforms(materialize(pipeline.run(plan_steps(transforms, start), input_)), None)
+        return call_fused(self, input_, start, stop, threading)
 
     def explain(self) -> Explanation:
         """Say how each transform runs. What depends on the sample shows once a call has met it.
@@ -71,11 +61,8 @@ class Compose(stock.Compose):
         Returns:
             A list with each transform's ``name``, whether it is ``fused``, and the ``reason``. It prints as a table.
         """
-        reason = unsupported_compose_options(self, self.lazy)
-        is_available = Backends()[torch.device("cpu")] or torch.cuda.is_available()
-        return explain_steps(
-            plan_steps(self.transforms), self._fallbacks(), reason or (None if is_available else NO_BACKEND)
-        )
+        reason = unsupported_compose_options(self, self.lazy) or missing_backend()
+        return explain_steps(plan_steps(self.transforms), fallbacks_of(self), reason)
 
     def flatten(self) -> Compose:
         """Inline the nested ``Compose`` objects, MONAI's and fastcore's.
@@ -88,7 +75,3 @@ class Compose(stock.Compose):
             is_inlined = stock.stock_class(transform) is stock.Compose and transform.map_items == self.map_items
             transforms += Compose.flatten(transform).transforms if is_inlined else [transform]
         return Compose(transforms, self.map_items, self.unpack_items, self.log_stats, self.lazy, self.overrides)
-
-    def _fallbacks(self) -> Fallbacks:
-        # The disk cache's fingerprint skips attributes with this prefix.
-        return vars(self).setdefault("_fastcore_fallbacks", {})

@@ -17,15 +17,6 @@ SOURCES = {
 CHECKED = [name for name in SOURCES if not name.startswith(("fastcore/_compat/", "fastcore/kernels/"))]
 NAMED_TUPLE_API = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 
-# Uses that have yet to move to fastcore/_compat/. Add none.
-EXEMPT = {
-    "fastcore/_tree.py": {"_C"},
-    "fastcore/data/_augment/batch.py": {"_new_shared"},
-    "fastcore/data/_augment/rules.py": {"_axis", "_do_transform", "_offset", "_rand_k", "_shifter", "_slices"},
-    "fastcore/data/_cache.py": {"_cache", "_fill_cache", "_hash_keys", "_load_cache_item", "_transform"},
-    "fastcore/data/_persistent.py": {"_cachecheck", "_pre_transform", "_transform"},
-}
-
 parse = functools.cache(ast.parse)
 
 
@@ -94,7 +85,7 @@ def test_private_names_stay_in_compat():
         path: sorted({*foreign_private_names(SOURCES[path], own_names), *inherited_private_names(path)})
         for path in CHECKED
     }
-    assert {path: names for path, names in found.items() if set(names) - EXEMPT.get(path, set())} == {}
+    assert {path: names for path, names in found.items() if names} == {}
 
 
 @pytest.mark.parametrize(

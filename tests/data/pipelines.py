@@ -11,6 +11,7 @@ from monai.data import MetaTensor
 
 from fastcore.data import CacheDataset, DataLoader
 from tests.data.samples import KEYS, assert_same
+from tests.lazy.harness import assert_same_records
 
 
 def volumes(shape=(13, 12, 21), dtype=torch.float32, label_dtype=torch.float32, channels=1, wrap=MetaTensor):
@@ -65,6 +66,7 @@ def compare(ours, theirs, atol=0.0, ties=0.0):
             wrong, total = wrong + differ.sum().item(), total + differ.numel()
             if isinstance(value, MetaTensor):
                 assert got.is_batch
+                assert_same_records(got.applied_operations, value.applied_operations, key, has_other_ids=True)
                 assert got.meta.keys() == value.meta.keys()
                 for name, entry in value.meta.items():
                     if name == "pixdim":
@@ -85,7 +87,7 @@ def check(backend, items, steps, atol=0.0, ties=0.0, **options):
     loader, ours, theirs = both(items, steps, device=backend.device, **options)
     if backend.device == "cpu" or not isinstance(items[0]["image"], np.ndarray):  # those stay on the host
         assert set(backend.ran()) == {"gather"}
-        assert all(step.fused or step.reason == "it is cached" for step in loader.explain()), loader.explain()
+        assert all(step.fused or step.cached for step in loader.explain()), loader.explain()
     compare(ours, theirs, atol, ties)
 
 

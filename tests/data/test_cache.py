@@ -10,8 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from monai import transforms
 
+from fastcore._lazy import executor
+from fastcore._lazy.compact import CompactArray
 from fastcore._ops import narrow
-from fastcore.data import CacheDataset, DataLoader, ThreadDataLoader, _budget, _storage
+from fastcore.data import CacheDataset, DataLoader, ThreadDataLoader, _budget
 from tests.data.samples import KEYS, assert_same, cases, pipeline
 
 
@@ -77,11 +79,13 @@ def test_no_transform_damages_the_cache(random, kind, lazy):
                 piece[key][...] = 7
 
 
-def test_a_crop_copies_only_itself(monkeypatch):
-    widened, widen = [], _storage.Stored.widen
-    monkeypatch.setattr(_storage.Stored, "widen", lambda self, v: widened.append(v.shape) or widen(self, v))
-    CacheDataset(cases(1), transforms.RandSpatialCropd(KEYS, 4), progress=False)[0]
-    assert widened == [(1, 4, 4, 4)] * 2
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_crop_copies_only_itself(monkeypatch, fuse):
+    shapes, allocate = [], executor.allocate
+    monkeypatch.setattr(executor, "allocate", lambda shape, *rest: shapes.append(shape) or allocate(shape, *rest))
+    monkeypatch.delattr(CompactArray, "read")
+    CacheDataset(cases(1), transforms.RandSpatialCropd(KEYS, 4), progress=False, fuse=fuse)[0]
+    assert shapes == [(1, 4, 4, 4)] * 2
 
 
 def test_masks_and_indices_are_held_narrow():
@@ -192,6 +196,13 @@ def test_bad_arguments(options, message):
         CacheDataset([1], **options)
 
 
+class Copy(transforms.Transform):
+    """The cache narrows a NumPy array only if the caller cannot write to it."""
+
+    def __call__(self, item):
+        return copy.deepcopy(item)
+
+
 def only_for_half(wide, out, cast=narrow.reference_cast):
     assert wide.dtype == torch.float16
     return cast(wide, out)
@@ -216,7 +227,7 @@ def test_storage_is_lossless(monkeypatch, native, dtype, top, odd, where, as_ten
     with np.errstate(all="ignore"):
         array = values.astype(dtype).reshape(40, 50)
     item = torch.from_numpy(array) if as_tensor and array.dtype.isnative else array
-    dataset = CacheDataset([{"x": [item]}], progress=False)
+    dataset = CacheDataset([{"x": [item]}], Copy(), progress=False)
     (restored,) = dataset[0]["x"]
     if top <= 255 and str(odd) == "0" and dtype not in ("uint16", ">i4"):
         assert dataset.cache_info().nbytes == 2000

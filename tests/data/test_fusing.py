@@ -1,5 +1,6 @@
 """What a loader fuses, what it leaves as written, and how fused batches fit with the rest of MONAI."""
 
+import copy
 import warnings
 
 import monai.data
@@ -9,7 +10,9 @@ import torch
 from monai import transforms as T
 from monai.data import decollate_batch
 
+import fastcore.data
 from fastcore import backend as backends
+from fastcore._lazy import voxel_index
 from fastcore._ops import select
 from fastcore.data import CacheDataset, DataLoader, DataLoaderX, ThreadDataLoader
 from tests.data.pipelines import ANY, EXACT, both, compare, volumes
@@ -22,16 +25,14 @@ fusing = pytest.mark.skipif(not select.extension(), reason="nothing is fused wit
 def test_a_host_cache_is_read_as_written_when_cuda_is_forced(monkeypatch, calls):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with backends.use("cuda"):
-        compare(*both(volumes(), lambda: [EXACT["crop"](3)])[1:])
+        compare(*both(volumes(), lambda: [EXACT["flip"](3), EXACT["crop"](3)])[1:])
     assert calls == []
 
 
 @fusing
 def test_foreground_is_found_once_and_compactly(monkeypatch):
-    from fastcore.data._augment import lookup
-
-    made, real = [], lookup._voxels
-    monkeypatch.setattr(lookup, "_voxels", lambda *args: made.append(real(*args)) or made[-1])
+    made, real = [], voxel_index._indices
+    monkeypatch.setattr(voxel_index, "_indices", lambda *args: made.append(real(*args)) or made[-1])
     loader, *_ = both(volumes((20, 21, 22)), lambda: [EXACT["pos/neg"](3)], epochs=3)
     assert [found._bits.nbytes for found in made] == [20 * 21 * 22 // 8] * 2 * len(loader.dataset)
 
@@ -50,7 +51,7 @@ def mixed():
         T.RandFlipd(KEYS, 0.5),
         OwnFlip(KEYS, 0.5),
         T.RandCoarseDropoutd("image", 2, 2, prob=1.0),
-        T.OneOf([T.RandGaussianNoised("image", 1.0), T.RandAxisFlipd(KEYS, 1.0)]),
+        T.OneOf([T.RandRicianNoised("image", 1.0), T.RandAxisFlipd(KEYS, 1.0)]),
         T.RandAffined(KEYS, prob=0.5, mode=3, padding_mode="nearest"),
         T.RandSpatialCropd((*KEYS, "absent"), 6, allow_missing_keys=True),
     ]
@@ -61,14 +62,14 @@ def test_other_transforms_run_in_their_place_and_explain_says_why(calls):
     compare(ours, theirs)
     assert {name for name, _ in calls} == {"cpp"}
     assert str(loader.explain()).splitlines() == [
-        "SpatialPadd: not fused, as it is cached",
+        "SpatialPadd: cached, fused",
         "RandSpatialCropSamplesd: fused",
         "Lambdad: not fused, as it has no rule",
         "RandFlipd: fused",
         "OwnFlip: not fused, as it is a subclass of RandFlipd",
         "RandCoarseDropoutd: not fused, as its fill_value is not one number",
         "OneOf: fused",
-        "  RandGaussianNoised: not fused, as it has no rule",
+        "  RandRicianNoised: not fused, as it has no rule",
         "  RandAxisFlipd: fused",
         "RandAffined: not fused, as it uses mode 3",
         "RandSpatialCropd: fused",
@@ -107,6 +108,30 @@ def test_each_key_of_a_batch_is_one_call(calls):
     steps = [ANY[name](3) for name in ("pos/neg", "flip", "rotate", "affine zeros", "dropout", "scale", "shift")]
     next(iter(DataLoader(CacheDataset(volumes(), steps, progress=False), batch_size=3)))
     assert calls == [("cpp", "gather")] * 2
+
+
+def test_the_steps_around_a_lambda_stay_batched(calls):
+    steps = [ANY["pos/neg"](3), ANY["flip"](3), T.Lambdad("image", lambda x: x / x.max()), ANY["rotate"](3)]
+    next(iter(DataLoader(CacheDataset(volumes(), steps, progress=False), batch_size=3)))
+    assert calls == [("cpp", "gather")] * 3
+
+
+@pytest.mark.parametrize("shared", ["one transform twice", "one random state", "NumPy's global state"])
+def test_transforms_that_share_a_random_state_draw_in_monais_order(shared):
+    def steps():
+        first, last = T.RandFlipd(KEYS, 0.5, 0), T.RandFlipd(KEYS, 0.5, 1)
+        return [first, lambda d: d | {"draw": np.random.rand()}, first if "twice" in shared else last]
+
+    results = []
+    for package in (fastcore.data, monai.data):
+        compose = T.Compose(steps())
+        loader = package.DataLoader(package.CacheDataset(volumes(), compose, progress=False), batch_size=3)
+        compose.set_random_state(1)
+        np.random.seed(2)
+        if "state" in shared:
+            compose.transforms[0].R = np.random.rand.__self__ if "global" in shared else compose.transforms[2].R
+        results.append([batch for _ in range(3) for batch in loader])
+    compare(*results)
 
 
 @pytest.mark.parametrize("why", ["fuse=False", "the Compose is lazy", "not available"])
@@ -150,12 +175,15 @@ def test_a_batch_decollates_and_leaves_the_cache_alone():
 
 
 @fusing
-def test_inverting_names_the_way_out():
-    loader, (batch, *_), _ = both(volumes(), lambda: [T.SpatialPadd(KEYS, 30), T.RandFlipd(KEYS, 0.5)])
-    compose, item = loader.dataset.transform, decollate_batch(batch)[0]
-    for invert in (compose.inverse, compose.transforms[1].inverse, T.Invertd("image", compose, "image")):
-        with pytest.raises(RuntimeError, match="fuse=False"):
-            invert(item)
+def test_monai_inverts_a_fused_batch():
+    steps = lambda: [T.SpatialPadd(KEYS, 30), T.RandFlipd(KEYS, 0.5), T.RandRotate90d(KEYS, 0.9)]  # noqa: E731
+    loader, (batch, *_), _ = both(volumes(), steps, shuffle=False)
+    compose = loader.dataset.transform
+    for invert in (compose.inverse, T.Invertd("image", compose, "image")):
+        for item, original in zip(decollate_batch(copy.deepcopy(batch)), volumes(), strict=False):
+            restored = invert(item)["image"]
+            assert torch.equal(restored, original["image"])
+            torch.testing.assert_close(restored.affine, original["image"].affine)
 
 
 def test_a_volume_smaller_than_the_crop():

@@ -116,7 +116,11 @@ def assert_same_metadata(actual, expected, where):
             np.testing.assert_allclose(own, spacing, rtol=1e-5, err_msg=where)
         else:
             _assert_close(actual.meta[name], entry, f"{where}.meta[{name!r}]")
-    _assert_close(actual.applied_operations, expected.applied_operations, f"{where}.applied_operations")
+    assert_same_records(actual.applied_operations, expected.applied_operations, where)
+
+
+def assert_same_records(actual, expected, where, has_other_ids=False):
+    _assert_close(actual, expected, f"{where}.applied_operations", has_other_ids)
 
 
 def _assert_close(actual, expected, where, is_inner_record=False):

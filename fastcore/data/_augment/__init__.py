@@ -1,1 +1,1 @@
-"""Runs the random tail of a user's Compose as a plan per sample, and gathers each batch straight from the cache."""
+"""Module paths that the first release's pickles name."""

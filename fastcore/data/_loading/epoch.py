@@ -81,7 +81,7 @@ class Epoch:
         return ((batch, None) for batch in (replayed(batches, self._saved) if self._saved else batches))
 
     def mark_delivered(self, worker_state: WorkerState | None) -> None:
-        if worker_state:
+        if worker_state and worker_state.state is not None:
             worker = self.delivered % self.num_workers
             self.pool.states[worker], self._worker_replay[worker] = worker_state.state, self.delivered + 1
         self.delivered, self.repeat = self.delivered + 1, 0

@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 from fastcore._compat.dataloader import set_worker_dataset
 from fastcore._compat.datasets import IterableDataset, TorchDataLoader, TorchDataset
 from fastcore._compat.generators import global_generators
-from fastcore.data._augment.batch import Fuser
+from fastcore.data._loading.fusing import Fuser
 from fastcore.data._loading.transfer import SideStream
 from fastcore.data._resuming.object_graph import walk
 from fastcore.data._resuming.random_state import (
@@ -31,7 +31,6 @@ class Options:
     """How an epoch makes its batches, beyond the settings of torch's loader."""
 
     fuse: bool
-    fallback_reasons: dict[int, str]  # by a transform's id: why a sample could not be fused
     thread_workers: bool
     gpu: torch.device | None  # that the loader's threads use
     stream: SideStream | None
@@ -53,7 +52,8 @@ class Task:
 class WorkerState:
     """A worker's states after a batch. torch's pinning, which rebuilds containers, leaves an object alone."""
 
-    state: Any
+    state: Any  # None between the intervals
+    fallbacks: list[dict[Any, str]]  # of `Fuser.fallbacks`, for the main process's `explain()`
 
 
 def augmentation_generators(dataset: Any, collate: Any) -> list[Any]:
@@ -99,23 +99,15 @@ class Fetcher(TorchDataset[Any]):
         self.dataset, self.collate, self.init = loader.dataset, loader.collate_fn, loader.worker_init_fn
         self._batched, self._own_process = loader.batch_sampler is not None, own_process
         self._persistent = loader.persistent_workers
-        self._fuse, self._fallback_reasons, self._rank = options.fuse, options.fallback_reasons, options.rank
+        self._fuse, self._rank = options.fuse, options.rank
         # These are set on first use, by when a worker has its own data set.
-        self._fuser: Fuser | None = None
         self._holders: StateHolders | None = None
         self._initial_state: Any = None
 
     def batch(self, indices: Any) -> Any:
-        dataset: Any = self.dataset
-        if self._fuser is None:
-            self._fuser = Fuser(dataset, self._fuse, self._fallback_reasons)
+        fuser = Fuser(self.dataset, self._fuse)
         try:
-            if not self._batched:
-                return self.collate(self._fuser.sample(indices) if self._fuser.active else dataset[indices])
-            if self._fuser.active:
-                return self._fuser.batch(indices, self.collate)
-            many = getattr(dataset, "__getitems__", None)
-            return self.collate(many(indices) if many else [dataset[index] for index in indices])
+            return fuser.batch(indices, self.collate) if self._batched else self.collate(fuser.sample(indices))
         except StopIteration as error:  # it would pass for the end of the epoch
             raise RuntimeError(f"the data set raised StopIteration for {indices}") from error
 
@@ -138,7 +130,9 @@ class Fetcher(TorchDataset[Any]):
             self.batch(indices)
         batch = self.batch(task.indices)
         due = self._persistent or self._holders.snapshot_is_due()
-        return batch, WorkerState(self._state(self._holders)) if due else None
+        fallbacks = [dict(noted) for noted in Fuser(self.dataset, self._fuse).fallbacks()]
+        state = self._state(self._holders) if due else None
+        return batch, WorkerState(state, fallbacks) if due or any(fallbacks) else None
 
     def _state(self, holders: StateHolders) -> Any:
         return holders.get_states(), get_global_states() if self._own_process else {}

@@ -1,0 +1,144 @@
+"""Where MONAI's cache shares the caller's array, fastcore's sees an update in place too. Repeats are held once."""
+
+import copy
+import pickle
+
+import monai.data
+import numpy as np
+import pytest
+import torch
+from monai import transforms as T
+
+import fastcore.data
+
+SHAPE = (1, 64, 64)
+
+
+def inferred():
+    with torch.inference_mode():
+        return torch.zeros(SHAPE)
+
+
+LABELS = {
+    "tensor": lambda: torch.zeros(SHAPE),
+    "uint8 tensor": lambda: torch.zeros(SHAPE, dtype=torch.uint8),
+    "MetaTensor": lambda: monai.data.MetaTensor(torch.zeros(SHAPE)),
+    "array": lambda: np.zeros(SHAPE, np.float32),
+    "row of an array": lambda: np.zeros((3, *SHAPE), np.int64)[1],
+    "tensor on an array": lambda: torch.from_numpy(np.zeros(SHAPE)),
+    "shared tensor": lambda: torch.zeros(SHAPE).share_memory_(),
+    "inference tensor": inferred,
+}
+
+
+def mark(label, row, value=1, through_numpy=False):
+    with torch.inference_mode(isinstance(label, torch.Tensor) and label.is_inference()):
+        label = label.numpy() if through_numpy else label
+        label[...] = 0
+        label[0, row, row] = value
+
+
+def crop():
+    return T.RandCropByPosNegLabeld("label", "label", 4, neg=0)
+
+
+def seen(loader):
+    label = next(iter(loader))["label"]
+    return [int(at) for at in label.meta["crop_center"]], float(label.sum())
+
+
+@pytest.mark.parametrize("head", [[], [T.EnsureTyped("label")], [T.SpatialPadd("label", 8)]], ids=["", "type", "pad"])
+@pytest.mark.parametrize("kind", LABELS)
+def test_a_label_that_is_updated_between_epochs(kind, head):
+    for package in (monai.data, fastcore.data):
+        mark(label := LABELS[kind](), 5)
+        loader = package.DataLoader(package.CacheDataset([{"label": label}], [*head, crop()], progress=False))
+        assert seen(loader) == ([5, 5], 1)
+        mark(label, 50, 200)
+        assert seen(loader) == ([50, 50], 200)
+        assert float(loader.dataset[0][0]["label"].sum()) == 200
+
+
+def test_a_write_through_numpy_that_no_narrow_dtype_holds():
+    mark(label := torch.zeros(SHAPE), 5)
+    loader = fastcore.data.DataLoader(fastcore.data.CacheDataset([{"label": label}], [crop()], progress=False))
+    assert (seen(loader), loader.dataset.cache_info().nbytes) == (([5, 5], 1), label.numel())
+    for row in (30, 50):
+        mark(label, row, 0.5, through_numpy=True)
+        assert seen(loader) == ([row, row], 0.5)
+
+
+def test_an_updated_image_moves_the_background():
+    item = {"image": torch.zeros(SHAPE), "label": torch.zeros(SHAPE)}
+    item["label"][0, 9, 9] = 1
+    negative = T.RandCropByPosNegLabeld("label", "label", 4, pos=0, image_key="image")
+    loader = fastcore.data.DataLoader(fastcore.data.CacheDataset([item], [negative], progress=False))
+    for row in (30, 50):
+        mark(item["image"], row)
+        assert seen(loader) == ([row, row], 0)
+
+
+class LookUp(T.Transform):
+    def __init__(self, table):
+        self.table = table
+
+    def __call__(self, item):
+        return {"label": self.table[item]}
+
+
+@pytest.mark.parametrize("by_closure", [False, True])
+def test_a_label_from_a_transforms_table(by_closure):
+    table = {name: np.zeros(SHAPE, np.float32) for name in range(300)}
+    head = T.Lambda(lambda name: {"label": table[name]}) if by_closure else LookUp(table)
+    loader = fastcore.data.DataLoader(fastcore.data.CacheDataset([299], [head, crop()], progress=False))
+    for row in (30, 50):
+        mark(table[299], row)
+        assert seen(loader) == ([row, row], 1)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["deepcopy", "pickle"])
+@pytest.mark.parametrize("kind", ["tensor", "array"])
+def test_a_copy_of_the_data_set_follows_its_own_arrays(kind, clone):
+    dataset = fastcore.data.CacheDataset([{"label": LABELS[kind]()}], [crop()], progress=False)
+    mark(dataset.data[0]["label"], 5)
+    twin = clone(dataset)
+    assert seen(fastcore.data.DataLoader(twin)) == ([5, 5], 1)
+    mark(twin.data[0]["label"], 50)
+    assert [seen(fastcore.data.DataLoader(each))[0] for each in (dataset, twin)] == [[5, 5], [50, 50]]
+
+
+def test_worker_processes_see_an_update():
+    mark(label := torch.zeros(SHAPE), 5)
+    dataset = fastcore.data.CacheDataset([{"label": label}], [crop()], progress=False)
+    loader = fastcore.data.DataLoader(dataset, num_workers=1)
+    for row in (30, 50):
+        mark(label, row)
+        assert seen(loader) == ([row, row], 1)
+
+
+class Ones(T.Transform):
+    """With `counts`, it makes something else of the same item each time."""
+
+    def __init__(self, counts):
+        self.counts, self.calls = counts, 0
+
+    def __call__(self, item):
+        self.calls += 1
+        return {"label": torch.full(SHAPE, float(self.calls if self.counts else item["value"]))}
+
+
+@pytest.mark.parametrize("runtime_cache", [False, True])
+def test_an_item_that_is_listed_several_times_is_cached_once(runtime_cache):
+    rare, common = ({"label": torch.full(SHAPE, value), "name": "a"} for value in (1.0, 2.0))
+    items = [rare, common, rare, dict(rare)]
+    dataset = fastcore.data.CacheDataset(items, T.Flipd("label"), progress=False, runtime_cache=runtime_cache)
+    assert [int(sample["label"].max()) for sample in dataset] == [1, 2, 1, 1]
+    assert dataset.cache_info().nbytes == 2 * 64 * 64
+
+
+@pytest.mark.parametrize(("counts", "values"), [(False, [7, 8, 7]), (True, [1, 2, 3])])
+def test_after_a_users_transform_repeats_share_only_equal_results(counts, values):
+    items = [{"value": value} for value in (7, 8, 7)]
+    dataset = fastcore.data.CacheDataset(items, Ones(counts), progress=False, cache_bytes=len(set(values)) * 64 * 64)
+    assert [int(sample["label"].max()) for sample in dataset] == values
+    assert (dataset.cache_info().items, dataset.cache_info().nbytes) == (3, len(set(values)) * 64 * 64)
