@@ -13,6 +13,7 @@ from monai.transforms import Transform
 
 from fastcore._compat.transforms import STOCK_CALLS, Compose, OneOf, RandomOrder, SomeOf, stock_class
 from fastcore._lazy.rules import RULES, Rule
+from fastcore._lazy.zero_tests import WARPS, unsupported_before
 
 COMPOSES = (Compose, OneOf, RandomOrder, SomeOf)
 
@@ -31,9 +32,21 @@ class PlannedStep(NamedTuple):
         return getattr(self.transform, "__name__", type(self.transform).__name__)
 
 
-def plan_steps(transforms: Sequence[Any], first: int = 0, outer: tuple[int, ...] = ()) -> list[PlannedStep]:
-    """`first` is the first transform's index in its Compose, and `outer` that Compose's own position."""
-    return [_plan_step(transform, (*outer, index)) for index, transform in enumerate(transforms, first)]
+def plan_steps(
+    transforms: Sequence[Any], first: int = 0, outer: tuple[int, ...] = (), following: Sequence[Any] = ()
+) -> list[PlannedStep]:
+    """Plan some transforms of a Compose.
+
+    Args:
+        transforms: Consecutive transforms of the Compose.
+        first: The first one's index in it.
+        outer: The Compose's own position.
+        following: Other transforms that may run after each of these.
+    """
+    return [
+        _plan_step(transform, (*outer, first + index), (*transforms[index + 1 :], *following))
+        for index, transform in enumerate(transforms)
+    ]
 
 
 def flattened(steps: Sequence[PlannedStep]) -> Iterator[PlannedStep]:
@@ -62,13 +75,18 @@ def unsupported_compose_options(compose: Any, lazy: bool | None = False) -> str 
     return "MONAI's USE_META_DICT is set" if USE_META_DICT else None
 
 
-def _plan_step(transform: Any, position: tuple[int, ...]) -> PlannedStep:
-    if stock_class(transform) in COMPOSES:
+def _plan_step(transform: Any, position: tuple[int, ...], following: Sequence[Any]) -> PlannedStep:
+    stock = stock_class(transform)
+    if stock in COMPOSES:
         reason = _unsupported_changes(transform) or unsupported_compose_options(transform)
-        inner_steps = () if reason else plan_steps(transform.transforms, 0, position)
+        if stock in (RandomOrder, SomeOf):
+            following = (*transform.transforms, *following)
+        inner_steps = () if reason else plan_steps(transform.transforms, 0, position, following)
         return PlannedStep(transform, position, None, reason, inner_steps)
-    if rule := RULES.get(stock_class(transform)):
+    if rule := RULES.get(stock):
         reason = _unsupported_changes(transform) or rule.unsupported_options(transform)
+        if not reason and stock in WARPS:
+            reason = unsupported_before(transform, following)
         return PlannedStep(transform, position, None if reason else rule, reason)
     base = next((kind for kind in type(transform).__mro__ if kind in RULES or kind in COMPOSES), None)
     return PlannedStep(transform, position, None, f"it is a subclass of {base.__name__}" if base else "it has no rule")
