@@ -16,6 +16,7 @@ def cuda_thread_initializer(device: torch.device | None = None) -> Callable[[], 
 
     It selects `device` if that is a GPU, and otherwise the calling thread's current GPU.
     """
+    index: int | None
     if device is not None and device.type == "cuda":
         index = device.index
     else:

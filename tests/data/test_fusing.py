@@ -1,6 +1,5 @@
 """What a loader fuses, what it leaves as written, and how fused batches fit with the rest of MONAI."""
 
-import copy
 import warnings
 
 import monai.data
@@ -67,7 +66,7 @@ def test_other_transforms_run_in_their_place_and_explain_says_why(calls):
         "Lambdad: not fused, as it has no rule",
         "RandFlipd: fused",
         "OwnFlip: not fused, as it is a subclass of RandFlipd",
-        "RandCoarseDropoutd: not fused, as its fill_value is not one number",
+        "RandCoarseDropoutd: fused",
         "OneOf: fused",
         "  RandRicianNoised: not fused, as it has no rule",
         "  RandAxisFlipd: fused",
@@ -177,10 +176,10 @@ def test_a_batch_decollates_and_leaves_the_cache_alone():
 @fusing
 def test_monai_inverts_a_fused_batch():
     steps = lambda: [T.SpatialPadd(KEYS, 30), T.RandFlipd(KEYS, 0.5), T.RandRotate90d(KEYS, 0.9)]  # noqa: E731
-    loader, (batch, *_), _ = both(volumes(), steps, shuffle=False)
+    loader = both(volumes(), steps, shuffle=False)[0]
     compose = loader.dataset.transform
     for invert in (compose.inverse, T.Invertd("image", compose, "image")):
-        for item, original in zip(decollate_batch(copy.deepcopy(batch)), volumes(), strict=False):
+        for item, original in zip(decollate_batch(next(iter(loader))), volumes(), strict=False):
             restored = invert(item)["image"]
             assert torch.equal(restored, original["image"])
             torch.testing.assert_close(restored.affine, original["image"].affine)

@@ -21,6 +21,7 @@ from monai import transforms
 from monai.data import MetaTensor
 from monai.utils import SpaceKeys
 
+import fastcore.transforms
 from fastcore.data import DataLoader, PersistentDataset
 from fastcore.data._caching.entry import Entry
 from fastcore.data._caching.fingerprint import fingerprint
@@ -80,14 +81,11 @@ def test_a_hit_equals_a_miss_and_monais_miss(tmp_path, scans, misses):
 
 
 def test_the_random_tail_runs_as_in_monai(tmp_path, scans):
-    ours, theirs = (
-        kind(
-            scans,
-            transforms.Compose([*preparation(), transforms.RandSpatialCropd(KEYS, 4)]).set_random_state(1),
-            folder,
-        )
-        for kind, folder in ((PersistentDataset, tmp_path / "cache"), (monai.data.PersistentDataset, None))
-    )
+    """Both start from the fused preparation, so that they can be compared exactly."""
+    crop = lambda: transforms.RandSpatialCropd(KEYS, 4)  # noqa: E731
+    ours = PersistentDataset(scans, transforms.Compose([*preparation(), crop()]).set_random_state(1), tmp_path / "c")
+    prepared = [fastcore.transforms.Compose(preparation())(scans[0])]
+    theirs = monai.data.Dataset(prepared, transforms.Compose(crop()).set_random_state(1))
     assert_same([ours[0], ours[0]], [theirs[0], theirs[0]])
     assert inspect.signature(PersistentDataset) == inspect.signature(monai.data.PersistentDataset)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from monai.transforms import Lambda, Lambdad
@@ -16,7 +16,7 @@ from fastcore.data._storage import Stored
 
 def first_listings(items: Sequence[Any]) -> dict[int, int]:
     """For each item that repeats an earlier one, that one's index. Arrays must be the same objects to count."""
-    first: dict[Hashable, int] = {}
+    first: dict[object, int] = {}
     listings = {index: first.setdefault(_key(item), index) for index, item in enumerate(items)}
     return {index: earlier for index, earlier in listings.items() if earlier != index}
 
@@ -39,7 +39,7 @@ def content_digest(sample: Any) -> str | None:
     return None if opaque else digest
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> object:
     if type(value) is dict:
         return dict, tuple((name, _key(part)) for name, part in value.items())
     if type(value) in (list, tuple):

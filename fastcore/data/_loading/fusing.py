@@ -94,7 +94,7 @@ def _is_one_index(index: Any) -> bool:
 def _locate(dataset: Any, index: Any) -> tuple[Any, Any]:
     """The data set under any Subset and ConcatDataset that an index leads to, and the index in that one."""
     while type(dataset) is Subset or (type(dataset) is ConcatDataset and 0 <= index < len(dataset)):
-        if type(dataset) is Subset:
+        if isinstance(dataset, Subset):
             dataset, index = dataset.dataset, dataset.indices[index]
         else:
             part = bisect.bisect_right(dataset.cumulative_sizes, index)
