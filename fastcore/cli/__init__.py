@@ -1,4 +1,4 @@
-"""The command line, ``python -m fastcore train | info``. It is built on fastcore's public API."""
+"""The command line, ``python -m fastcore train | predict | evaluate | info``. It is built on fastcore's public API."""
 
 from fastcore.cli._main import main
 

@@ -10,10 +10,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from fastcore.cli._errors import Ending, UserError, one_line
+from fastcore.cli._evaluate._flags import add_evaluate_command
+from fastcore.cli._predict._flags import add_predict_command
 from fastcore.cli._train_flags import add_train_command
 
 if TYPE_CHECKING:
     from fastcore.cli._job import Job
+
+_TRAIN_EXTRA = ("nibabel", "SimpleITK", "tifffile", "imagecodecs", "PIL", "tqdm", "matplotlib")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -62,7 +66,20 @@ def _command(args: argparse.Namespace, job: Job) -> None:
 
         info()
         return
+    if args.command == "evaluate":
+        _require("train", *_TRAIN_EXTRA)
+        from fastcore.cli._evaluate._command import evaluate
+
+        evaluate(args)
+        return
     job.init_process_group(args.device)
+    if args.command == "predict":
+        with job.sharing_errors():
+            _require("train", *_TRAIN_EXTRA)
+        from fastcore.cli._predict._command import predict
+
+        predict(args, job)
+        return
     with job.sharing_errors():
         _require("train", "nibabel", "tqdm", "matplotlib")
         if args.data is None:
@@ -86,4 +103,6 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show versions, the instruction set, threads and each op's backend")
     add_train_command(commands)
+    add_predict_command(commands)
+    add_evaluate_command(commands)
     return parser

@@ -9,12 +9,12 @@ called from several threads at once.
 """
 
 from fastcore.cli._scans._alignment import align, check_alignment
-from fastcore.cli._scans._finding import CaseFiles, find_images, find_scans, split_channel
+from fastcore.cli._scans._finding import CaseFiles, find_images, find_scans, other_files, split_channel
 from fastcore.cli._scans._formats import ENDINGS, label_ending, split_ending
 from fastcore.cli._scans._header import MAX_CHANNELS, MAX_VALUES, Header, Scan
 from fastcore.cli._scans._reading import read_header, read_image, read_label
 from fastcore.cli._scans._values import label_values, narrowest_dtype, number_labels
-from fastcore.cli._scans._writing import write_label, writing_whole
+from fastcore.cli._scans._writing import make_folder, write_label, writing_whole
 
 __all__ = [
     "ENDINGS",
@@ -29,8 +29,10 @@ __all__ = [
     "find_scans",
     "label_ending",
     "label_values",
+    "make_folder",
     "narrowest_dtype",
     "number_labels",
+    "other_files",
     "read_header",
     "read_image",
     "read_label",

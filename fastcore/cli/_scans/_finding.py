@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from fastcore.cli._scans._formats import DICOM_FILE, DICOM_SERIES, split_ending
 from fastcore.cli._scans._reading import read_header
 
 # Files that lie beside scans. Any other may be a DICOM slice, which can have any name.
-_COMPANIONS = (".json", ".txt", ".csv", ".md", ".raw", ".zraw", ".gz", ".img", ".db", ".ini")
+_COMPANIONS = (".json", ".txt", ".csv", ".md", ".raw", ".zraw", ".raw.gz", ".img", ".img.gz", ".db", ".ini")
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def find_images(path: Path, channels: int) -> list[CaseFiles]:
     if path.is_file() and _is_one_channel_of_several(scans[0], channels):
         name = split_channel(scans[0].name)[0]
         scans = [each for each in find_scans(path.parent) if each.name != name == split_channel(each.name)[0]]
-    cases, groups = [], defaultdict(dict[int, CaseFiles])
+    cases, groups = [], defaultdict[tuple[str, str], dict[int, CaseFiles]](dict)
     for scan in scans:
         name, number = split_channel(scan.name)
         if number is None or number in (group := groups[name, split_ending(scan.paths[0].name)[1]]):
@@ -76,6 +77,18 @@ def find_images(path: Path, channels: int) -> list[CaseFiles]:
     return sorted(cases, key=lambda case: case.name)
 
 
+def other_files(path: Path, cases: Sequence[CaseFiles]) -> list[Path]:
+    """What a folder holds beside these cases and their usual companions, such as a misnamed scan or a subfolder."""
+    used = {each for case in cases for file in case.paths for each in (file, *file.parents)}
+    if not path.is_dir() or any(case.paths == (path,) for case in cases):
+        return []
+    return sorted(each for each in _visible(path) if each not in used and not each.name.lower().endswith(_COMPANIONS))
+
+
+def _visible(folder: Path) -> list[Path]:
+    return [each for each in folder.iterdir() if not each.name.startswith(".") and each.name != "__MACOSX"]
+
+
 def _is_one_channel_of_several(scan: CaseFiles, channels: int) -> bool:
     number = split_channel(scan.name)[1]
     return number is not None and channels > 1 and number < channels and not _holds({number: scan}, channels)
@@ -90,9 +103,8 @@ def _holds(group: dict[int, CaseFiles], channels: int) -> bool:
 
 
 def _scans_in(folder: Path, parents: tuple[str, ...]) -> list[tuple[str, Path]]:
-    entries = [each for each in folder.iterdir() if not each.name.startswith(".") and each.name != "__MACOSX"]
     found, slices = [], []
-    for entry in entries:
+    for entry in _visible(folder):
         stem, ending = split_ending(entry.name)
         if entry.is_dir():
             if not (entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())):

@@ -36,6 +36,7 @@ _FORMATS = (
     Format("NRRD file", "_itk", (".seg.nrrd", ".nrrd", ".nhdr")),
     Format("MetaImage file", "_itk", (".mha", ".mhd")),
     Format("picture", "_pictures", (".png", ".bmp"), picture=True),
+    Format("picture", "_pictures", (".jpg", ".jpeg"), writable=False, picture=True),
     Format("TIFF file", "_tiff", (".tif", ".tiff"), picture=True),
     DICOM_FILE,
     OTHER_VOLUME,
@@ -61,5 +62,6 @@ def format_of(path: Path) -> Format:
 
 
 def label_ending(image: Path) -> str:
-    """The ending for this image's label map: its own, or ".nii.gz" for formats that are only read, as DICOM is."""
-    return split_ending(image.name)[1] if format_of(image).writable else ".nii.gz"
+    """The ending for this image's label map: its own, unless the format is only read, as DICOM and JPEG are."""
+    stored = format_of(image)
+    return split_ending(image.name)[1] if stored.writable else ".png" if stored.picture else ".nii.gz"

@@ -1,4 +1,4 @@
-"""PNG and BMP, through Pillow."""
+"""PNG, BMP and JPEG, through Pillow."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from fastcore.cli._scans._header import Header, check_file_size
 
 def read_header(path: Path) -> Header:
     with Image.open(path) as picture:
-        if getattr(picture, "n_frames", 1) > 1:
+        if picture.format == "PNG" and getattr(picture, "n_frames", 1) > 1:
             raise ValueError("it is animated; save volumes as NIfTI or TIFF")
         check_file_size(path, picture.height * picture.width // 8, compressed=True)
-        channels = 3 if picture.mode == "P" else len(picture.getbands())
+        channels = 3 if picture.mode in ("P", "CMYK") else len(picture.getbands())
         if picture.tile[0][3] == "LA;16B":  # grey and alpha, which Pillow would widen to RGBA
             channels = 2
         shape = (picture.height, picture.width, 1)
@@ -29,7 +29,8 @@ def read_voxels(header: Header, label: bool) -> np.ndarray:
         if picture.format == "PNG" and picture.mode in ("RGB", "RGBA"):  # Pillow would keep 8 bits of 16
             pixels = imagecodecs.png_decode(header.path.read_bytes())
         else:
-            pixels = np.array(picture.convert("RGBA") if picture.mode == "P" and not label else picture)
+            needs_colours = picture.mode == "CMYK" or (picture.mode == "P" and not label)
+            pixels = np.array(picture.convert("RGBA") if needs_colours else picture)
     return np.moveaxis(pixels.reshape(*header.shape, -1), -1, 0)[: header.channels]
 
 

@@ -35,7 +35,7 @@ def read_image(paths: Path | Sequence[Path], channels: int | None = None) -> Sca
         Finite voxels of shape (channels, x, y, z), in the stored dtype. Scaled values and float64 become float32.
     """
     headers = _file_headers(paths, channels)
-    joined, parts = _joined(headers), []
+    joined, parts = _joined(headers), list[np.ndarray]()
     for header in headers:
         voxels = _read_voxels(header, label=False)
         parts.append(align(Scan(header, voxels), joined).voxels if parts else voxels)
@@ -53,6 +53,8 @@ def read_label(path: Path, like: Header | None = None) -> Scan:
         The file's own values, of shape (1, x, y, z), in the first of uint8, int16, int32 and int64 that holds them.
     """
     header = read_header(path)
+    if format_of(path).picture and not format_of(path).writable:
+        raise UserError(f"{path} is a JPEG, whose compression changes a label's values; save labels as PNG")
     if like is not None:
         check_alignment(header, like)
     voxels = _read_voxels(header, label=True)

@@ -16,6 +16,15 @@ from fastcore.cli._scans._header import Header
 from fastcore.cli._scans._reading import library_message
 
 
+def make_folder(folder: Path) -> None:
+    """Create a folder for results, and check that it can be written before any work is done."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(f"cannot write to the folder {folder}: {error.strerror}") from None
+
+
 def write_label(path: Path, values: np.ndarray, like: Header) -> None:
     """Write a label map with the grid, orientation and affine of its image.
 

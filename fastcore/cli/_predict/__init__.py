@@ -1,0 +1,1 @@
+"""The `predict` command: applies a stored run to new scans."""
