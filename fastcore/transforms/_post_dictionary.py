@@ -23,6 +23,11 @@ class Activationsd(stock.Activationsd):
         other: A function to apply last.
         allow_missing_keys: Whether to skip a key that the dictionary lacks.
         kwargs: `dim`, the softmax's axis.
+
+    Example:
+        >>> import torch
+        >>> Activationsd("pred", sigmoid=True)({"pred": torch.zeros(1, 2)})["pred"].tolist()
+        [[0.5, 0.5]]
     """
 
     _stock_class = stock.Activationsd
@@ -86,6 +91,11 @@ class KeepLargestConnectedComponentd(stock.KeepLargestConnectedComponentd):
         connectivity: Along how many axes a neighbour may differ. By default all.
         num_components: How many components to keep.
         allow_missing_keys: Whether to skip a key that the dictionary lacks.
+
+    Example:
+        >>> import torch
+        >>> KeepLargestConnectedComponentd("pred")({"pred": torch.tensor([[[1, 1, 0, 1]]])})["pred"].tolist()
+        [[[1, 1, 0, 0]]]
     """
 
     _stock_class = stock.KeepLargestConnectedComponentd
@@ -116,6 +126,11 @@ class RemoveSmallObjectsd(stock.RemoveSmallObjectsd):
         by_measure: Whether `min_size` is an area or volume in the units of the spacing, and not a number of voxels.
         pixdim: The spacing, for an image that is not a MetaTensor.
         allow_missing_keys: Whether to skip a key that the dictionary lacks.
+
+    Example:
+        >>> import torch
+        >>> RemoveSmallObjectsd("pred", min_size=2)({"pred": torch.tensor([[[1, 1, 1, 0, 1]]])})["pred"].tolist()
+        [[[1, 1, 1, 0, 0]]]
     """
 
     _stock_class = stock.RemoveSmallObjectsd
@@ -143,6 +158,12 @@ class FillHolesd(stock.FillHolesd):
         applied_labels: The labels, or the channels of one-hot masks, whose holes to fill. By default, all but 0.
         connectivity: Along how many axes a step of a path out of a hole may go. By default all.
         allow_missing_keys: Whether to skip a key that the dictionary lacks.
+
+    Example:
+        >>> import torch
+        >>> ring = torch.tensor([[[1, 1, 1], [1, 0, 1], [1, 1, 1]]])
+        >>> FillHolesd("pred")({"pred": ring})["pred"].tolist()
+        [[[1, 1, 1], [1, 1, 1], [1, 1, 1]]]
     """
 
     _stock_class = stock.FillHolesd

@@ -85,7 +85,7 @@ def test_the_random_tail_runs_as_in_monai(tmp_path, scans):
     crop = lambda: transforms.RandSpatialCropd(KEYS, 4)  # noqa: E731
     ours = PersistentDataset(scans, transforms.Compose([*preparation(), crop()]).set_random_state(1), tmp_path / "c")
     prepared = [fastcore.transforms.Compose(preparation())(scans[0])]
-    theirs = monai.data.Dataset(prepared, transforms.Compose(crop()).set_random_state(1))
+    theirs = monai.data.PersistentDataset(prepared, transforms.Compose(crop()).set_random_state(1), None)
     assert_same([ours[0], ours[0]], [theirs[0], theirs[0]])
     assert inspect.signature(PersistentDataset) == inspect.signature(monai.data.PersistentDataset)
 
