@@ -3,8 +3,10 @@
 import gzip
 import itertools
 import json
+import os
 import re
 import struct
+import sys
 import tracemalloc
 import unicodedata
 
@@ -12,6 +14,7 @@ import imagecodecs
 import nibabel
 import numpy as np
 import pytest
+import SimpleITK as sitk
 import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
@@ -227,6 +230,37 @@ def test_a_false_header_is_refused_before_memory_is_taken(tmp_path, ending, size
         path.write_bytes(path.read_bytes().replace(b"7 6 5", b"%d %d %d" % (size, size, size)))
     with pytest.raises(UserError, match=r"its header needs [\d,]+ bytes|the limits are"):
         scans.read_header(path)
+
+
+@pytest.mark.parametrize("ending", [".nrrd", ".mha"])
+def test_raw_voxels_must_all_be_in_the_file(tmp_path, ending):
+    sitk.WriteImage(sitk.GetImageFromArray(IMAGE.T), path := tmp_path / f"a{ending}")
+    path.write_bytes(path.read_bytes().replace(b"7 6 5", b"7 6 500"))
+    with refused("its header needs 21,000 bytes"):
+        scans.read_header(path)
+
+
+@pytest.mark.parametrize("ending", [".mha", ".nrrd"])
+def test_itks_endings_in_upper_case(tmp_path, ending):
+    image = scans.read_image(save_scan(tmp_path / f"a{ending}", IMAGE).rename(tmp_path / f"b{ending.upper()}"))
+    scans.write_label(path := tmp_path / f"c{ending.upper()}", LABEL, image.header)
+    assert_equal(image.voxels[0], IMAGE)
+    assert_equal(scans.read_label(path).voxels[0], LABEL)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
+@pytest.mark.parametrize("ending", [".nrrd", ""])
+def test_a_latin_1_name_is_refused_before_it_can_abort_itk(tmp_path, ending):
+    save_scan(tmp_path / f"a{ending}", IMAGE).rename(tmp_path / os.fsdecode(b"M\xfcller" + ending.encode()))
+    (case,) = scans.find_scans(tmp_path)
+    with refused("its path is not valid UTF-8"):
+        scans.read_image(case.paths)
+
+
+def test_a_jpeg_is_no_label(tmp_path):
+    Image.fromarray(LABEL[..., 0]).save(tmp_path / "a.jpg")
+    with refused("save labels as PNG"):
+        scans.read_label(tmp_path / "a.jpg")
 
 
 def test_what_follows_the_voxels_takes_no_memory(tmp_path):

@@ -24,7 +24,7 @@ class Case:
 
 def find_cases(images: Path, channels: int, out: Path) -> list[Case]:
     found = scans.find_images(images, channels)
-    if passed_over := scans.other_files(images, found):
+    if passed_over := [path for path in scans.other_files(images, found) if path.resolve() != out.resolve()]:
         names = list_names([str(path.relative_to(images)) for path in passed_over])
         warnings.warn(f"passed over in {images}, as neither a scan nor a DICOM series: {names}", stacklevel=1)
     if not found:

@@ -16,7 +16,7 @@ _TOLERANCE = 0.1  # how far a slice may lie from its place in an even stack, as 
 
 
 def series_ids(folder: Path) -> tuple[str, ...]:
-    return sitk.ImageSeriesReader.GetGDCMSeriesIDs(str(folder))
+    return sitk.ImageSeriesReader.GetGDCMSeriesIDs(_itk.as_text(folder))
 
 
 def read_header(folder: Path) -> Header:
@@ -43,7 +43,7 @@ def read_header(folder: Path) -> Header:
 
 def read_voxels(header: Header, label: bool) -> np.ndarray:
     # Slice by slice, since each has its own rescale slope, and ITK's series reader casts all to the first one's dtype.
-    slices = [sitk.GetArrayFromImage(sitk.ReadImage(str(file))) for file in header.slice_files]
+    slices = [sitk.GetArrayFromImage(_itk.read_image(file)) for file in header.slice_files]
     return np.concatenate(slices).reshape(*header.shape[::-1], -1).T
 
 

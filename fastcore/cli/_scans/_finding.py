@@ -113,7 +113,10 @@ def _scans_in(folder: Path, parents: tuple[str, ...]) -> list[tuple[str, Path]]:
             found += [] if parents else [(stem, entry)]
         elif not entry.name.lower().endswith(_COMPANIONS):
             slices.append(entry)
-    series = DICOM_SERIES.module.series_ids(folder) if slices else ()
+    try:
+        series = DICOM_SERIES.module.series_ids(folder) if slices else ()
+    except (ValueError, RuntimeError):  # reported when a case in the folder is read
+        series = ()
     named = [each for each in slices if split_ending(each.name)[1]]
     if 1 < len(series) == len(named):  # such as radiographs, each a series of its own
         found += [("_".join((*parents, split_ending(each.name)[0])), each) for each in named]
