@@ -51,22 +51,22 @@ def lookup(cfg: Any, path: str, default: Any = _REQUIRED) -> Any:
     return value
 
 
-def number(cfg: Any, path: str, least: float = 0, most: float = math.inf) -> float:
+def number(cfg: Any, path: str, minimum: float = 0, maximum: float = math.inf) -> float:
     """A finite number in a range. Text is accepted, since YAML reads 1e-3 as a string."""
     given = lookup(cfg, path)
     value = _as_float(given)
-    if not (math.isfinite(value) and least <= value <= most):
-        bounds = f"of at least {least}" if math.isinf(most) else f"from {least} to {most}"
+    if not (math.isfinite(value) and minimum <= value <= maximum):
+        bounds = f"of at least {minimum}" if math.isinf(maximum) else f"from {minimum} to {maximum}"
         raise ConfigError(f"cfg.{path} must be a number {bounds}; got {given!r}")
     return value
 
 
-def whole(cfg: Any, path: str, least: int = 1) -> int:
-    """An integer of at least `least`."""
+def integer(cfg: Any, path: str, minimum: int = 1) -> int:
+    """An integer of at least `minimum`."""
     given = lookup(cfg, path)
     value = _as_float(given)
-    if not (value.is_integer() and value >= least):
-        raise ConfigError(f"cfg.{path} must be a whole number of at least {least}; got {given!r}")
+    if not (value.is_integer() and value >= minimum):
+        raise ConfigError(f"cfg.{path} must be a whole number of at least {minimum}; got {given!r}")
     return int(value)
 
 

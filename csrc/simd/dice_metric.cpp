@@ -1,6 +1,7 @@
 // Counts predicted and labelled voxels over one slab, a tile at a time.
 #include "../dice_metric.h"
 
+#include "argmax.h"
 #include "labels.h"
 
 namespace fastcore {
@@ -16,23 +17,6 @@ Range exact_classes(const float* values, int n, int64_t classes, int32_t* indice
   return range_of(indices, n);
 }
 
-// As in torch.argmax, the first of equal values wins, and the first NaN wins over any number.
-void argmax(const Block& logits, int n, float* classes) {
-  alignas(64) float top[kTile];
-  for (int i = 0; i < n; i += kLanes)
-    logits.ahead(0).fetch(i), store(top + i, load<Vec>(logits.row(0) + i)), store(classes + i, Vec{});
-  for (int64_t c = 1; c < logits.count(); ++c) {
-    const float* row = logits.row(c);
-    const Ahead ahead = logits.ahead(c);
-    for (int i = 0; i < n; i += kLanes) {
-      ahead.fetch(i);
-      const Vec x = load<Vec>(row + i), best = load<Vec>(top + i);
-      const Ints wins = ~(x <= best) & (best == best);
-      store(top + i, wins ? x : best);
-      store(classes + i, wins ? splat(c) : load<Vec>(classes + i));
-    }
-  }
-}
 
 template <class Predicts, class... Prefetchers>
 FASTCORE_INLINE void count_row(const float* labels, const float* keep, int n, Vec* totals, Predicts predicts,

@@ -20,7 +20,7 @@ AFFINE = MetaKeys.AFFINE
 _CLASS, _ID, _TRACING, _FIRED = TraceKeys.CLASS_NAME, TraceKeys.ID, TraceKeys.TRACING, TraceKeys.DO_TRANSFORM
 _SIZE, _LAZY, _EXTRA = TraceKeys.ORIG_SIZE, TraceKeys.LAZY, TraceKeys.EXTRA_INFO
 
-_TRANSLATE, _FLIP, _PERMUTE, _MATRIX = range(4)
+_TRANSLATE, _FLIP, _MATRIX = range(3)
 _IDENTITY = {size: np.eye(size).tolist() for size in (3, 4)}
 
 
@@ -84,11 +84,6 @@ class Metadata:
     def flip(self, axis: int, length: int) -> None:
         if self.is_tracked:
             self.index_maps += ((_FLIP, (axis, length)),)
-
-    def permute(self, order: Sequence[int]) -> None:
-        """The new spatial axis i is the old axis `order[i]`."""
-        if self.is_tracked:
-            self.index_maps += ((_PERMUTE, order),)
 
     def multiply_affine(self, matrix: np.ndarray) -> None:
         """`matrix` maps new voxel indices to old ones, in homogeneous coordinates."""
@@ -204,8 +199,6 @@ def combined_matrix(index_maps: Sequence[tuple[int, Any]], size: int) -> np.ndar
             axis, length = argument
             columns[-1] = [total + (length - 1) * part for total, part in zip(columns[-1], columns[axis], strict=True)]
             columns[axis] = [-part for part in columns[axis]]
-        elif kind == _PERMUTE:
-            columns[: len(argument)] = [columns[axis] for axis in argument]
         else:
             rank, matrix = min(len(argument), size) - 1, np.eye(size)
             matrix[:rank, :rank], matrix[:rank, -1] = argument[:rank, :rank], argument[:rank, -1]

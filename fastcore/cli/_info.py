@@ -34,12 +34,13 @@ def info() -> None:
         "threads": f"{backend.threads()} (torch: {torch.get_num_threads()})",
         "GPU": ", ".join(gpus) or "none",
     }
-    for name, value in rows.items():
-        print(f"{name:<21}{value}")
-    print()
+    choices = {}
     for device in ["cpu"] + ["cuda"] * bool(gpus):
         try:
             for op, choice in backend.explain(device).items():
-                print(f"{op + ' on ' + device:<21}{choice.backend} ({choice.reason})")
+                choices[f"{op} on {device}"] = f"{choice.backend} ({choice.reason})"
         except backend.BackendError as error:
-            print(f"{'on ' + device:<21}none ({error})")
+            choices[f"on {device}"] = f"none ({error})"
+    width = max(map(len, rows | choices)) + 2
+    tables = ("\n".join(f"{name:<{width}}{value}" for name, value in table.items()) for table in (rows, choices))
+    print(*tables, sep="\n\n")

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastcore._backends.schedule import Schedule
 from fastcore._compat.optimizers import scheduler_step_wrapper, with_step_hooks
 from fastcore._ops.step import shape_mismatch, take_step
-from fastcore._ops.step.spec import Group, Guard
+from fastcore._ops.step.spec import GradientScaling, Group
 
 SCHEDULE_KEY = "fused_schedule"
 SCHEDULE_VERSION = 1
@@ -90,7 +90,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         if found_inf is not None and not isinstance(found_inf, Tensor):  # the int 0, if there are no gradients
             found_inf = None
         groups = [self._group_spec(group) for group in self.param_groups]
-        self.grad_norm = take_step(groups, self.state, schedule, Guard(grad_scale, found_inf, self._max_grad_norm or 0))
+        self.grad_norm = take_step(
+            groups, self.state, schedule, GradientScaling(grad_scale, found_inf, self._max_grad_norm or 0)
+        )
         self._loaded_schedule = None
         return loss
 

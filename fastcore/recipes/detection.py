@@ -50,7 +50,7 @@ def get_optimizer(cfg: Any, model: torch.nn.Module | list[dict[str, Any]]) -> SG
         A ``fastcore.optim.SGD`` or ``fastcore.optim.Adam``.
     """
     name = _config.one_of(cfg, "TRAIN.OPTIMIZER", ("sgd", "adam"))
-    lr, momentum = _config.number(cfg, "TRAIN.LR0"), _config.number(cfg, "TRAIN.MOMENTUM", most=1)
+    lr, momentum = _config.number(cfg, "TRAIN.LR0"), _config.number(cfg, "TRAIN.MOMENTUM", maximum=1)
     groups = _trainable(model)
     if name == "adam":
         if momentum == 1:

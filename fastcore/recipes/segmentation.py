@@ -126,10 +126,10 @@ def get_scheduler(cfg: Any, optimizer: torch.optim.Optimizer, total_steps: int) 
         ``scheduler.step()`` does nothing.
     """
     mode = _config.one_of(cfg, "lr_mode", ("cosine", "warmup_restart", "warmup_cosine"))
-    epochs = _config.whole(cfg, "restart_epoch" if mode == "warmup_restart" else "epochs")
+    epochs = _config.integer(cfg, "restart_epoch" if mode == "warmup_restart" else "epochs")
     steps, fused = epochs * _steps_per_epoch(cfg, total_steps), isinstance(optimizer, (Adam, SGD))
     if mode == "warmup_cosine":
-        return lr_scheduler.WarmupCosineSchedule(optimizer, _config.whole(cfg, "warmup_steps", 0), steps, fused=fused)
+        return lr_scheduler.WarmupCosineSchedule(optimizer, _config.integer(cfg, "warmup_steps", 0), steps, fused=fused)
     floor = _config.number(cfg, "min_lr")
     if mode == "cosine":
         return lr_scheduler.CosineAnnealingLR(optimizer, steps, eta_min=floor, fused=fused)
@@ -143,8 +143,8 @@ def _dataset(cfg: Any, split: str, transforms_key: str, gpu_cache_key: str) -> C
     return CacheDataset(
         cases,  # type: ignore[arg-type]
         _config.lookup(cfg, transforms_key),
-        cache_rate=_config.number(cfg, f"{split}_cache_rate", most=1),
-        num_workers=_config.whole(cfg, "num_workers", 0),
+        cache_rate=_config.number(cfg, f"{split}_cache_rate", maximum=1),
+        num_workers=_config.integer(cfg, "num_workers", 0),
         copy_cache=False,
         device=_device(cfg) if _config.flag(cfg, gpu_cache_key, False) else None,
     )
@@ -164,17 +164,17 @@ def _loader(
     dataset: Any, cfg: Any, batch_size_key: str, gpu_cache_key: str, training: bool
 ) -> DataLoader | ThreadDataLoader:
     options: dict[str, Any] = {
-        "batch_size": _config.whole(cfg, batch_size_key),
+        "batch_size": _config.integer(cfg, batch_size_key),
         "shuffle": training,
         "drop_last": training,
     }
     if _config.flag(cfg, gpu_cache_key):
         return ThreadDataLoader(dataset, num_workers=0, **options)
-    return DataLoader(dataset, num_workers=_config.whole(cfg, "num_workers", 0), **options)
+    return DataLoader(dataset, num_workers=_config.integer(cfg, "num_workers", 0), **options)
 
 
 def _steps_per_epoch(cfg: Any, samples: int) -> int:
-    batch_size = _config.whole(cfg, "batch_size")
+    batch_size = _config.integer(cfg, "batch_size")
     if samples < batch_size:
         raise _config.ConfigError(
             f"cfg.batch_size is {batch_size}, but there are only {samples} training samples, so an epoch would have "

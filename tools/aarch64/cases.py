@@ -20,7 +20,7 @@ from fastcore._ops.gather import spec as plans
 from fastcore._ops.gather.spec import OUTPUTS as CODES
 from fastcore._ops.gather.tables import tables
 from fastcore._ops.select import implementation
-from fastcore._ops.step.spec import Group, Guard
+from fastcore._ops.step.spec import GradientScaling, Group
 from fastcore.boxes._formats import MONAI_PLANS, PLANS
 
 Call = Callable[[Sequence[Any], Sequence[Tensor]], None]
@@ -79,7 +79,7 @@ def step(call: Call, moments: tuple[str, ...], dtype: torch.dtype) -> None:
     nesterov = len(moments) == 1
     group = Group(theirs[:1], moments, rate, adam, False, False, nesterov, beta1 * bool(moments), beta2, eps, decay)
     state = {theirs[0]: dict(zip(moments, theirs[2:], strict=True)) | {"step": torch.tensor(2.0)}}
-    implementation("adam", "reference").step([group], state, None, Guard(), theirs[0].device)
+    implementation("adam", "reference").step([group], state, None, GradientScaling(), theirs[0].device)
     rate, share = (rate / (1 - beta1**3), 1 - beta1) if adam else (rate, 1)
     scalars = [1, 1, decay, 1, rate, beta1, share, beta2, eps, (1 - beta2**3) ** -0.5, nesterov]
     squared = torch.zeros((), dtype=torch.float64)

@@ -20,7 +20,7 @@ from fastcore._ops.dice import spec as op
 from fastcore._ops.dice_metric import cuda as dice_metric
 from fastcore._ops.dice_metric.spec import ARGMAX, INDICES, MASKS, THRESHOLD
 from fastcore._ops.step import cuda as step
-from fastcore._ops.step.spec import Group, Guard
+from fastcore._ops.step.spec import GradientScaling, Group
 from fastcore.boxes._formats import MONAI_PLANS, PLANS
 
 
@@ -39,16 +39,16 @@ def _dice_on_indices(logits: Tensor, **fields: Any) -> None:
     _dice_on_masks(logits, labels, **fields)
 
 
-def _step(dtype: torch.dtype, adam: bool, guarded: bool = False) -> None:
+def _step(dtype: torch.dtype, adam: bool, rescales: bool = False) -> None:
     param, moments = torch.empty(5001, dtype=dtype), ("a", "b", "c") if adam else ("a",)
     param.grad = torch.empty_like(param)
     state = {param: {key: torch.empty_like(param) for key in moments} | {"step": torch.zeros(())}}
-    schedule, guard = None, Guard()
-    if guarded:
+    schedule, scaling = None, GradientScaling()
+    if rescales:
         schedule = Schedule({"kind": "cosine", "period": 10, "floor": 0.0}, [0.1], 0)
         schedule.bind([{}])
-        guard = Guard(torch.ones(()), torch.zeros(()), 1.0, torch.zeros(()))
-    step.step([Group([param], moments, 0.1, adam)], state, schedule, guard, param.device)
+        scaling = GradientScaling(torch.ones(()), torch.zeros(()), 1.0, torch.zeros(()))
+    step.step([Group([param], moments, 0.1, adam)], state, schedule, scaling, param.device)
 
 
 def _overlap(first: Tensor, second: Tensor, measure: int, paired: bool = False) -> None:

@@ -1,6 +1,6 @@
 """Routes a step of Adam or SGD to a backend.
 
-A backend's `step(groups, state, schedule, guard, device)` updates every parameter that has a gradient. If there is a
+A backend's `step(groups, state, schedule, scaling, device)` updates every parameter that has a gradient. If there is a
 schedule, it takes the rates from it and advances it. A compiled backend treats a parameter, its gradient and its
 moments as flat arrays. If state is missing, or their types, dtypes, devices or strides do not allow that, it changes
 nothing and returns False. So the usual step inspects no tensor in Python, and `_general_step` handles the others.
@@ -17,27 +17,27 @@ from torch import Tensor
 
 from fastcore._backends.schedule import Schedule
 from fastcore._ops.select import implementation, select
-from fastcore._ops.step.spec import DTYPES, PLAIN_TENSOR_TYPES, Group, Guard, State
+from fastcore._ops.step.spec import DTYPES, PLAIN_TENSOR_TYPES, GradientScaling, Group, State
 
 
-def take_step(groups: list[Group], state: State, schedule: Schedule | None, guard: Guard) -> Tensor | None:
-    """Take one step. Returns the gradients' norm if `guard.max_norm` is set."""
+def take_step(groups: list[Group], state: State, schedule: Schedule | None, scaling: GradientScaling) -> Tensor | None:
+    """Take one step. Returns the gradients' norm if `scaling.max_norm` is set."""
     op = "adam" if groups and groups[0].adam else "sgd"
     first = next((p for group in groups for p in group.params if p.grad is not None), None)
-    if guard.max_norm:
-        guard = guard._replace(
+    if scaling.max_norm:
+        scaling = scaling._replace(
             norm=torch.zeros((), dtype=torch.float32, device="cpu" if first is None else first.device)
         )
     if first is not None and not any(group.differentiable for group in groups):
         backend = select(op, first.device)
         # C++ updates a repeated parameter once per entry, as torch does, but would rescale its gradient each time too.
-        allows_repeats = backend == "cpp" and not guard.rescales
+        allows_repeats = backend == "cpp" and not scaling.rescales
         is_compiled = backend != "reference" and (allows_repeats or not _has_repeats(groups))
-        if is_compiled and implementation(op, backend).step(groups, state, schedule, guard, first.device):
-            return guard.norm
+        if is_compiled and implementation(op, backend).step(groups, state, schedule, scaling, first.device):
+            return scaling.norm
     with torch.set_grad_enabled(any(group.differentiable for group in groups)):
-        _general_step(op, groups, state, schedule, guard)
-    return guard.norm
+        _general_step(op, groups, state, schedule, scaling)
+    return scaling.norm
 
 
 def _has_repeats(groups: list[Group]) -> bool:
@@ -46,7 +46,9 @@ def _has_repeats(groups: list[Group]) -> bool:
     return len(set(ids)) < len(ids)
 
 
-def _general_step(op: str, groups: list[Group], state: State, schedule: Schedule | None, guard: Guard) -> None:
+def _general_step(
+    op: str, groups: list[Group], state: State, schedule: Schedule | None, scaling: GradientScaling
+) -> None:
     groups = [group._replace(params=[p for p in group.params if p.grad is not None]) for group in groups]
     fallback_reason = _fallback_reason(groups)
     backends = {
@@ -55,10 +57,10 @@ def _general_step(op: str, groups: list[Group], state: State, schedule: Schedule
     has_repeats = _has_repeats(groups)
     if len(backends) == 1 and not has_repeats:
         ((device, backend),) = backends.items()
-        _step_on_device(op, backend, device, groups, state, schedule, guard)
+        _step_on_device(op, backend, device, groups, state, schedule, scaling)
         return
     # The step takes several calls, which cannot share a norm or a schedule's position. So the host handles both.
-    if not implementation(op, "reference").apply_guard(groups, guard):
+    if not implementation(op, "reference").rescale_gradients(groups, scaling):
         return
     if schedule:
         schedule.seek(schedule.position)
@@ -67,7 +69,7 @@ def _general_step(op: str, groups: list[Group], state: State, schedule: Schedule
         for device, backend in backends.items():
             local = [group._replace(params=[p for p in group.params if p.device == device]) for group in part]
             if any(group.params for group in local):
-                _step_on_device(op, backend, device, local, state, None, Guard())
+                _step_on_device(op, backend, device, local, state, None, GradientScaling())
     if schedule:
         schedule.seek(schedule.position + 1)
 
@@ -110,22 +112,22 @@ def _step_on_device(
     groups: list[Group],
     state: State,
     schedule: Schedule | None,
-    guard: Guard,
+    scaling: GradientScaling,
 ) -> None:
     step = implementation(op, backend).step
     if backend == "reference":
-        step(groups, state, schedule, guard, device)
+        step(groups, state, schedule, scaling, device)
         return
     # The backend works on dense views or copies, which it cannot refuse. The optimizer's state changes only afterwards.
     dense = {param: _dense_param(param) for group in groups for param in group.params}
     dense_state = {dense[p]: _dense_state(group, dense[p], state.get(p, {})) for group in groups for p in group.params}
     dense_groups = [group._replace(params=[dense[p] for p in group.params]) for group in groups]
-    if not step(dense_groups, dense_state, schedule, guard, device):
+    if not step(dense_groups, dense_state, schedule, scaling, device):
         raise RuntimeError(f"the {backend} backend refused an optimizer state; 'step' must be a single number")
     # A skipped step should leave no new state. On a GPU, finding out takes a sync, so zeros are stored instead. They
     # give the same next step, except under SGD's dampening, which spares the first gradient.
     starts_damped_momentum = any(g.dampening and "fresh" in dense_state[p] for g in dense_groups for p in g.params)
-    if guard.found_inf is not None and (backend != "cuda" or starts_damped_momentum) and guard.found_inf.item():
+    if scaling.found_inf is not None and (backend != "cuda" or starts_damped_momentum) and scaling.found_inf.item():
         return
     for param, dense_param in dense.items():
         dense_state[dense_param].pop("fresh", None)
@@ -134,7 +136,7 @@ def _step_on_device(
         if dense_param.data_ptr() != param.data_ptr():
             param.copy_(dense_param)
         grad, dense_grad = param.grad, dense_param.grad
-        if guard.rescales and grad is not None and dense_grad is not None and dense_grad is not grad:
+        if scaling.rescales and grad is not None and dense_grad is not None and dense_grad is not grad:
             grad.copy_(dense_grad)
 
 

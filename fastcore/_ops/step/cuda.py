@@ -9,11 +9,13 @@ import torch
 from fastcore._backends.schedule import Schedule
 from fastcore._ops.launch import LAUNCH, capturing, on
 from fastcore._ops.step import reference, tables
-from fastcore._ops.step.spec import Group, Guard, State
+from fastcore._ops.step.spec import GradientScaling, Group, State
 from fastcore.kernels import _step as kernels
 
 
-def step(groups: list[Group], state: State, schedule: Schedule | None, guard: Guard, device: torch.device) -> bool:
+def step(
+    groups: list[Group], state: State, schedule: Schedule | None, scaling: GradientScaling, device: torch.device
+) -> bool:
     found = tables.collect(groups, state, device)
     if found is None:
         return False
@@ -26,9 +28,9 @@ def step(groups: list[Group], state: State, schedule: Schedule | None, guard: Gu
                 "not advance it; call optimizer.step() once before capturing"
             )
         table, launches = tables.table(rows, device), tables.blocks(sizes, device)
-        scale, found_inf = (t if t is None else t.to(device, non_blocking=True) for t in guard[:2])
+        scale, found_inf = (t if t is None else t.to(device, non_blocking=True) for t in scaling[:2])
         parts, count = None, 0
-        if guard.norm is not None:
+        if scaling.norm is not None:
             parts = table.new_empty(sum(len(blocks) for _, blocks in launches) + 1, dtype=torch.float64)
             for dtype, blocks in launches:
                 options = {"DTYPE": kernels.DTYPES[dtype], "BLOCK": tables.BLOCK, **LAUNCH}
@@ -39,8 +41,8 @@ def step(groups: list[Group], state: State, schedule: Schedule | None, guard: Gu
         if counter is not None:
             tables.keep_if_captured(counter)
         kernels.step_scalars_kernel[(1,)](
-            *(table, tables.settings(groups, schedule, guard.max_norm, device), scalars, counter),
-            *(scale, found_inf, parts, guard.norm, len(grads), len(groups), count),
+            *(table, tables.settings(groups, schedule, scaling.max_norm, device), scalars, counter),
+            *(scale, found_inf, parts, scaling.norm, len(grads), len(groups), count),
             ADAM=groups[0].adam,
             **LAUNCH,
         )
@@ -48,7 +50,7 @@ def step(groups: list[Group], state: State, schedule: Schedule | None, guard: Gu
             options = {"ADAM": groups[0].adam, "DTYPE": kernels.DTYPES[dtype], "BLOCK": tables.BLOCK, **LAUNCH}
             kernels.step_update_kernel[(len(blocks),)](table, scalars, blocks, found_inf, **options)
     # Autograd cannot see a raw write. Without this, a stale backward pass gives wrong gradients silently.
-    torch.autograd.graph.increment_version(written + grads if guard.rescales else written)
+    torch.autograd.graph.increment_version(written + grads if scaling.rescales else written)
     return True
 
 
@@ -63,8 +65,8 @@ def self_check(device: torch.device) -> None:
             group = Group([param], moments, 0.0, adam, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.1)
             schedule = Schedule({"kind": "cosine", "period": 5, "floor": 0.01}, [0.5], 2)
             schedule.bind([{}])
-            guard = Guard(ramp[2], ramp[0], 3.0, ramp.new_empty(()))
+            scaling = GradientScaling(ramp[2], ramp[0], 3.0, ramp.new_empty(()))
             with torch.no_grad():
-                run([group], defaultdict(dict, {param: entries}), schedule, guard, param.device)
-            results.append((param, entries, guard.norm, schedule.position))
+                run([group], defaultdict(dict, {param: entries}), schedule, scaling, param.device)
+            results.append((param, entries, scaling.norm, schedule.position))
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

@@ -10,12 +10,14 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from fastcore._backends.schedule import Schedule
-from fastcore._ops.step.spec import PLAIN_TENSOR_TYPES, Group, Guard, State
+from fastcore._ops.step.spec import PLAIN_TENSOR_TYPES, GradientScaling, Group, State
 
 
-def step(groups: list[Group], state: State, schedule: Schedule | None, guard: Guard, device: torch.device) -> bool:
+def step(
+    groups: list[Group], state: State, schedule: Schedule | None, scaling: GradientScaling, device: torch.device
+) -> bool:
     """Update every parameter of the groups. Each must have a gradient, and be listed once."""
-    if not apply_guard(groups, guard):
+    if not rescale_gradients(groups, scaling):
         return True
     rates = schedule.rates() if schedule else [group.lr for group in groups]
     for group, rate in zip(groups, rates, strict=True):
@@ -36,20 +38,20 @@ def step(groups: list[Group], state: State, schedule: Schedule | None, guard: Gu
     return True
 
 
-def apply_guard(groups: list[Group], guard: Guard) -> bool:
+def rescale_gradients(groups: list[Group], scaling: GradientScaling) -> bool:
     """Unscale and clip the gradients in place. Returns whether the step goes ahead."""
     params = dict.fromkeys(p for group in groups for p in group.params)  # one that is listed twice counts once
     grads = [p.grad for p in params if p.grad is not None]
-    factor = None if guard.grad_scale is None else guard.grad_scale.double().reciprocal().float().reshape(())
-    if guard.norm is not None and grads:
+    factor = None if scaling.grad_scale is None else scaling.grad_scale.double().reciprocal().float().reshape(())
+    if scaling.norm is not None and grads:
         values = (_half_to_float(g.coalesce().values() if g.is_sparse else g) for g in grads)
         norms = [torch.linalg.vector_norm(v if factor is None else v * factor.to(v.device)) for v in values]
         full_norms = (norm.full_tensor() if hasattr(norm, "full_tensor") else norm for norm in norms)  # for DTensors
-        total = torch.linalg.vector_norm(torch.stack([norm.to(guard.norm.device) for norm in full_norms]))
-        guard.norm.copy_(total.detach())
-        clip = (guard.max_norm / (total + 1e-6)).clamp(max=1)
+        total = torch.linalg.vector_norm(torch.stack([norm.to(scaling.norm.device) for norm in full_norms]))
+        scaling.norm.copy_(total.detach())
+        clip = (scaling.max_norm / (total + 1e-6)).clamp(max=1)
         factor = clip if factor is None else clip * factor.to(clip.device)
-    if guard.found_inf is not None and guard.found_inf.item():
+    if scaling.found_inf is not None and scaling.found_inf.item():
         return False
     if factor is not None:
         for grad in grads:

@@ -33,7 +33,7 @@ class Group(NamedTuple):
     differentiable: bool = False
 
 
-class Guard(NamedTuple):
+class GradientScaling(NamedTuple):
     """How the gradients are unscaled and then clipped, in place, before the update, and whether it is skipped."""
 
     grad_scale: Tensor | None = None  # GradScaler's scale, to divide by
