@@ -17,7 +17,6 @@ Range exact_classes(const float* values, int n, int64_t classes, int32_t* indice
   return range_of(indices, n);
 }
 
-
 template <class Predicts, class... Prefetchers>
 FASTCORE_INLINE void count_row(const float* labels, const float* keep, int n, Vec* totals, Predicts predicts,
                                const Prefetchers... prefetchers) {
