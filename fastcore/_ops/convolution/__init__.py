@@ -1,11 +1,24 @@
-"""Convolutions on the CPU, with the arguments and the result of `torch.convolution`."""
+"""Convolutions on the CPU, with the arguments and the result of `torch.convolution`.
+
+oneDNN copies each tensor into a layout of its own and back, and fills its vectors with channels, of which a medical
+network has few. These kernels work on contiguous tensors, one cache-sized tile at a time. `routing.py` decides which
+layers they get.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from fastcore._compat.tracing import is_plain_eager
+from fastcore._ops.convolution import reference
+from fastcore._ops.convolution.routing import fallback_reason
+from fastcore._ops.convolution.spec import Geometry
+from fastcore._ops.select import implementation, select
+from fastcore._tree import as_plain_tensor
 
 
 def convolution(
@@ -20,7 +33,10 @@ def convolution(
     groups: int,
 ) -> Tensor:
     """`torch.convolution` of a batch of 2-D or 3-D images, by the path that `route` names."""
-    return torch.convolution(input, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
+    geometry = Geometry(tuple(stride), tuple(padding), bool(transposed), tuple(output_padding))
+    if _fallback_reason(input, weight, bias, geometry, dilation, groups):
+        return torch.convolution(input, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
+    return convolve(input, weight, bias, geometry)
 
 
 def route(
@@ -35,4 +51,42 @@ def route(
     groups: int,
 ) -> str:
     """The path that `convolution` takes with these arguments, in a few words."""
-    return "torch's convolution"
+    geometry = Geometry(tuple(stride), tuple(padding), bool(transposed), tuple(output_padding))
+    reason = _fallback_reason(input, weight, bias, geometry, dilation, groups)
+    return f"torch's convolution, since {reason}" if reason else "fastcore's convolution"
+
+
+def convolve(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    """The op itself, on the selected backend, whether or not torch would be faster."""
+    backend = implementation("convolution", select("convolution", input.device))
+    output: Tensor
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in (input, weight, bias)):
+        output = _Convolution.apply(input, weight, bias, geometry, backend)
+    else:
+        output = backend.forward(input, weight, bias, geometry)
+    return output
+
+
+def _fallback_reason(
+    input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, dilation: Sequence[int], groups: int
+) -> str | None:
+    if groups != 1 or tuple(dilation) != (1,) * len(geometry.stride):
+        return "it is grouped or dilated"
+    return fallback_reason(input, weight, bias, geometry)
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, backend: Any) -> Any:
+        ctx.save_for_backward(input, weight)
+        ctx.geometry, ctx.backend = geometry, backend
+        return backend.forward(input, weight, bias, geometry)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if type(upstream).__torch_dispatch__ is Tensor.__torch_dispatch__:  # a MetaTensor's memory is ordinary
+            upstream = as_plain_tensor(upstream)
+        # Grad mode is on under create_graph, and autograd can differentiate only torch's ops again.
+        backend = reference if torch.is_grad_enabled() or not is_plain_eager(upstream) else ctx.backend
+        input, weight = ctx.saved_tensors
+        return *backend.backward(upstream, input, weight, ctx.geometry, ctx.needs_input_grad[:3]), None, None
