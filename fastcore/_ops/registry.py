@@ -33,6 +33,7 @@ OPS = {
     "narrow": Op("narrow", CPU_ONLY, ("cast",)),
     "nms": Op("nms", CPU_AND_GPU, ("suppress",)),
     "normal": Op("normal", CPU_ONLY, ("draw",)),
+    "norm": Op("norm", CPU_AND_GPU, ("measure", "normalize", "backward")),
     "sgd": Op("step", CPU_AND_GPU, ("step",)),
     "surface": Op("surface_distance", CPU_ONLY, ("distances",)),
 }

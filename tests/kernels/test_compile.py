@@ -21,6 +21,7 @@ NARROW_CASES = {
     "softmax: 32 classes, bf16, channels last",
     "metric: indices of 100 classes",
     "convert: 85 columns",
+    "norm: group, odd length",
 }
 NARROW_KERNELS = {
     "dice_finalize_kernel",
@@ -28,8 +29,12 @@ NARROW_KERNELS = {
     "all_pairs_overlap_kernel",
     "all_pairs_overlap_backward_kernel",
     "gather_batch",
+    "norm_statistics_kernel",
+    "norm_fixed_statistics_kernel",
+    "norm_gradient_means_kernel",
 }
 WRITERS = {"dice_backward_kernel", "step_update_kernel", "box_convert_kernel", "paired_overlap_backward_kernel"}
+WRITERS |= {"norm_forward_kernel", "norm_backward_kernel"}
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,8 @@ from fastcore._ops.dice import cuda as dice
 from fastcore._ops.dice import spec as op
 from fastcore._ops.dice_metric import cuda as dice_metric
 from fastcore._ops.dice_metric.spec import ARGMAX, INDICES, MASKS, THRESHOLD
+from fastcore._ops.norm import cuda as norm
+from fastcore._ops.norm.spec import LEAKY, RELU, NormSpec, Parameters, Running
 from fastcore._ops.step import cuda as step
 from fastcore._ops.step.spec import GradientScaling, Group
 from fastcore.boxes._formats import MONAI_PLANS, PLANS
@@ -54,6 +56,14 @@ def _step(dtype: torch.dtype, adam: bool, rescales: bool = False) -> None:
 def _overlap(first: Tensor, second: Tensor, measure: int, paired: bool = False) -> None:
     values = box_overlap.overlap(first, second, measure, paired)
     box_overlap.gradient(first, second, measure, paired, values)
+
+
+def _norm(input: Tensor, spec: NormSpec, parameter_count: int) -> None:
+    per_channel = torch.empty(input.shape[1])
+    parameters = Parameters(*[per_channel] * parameter_count)
+    statistics = norm.measure(input, spec, Running(per_channel, per_channel, 0.1) if spec.over_batch else Running())
+    output = norm.normalize(input, statistics, spec, parameters)
+    norm.backward(input, statistics, spec, parameters, output, [index <= parameter_count for index in range(4)])
 
 
 def _volume(channels: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -97,6 +107,12 @@ CASES: dict[str, Callable[[], object]] = {
     **{f"SGD: {name}, odd length": partial(_step, dtype, False) for name, dtype in _DTYPES.items()},
     **{f"Adam: {name}, scheduled, clipped": partial(_step, dtype, True, True) for name, dtype in _DTYPES.items()},
     "SGD: fp32, scheduled, clipped": partial(_step, torch.float32, False, True),
+    "norm: instance, PReLU": partial(_norm, _volume(14), NormSpec(14, False, activation=LEAKY), 3),
+    "norm: batch, fp16, channels last": partial(
+        _norm, torch.empty(2, 4096, 32, dtype=torch.float16).mT, NormSpec(32, True, activation=RELU), 2
+    ),
+    "norm: running statistics, bf16": partial(_norm, _volume(8, torch.bfloat16), NormSpec(8, True, True), 0),
+    "norm: group, odd length": partial(_norm, _odd, NormSpec(1, False, activation=RELU), 2),
     "convert: 2D, odd length": partial(box_convert.convert, _boxes_2d, _centre),
     "convert: 2D, clipped fractions": partial(box_convert.convert, _boxes_2d, _fractions),
     "convert: 2D, fp64, to pixels": partial(box_convert.convert, _boxes_2d.double(), _pixels),

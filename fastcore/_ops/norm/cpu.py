@@ -1,0 +1,43 @@
+"""The norm in csrc/norm.cpp, whose loops read and write one dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fastcore._ops.norm.spec import NormSpec, Parameters, Running, empty_statistics
+from fastcore._ops.select import extension, threads
+
+
+def measure(input: Tensor, spec: NormSpec, running: Running) -> Tensor:
+    statistics = empty_statistics(input, spec)
+    extension().norm_measure(input, statistics, spec, *running, threads())
+    return statistics
+
+
+def normalize(input: Tensor, statistics: Tensor, spec: NormSpec, parameters: Parameters) -> Tensor:
+    if spec.dtype not in (None, input.dtype):
+        return normalize(input.float(), statistics, spec._replace(dtype=None), parameters).to(spec.dtype)
+    output = torch.empty_like(input)
+    extension().norm_normalize(input, statistics, spec, parameters, output, threads())
+    return output
+
+
+def backward(
+    input: Tensor,
+    statistics: Tensor,
+    spec: NormSpec,
+    parameters: Parameters,
+    grad_output: Tensor,
+    needed: Sequence[bool],
+) -> list[Tensor | None]:
+    if grad_output.dtype != input.dtype:
+        input, grad_output = input.float(), grad_output.float()  # autograd casts the gradient back
+    sources = zip((input, *parameters), needed, strict=True)
+    gradients = [
+        torch.empty_like(source) if is_needed and source is not None else None for source, is_needed in sources
+    ]
+    extension().norm_backward(input, statistics, spec, parameters, grad_output, tuple(gradients), threads())
+    return gradients

@@ -1,0 +1,43 @@
+"""What a backend of the norm is given, besides the input."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+NO_ACTIVATION, RELU, LEAKY = range(3)  # PReLU is LEAKY with a `slope` among the parameters
+
+
+class NormSpec(NamedTuple):
+    """A norm and the activation after it. csrc/norm.cpp reads the fields by position."""
+
+    groups: int  # of channels that share a mean and a variance. Instance and batch norm have one for each channel
+    over_batch: bool  # whether the samples share them too
+    fixed: bool = False  # whether they are the running statistics, and not the input's. It implies `over_batch`
+    eps: float = 1e-5
+    activation: int = NO_ACTIVATION
+    negative_slope: float = 0.0
+    dtype: torch.dtype | None = None  # of the output, if it is not the input's
+
+
+class Parameters(NamedTuple):
+    """Contiguous float32 vectors, with a value for each channel. `slope` may also have one value for all."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    slope: Tensor | None = None
+
+
+class Running(NamedTuple):
+    """Running statistics: contiguous float32 vectors with a value for each channel, and their update's momentum."""
+
+    mean: Tensor | None = None
+    var: Tensor | None = None
+    momentum: float = 0.0
+
+
+def empty_statistics(input: Tensor, spec: NormSpec) -> Tensor:
+    """Room for each group's mean, what rounding that to float32 has lost, and 1 / sqrt(variance + eps)."""
+    return input.new_empty((1 if spec.over_batch else input.shape[0], spec.groups, 3), dtype=torch.float32)

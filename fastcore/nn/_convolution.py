@@ -1,0 +1,73 @@
+"""Runs a convolution layer."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastcore._compat.saved_tensors import recomputing, version
+from fastcore._ops import convolution as op
+from fastcore._ops.norm import recomputation
+from fastcore.nn._known import CONVOLUTIONS
+from fastcore.nn._region import current, is_dense_tensor, without_metadata
+
+
+def unsupported_options(layer: Any) -> str | None:
+    """Why torch runs this convolution whatever its input is, or None."""
+    if not layer.weight.is_cpu:
+        return "convolutions are replaced only on the CPU"
+    if layer.padding_mode != "zeros":
+        return f"its padding mode is {layer.padding_mode!r}"
+    if _padding(layer) is None:
+        return "it pads one side more than the other"
+    if type(layer.weight) not in (Tensor, nn.Parameter):
+        return "its weight is a tensor subclass"
+    return None
+
+
+def _padding(layer: Any) -> tuple[int, ...] | None:
+    if not isinstance(layer.padding, str):
+        return layer.padding
+    totals = [
+        step * (size - 1) * (layer.padding == "same")
+        for size, step in zip(layer.kernel_size, layer.dilation, strict=True)
+    ]
+    return None if any(total % 2 for total in totals) else tuple(total // 2 for total in totals)
+
+
+def _unsupported_input(layer: Any, input: Any) -> str | None:
+    if not is_dense_tensor(input) or not input.is_cpu:
+        return "its input is not a plain CPU tensor"
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    if input.dim() != CONVOLUTIONS[type(layer)] + 2:
+        return "its input has no batch axis"
+    # torch would return a channels-last tensor, on which the caller may rely.
+    if current.region is None and any(not t.is_contiguous() and t.stride(1) == 1 for t in (input, layer.weight)):
+        return "it is channels-last, and its caller's forward is not known"
+    return None
+
+
+def run_convolution(layer: Any, input: Any) -> Tensor:
+    """Run the layer. If its input is a norm's output, the backward pass recomputes that instead of keeping it."""
+    region = current.region
+    unchanged = region and input is region.norm_output and version(input) == region.norm_output_version
+    if unchanged and (recompute := recomputation(input)):
+        with recomputing(input, recompute):
+            return _convolve(layer, input)
+    return without_metadata(functools.partial(_convolve, layer), input)
+
+
+def _convolve(layer: Any, input: Tensor) -> Tensor:
+    if reason := unsupported_options(layer) or _unsupported_input(layer, input):
+        if current.note:
+            current.note(layer, False, reason)
+        return layer.forward(input)
+    geometry = (layer.stride, _padding(layer), layer.dilation, layer.transposed, layer.output_padding, layer.groups)
+    arguments: tuple[Any, ...] = (input, layer.weight, layer.bias, *geometry)
+    if current.note:
+        current.note(layer, True, op.route(*arguments))
+    return op.convolution(*arguments)

@@ -1,0 +1,119 @@
+"""Runs a norm layer, together with the activation after it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastcore._compat.saved_tensors import version
+from fastcore._ops.memory import is_unreadable
+from fastcore._ops.norm import norm
+from fastcore._ops.norm.spec import LEAKY, NO_ACTIVATION, RELU, NormSpec, Parameters, Running
+from fastcore._ops.select import select_if_compiled
+from fastcore._ops.volume import FLOATS
+from fastcore.nn._known import BATCH_NORMS, INSTANCE_NORMS
+from fastcore.nn._region import current, is_dense_tensor
+
+# Below these sizes torch's layers are faster, since a call from Python costs more than the passes that it saves.
+MIN_ELEMENTS = {"cpu": 1 << 15, "cuda": 1 << 20}
+MIN_VOXELS = 64
+
+_ACTIVATIONS = {type(None): NO_ACTIVATION, nn.ReLU: RELU, nn.LeakyReLU: LEAKY, nn.PReLU: LEAKY}
+
+
+def _parameters(layer: Any, activation: Any) -> Parameters:
+    return Parameters(layer.weight, layer.bias, activation.weight if type(activation) is nn.PReLU else None)
+
+
+def _buffers(layer: Any) -> tuple[Tensor | None, Tensor | None]:
+    return (None, None) if type(layer) is nn.GroupNorm else (layer.running_mean, layer.running_var)
+
+
+def unsupported_options(layer: Any, activation: Any, device: torch.device | None = None) -> str | None:
+    """Why torch runs these layers whatever the input's shape is, or None. It includes what torch rejects."""
+    channels = layer.num_channels if type(layer) is nn.GroupNorm else layer.num_features
+    parameters, buffers = _parameters(layer, activation), _buffers(layer)
+    for tensor in (*parameters, *buffers):
+        if tensor is None:
+            continue
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.dtype != torch.float32:
+            return "its parameters or running statistics are not plain float32 tensors"
+        fits = tensor.shape == (channels,) or (tensor is parameters.slope and tensor.shape == (1,))
+        if not fits or device not in (None, tensor.device) or not tensor.is_contiguous() or is_unreadable(tensor):
+            return "its parameters or running statistics have an unusual shape, layout or device"
+    missing = sum(buffer is None for buffer in buffers)
+    if missing == 1 or (missing and getattr(layer, "track_running_stats", False)):
+        return "it lacks running statistics"
+    return None if layer.eps > 0 else "its eps is not positive"
+
+
+def _unsupported_input(layer: Any, input: Any) -> str | None:
+    if not is_dense_tensor(input) or input.dtype not in FLOATS or input.device.type not in MIN_ELEMENTS:
+        return "its input is not a plain float32, float16 or bfloat16 tensor on the CPU or a CUDA device"
+    kind, shape = type(layer), input.shape
+    spatial_axes = INSTANCE_NORMS.get(kind) or BATCH_NORMS.get(kind) or max(len(shape) - 2, 1)
+    if len(shape) != spatial_axes + 2 or shape[1] != (
+        layer.num_channels if kind is nn.GroupNorm else layer.num_features
+    ):
+        return "its input is not a batch of images with the layer's channels"
+    if input.numel() < MIN_ELEMENTS[input.device.type] or math.prod(shape[2:]) < MIN_VOXELS:
+        return "its input is small, so torch's layer is faster"
+    return None
+
+
+def _statistics(layer: Any) -> tuple[tuple[int, bool, bool], Running]:
+    """NormSpec's first fields, and the running statistics to read or update. It counts the batch, as torch does."""
+    if type(layer) is nn.GroupNorm:
+        return (layer.num_groups, False, False), Running()
+    running = Running(layer.running_mean, layer.running_var, layer.momentum or 0.0)
+    if type(layer) in INSTANCE_NORMS:
+        fixed = not layer.training and layer.track_running_stats
+        return (layer.num_features, fixed, fixed), running
+    if not layer.training:
+        return (layer.num_features, True, layer.running_mean is not None), running
+    if not layer.track_running_stats:
+        return (layer.num_features, True, False), Running()
+    if layer.num_batches_tracked is not None:
+        layer.num_batches_tracked.add_(1)
+        if layer.momentum is None:
+            running = running._replace(momentum=1 / float(layer.num_batches_tracked))
+    return (layer.num_features, True, False), running
+
+
+def _output_dtype(layer: Any, activation: Any, feeds_convolution: bool, device_type: str) -> torch.dtype | None:
+    """What autocast would give torch's layers, or cast their output to straight away. None is the input's dtype."""
+    if not torch.is_autocast_enabled(device_type):
+        return None
+    if feeds_convolution or type(activation) is nn.PReLU:
+        return torch.get_autocast_dtype(device_type)
+    return torch.float32 if type(layer) is nn.GroupNorm and device_type == "cuda" else None
+
+
+def run_norm(layer: Any, activation: Any, feeds_convolution: bool, input: Any) -> Tensor:
+    """Run the norm, and the activation unless it is None."""
+    reason = _unsupported_input(layer, input) or unsupported_options(layer, activation, input.device)
+    backend = None if reason else select_if_compiled("norm", input.device)
+    if current.note:
+        current.note(layer, backend is not None, reason or (f"{backend} backend" if backend else "no compiled backend"))
+    if backend is None:
+        output = layer.forward(input)
+        return output if activation is None else activation(output)
+    grouping, running = _statistics(layer)
+    dtype = _output_dtype(layer, activation, feeds_convolution, input.device.type)
+    spec = NormSpec(
+        *grouping, layer.eps, _ACTIVATIONS[type(activation)], getattr(activation, "negative_slope", 0.0), dtype
+    )
+    region = current.region
+    if type(layer) not in BATCH_NORMS and not input.is_contiguous():
+        # The caller may view the result, since torch's would be contiguous. In a region that is left to its end.
+        if region:
+            region.is_channels_last = True
+        else:
+            input = input.contiguous()
+    output = norm(input, spec, _parameters(layer, activation), running, backend)
+    if region and output.requires_grad:
+        region.norm_output, region.norm_output_version = output, version(output)
+    return output

@@ -1,0 +1,361 @@
+"""What users do with a model, and what `accelerate` must therefore leave working."""
+
+import copy
+import gc
+import io
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from monai.networks.blocks import ResidualUnit, UnetBasicBlock
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from fastcore import backend as backends
+from fastcore.nn import accelerate, restore
+from tests.nn.networks import accelerated_copy, assert_same, chain, image, norms_run, results
+from tests.support import LOOPBACK
+
+
+def assert_like_stock(stock, calls, fused, input=None):
+    ours, input = accelerated_copy(stock), image() if input is None else input
+    assert_same(results(ours, input), results(stock, input))
+    assert norms_run(calls) == fused
+
+
+def test_the_model_and_its_parameters_stay_the_same_objects(calls):
+    model, input = chain(nn.BatchNorm3d), image()
+    stock, before, text = copy.deepcopy(model), model.state_dict(keep_vars=True), repr(model)
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.01, momentum=0.9) for each in (model, stock)]
+    assert accelerate(accelerate(model)) is model
+    for _ in range(2):
+        for each, optimizer in zip((model, stock), optimizers, strict=True):
+            optimizer.zero_grad()
+            each(input).square().mean().backward()
+            optimizer.step()
+    assert norms_run(calls) == 2
+    after = model.state_dict(keep_vars=True)
+    assert [(key, id(value)) for key, value in after.items()] == [(key, id(value)) for key, value in before.items()]
+    assert all(p.is_contiguous() and p.grad.is_contiguous() for p in model.parameters())
+    assert repr(model) == text
+    assert_same(model.state_dict(), stock.state_dict())
+
+
+def test_restore_leaves_no_trace(calls):
+    stock, input = chain(), image()
+    model = restore(accelerated_copy(stock))
+    assert [vars(module).keys() for module in model.modules()] == [vars(module).keys() for module in stock.modules()]
+    assert torch.equal(model(input), stock(input))
+    assert calls == []
+
+
+@pytest.mark.parametrize("function", [accelerate, restore])
+@pytest.mark.parametrize(("model", "words"), [(nn.Conv3d, "the class Conv3d"), ({}, "a dict")])
+def test_only_a_module_is_taken(function, model, words):
+    with pytest.raises(TypeError, match=f"got {words}"):
+        function(model)
+
+
+def test_a_copy_stays_accelerated_and_has_its_own_weights(calls):
+    model, input = accelerate(chain()), image()
+    twin, expected = copy.deepcopy(model), model(input)
+    nn.init.zeros_(model[0].weight)
+    assert torch.equal(twin(input), expected)
+    assert norms_run(calls) == 2
+
+
+def test_a_pickle_is_the_stock_models(calls):
+    class WithoutFastcore(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert not module.startswith("fastcore")
+            return super().find_class(module, name)
+
+    stock, input, file = chain(), image(), io.BytesIO()
+    model = accelerated_copy(stock)
+    model(input)
+    torch.save(model, file)
+    assert b"fastcore" not in file.getvalue()
+    assert torch.equal(WithoutFastcore(io.BytesIO(pickle.dumps(model))).load()(input), stock(input))
+    assert norms_run(calls) == 1
+
+
+def test_a_deleted_model_and_its_graph_are_freed_without_the_collector():
+    model, input = accelerate(chain()), image()
+    gc.disable()
+    try:
+        output = model(input)
+        references = [weakref.ref(each) for each in (model, model[0], input, output)]
+        del model, input, output
+        assert [reference() for reference in references] == [None] * 4
+    finally:
+        gc.enable()
+
+
+NORM_LAYERS = [
+    lambda: nn.InstanceNorm2d(4),
+    lambda: nn.InstanceNorm2d(4, affine=True, track_running_stats=True, momentum=0.3),
+    lambda: nn.BatchNorm2d(4, momentum=None),
+    lambda: nn.BatchNorm2d(4, affine=False, track_running_stats=False, eps=0.1),
+    lambda: nn.GroupNorm(2, 4),
+]
+OTHER_LAYERS = [
+    lambda: nn.ReLU(inplace=True),
+    lambda: nn.LeakyReLU(0.3),
+    lambda: nn.PReLU(4, -0.5),
+    lambda: nn.Dropout(0.3),
+    nn.Identity,
+    nn.Tanh,
+    lambda: nn.Conv2d(4, 4, 3, padding=1),
+    lambda: nn.Conv2d(4, 4, 3, padding="same", padding_mode="reflect", groups=2),
+    lambda: nn.ConvTranspose2d(4, 4, 2, bias=False),
+    lambda: ResidualUnit(2, 4, 4, subunits=1, norm=None, act="relu"),
+]
+
+
+@given(
+    makers=st.lists(st.sampled_from(NORM_LAYERS * 2 + OTHER_LAYERS), min_size=1, max_size=6),
+    cut=st.integers(0, 6),
+    modes=st.lists(st.booleans(), min_size=2, max_size=2),
+    seed=st.integers(0, 2**31),
+)
+def test_any_sequence_of_layers(calls, makers, cut, modes, seed):
+    torch.manual_seed(seed)
+    layers = [layer for make in makers for layer in [nn.Identity(), make()]]
+    layers = [
+        nn.ReLU() if type(layer) is nn.ReLU and type(before) in (nn.Tanh, nn.ReLU) else layer  # stock could not
+        for before, layer in zip([None, None, *layers], layers, strict=False)
+    ]
+    stock = nn.Sequential(nn.Conv2d(2, 4, 1), nn.Sequential(*layers[:cut]), nn.Sequential(*layers[cut:]))
+    ours, input = accelerated_copy(stock), torch.randn(2, 2, 5, 7)
+    for training in modes:
+        assert_same(results(ours.train(training), input), results(stock.train(training), input))
+        assert norms_run(calls) == sum(make in NORM_LAYERS for make in makers)
+
+
+def test_on_each_backend(backend):
+    stock, input = chain().to(backend.device), image().to(backend.device)
+    assert_same(results(accelerated_copy(stock), input), results(stock, input))
+    assert backend.ran().count("normalize") == 2  # the second is in place of the convolution's saved input
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients_the_input_is_left_alone(calls, mode):
+    stock, input = nn.Sequential(nn.Identity(), nn.GroupNorm(1, 2), nn.ReLU(), ResidualUnit(3, 2, 2)), image()
+    ours, before = accelerated_copy(stock), input.clone()
+    with mode():
+        assert_same(ours(input), stock(input))
+    assert torch.equal(input, before)
+    assert norms_run(calls) == 3
+
+
+@pytest.mark.parametrize("frozen", [(0,), (1,), (0, 1, 2), (3,), (0, 1, 2, 3)])
+def test_frozen_parameters(calls, frozen):
+    stock, input = chain(), image()
+    for index in frozen:
+        stock[index].requires_grad_(False)
+    assert_like_stock(stock, calls, 1)
+    ours = accelerated_copy(stock)
+    assert ours(input).requires_grad == stock(input).requires_grad
+
+
+def test_a_frozen_batch_norm_keeps_its_statistics(calls):
+    stock = chain(nn.BatchNorm3d)
+    stock[1].track_running_stats = False
+    assert_like_stock(stock, calls, 1)
+    assert_like_stock(stock.eval(), calls, 1)
+
+
+@pytest.mark.parametrize("index", range(4))
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook"])
+def test_a_hook_sees_and_changes_what_it_would(calls, index, kind):
+    stock, input = chain(), image()
+    ours, seen = accelerated_copy(stock), []
+
+    def hook(module, first, *rest):
+        seen.append([first[0].clone(), *(each[0].clone() for each in rest)])
+        return rest[0] * 2 if kind == "forward_hook" else (first[0] * 2,)
+
+    handles = [getattr(model[index], f"register_{kind}")(hook) for model in (ours, stock)]
+    assert_same(results(ours, input), results(stock, input))
+    assert_same(*seen)
+    assert norms_run(calls) == (index != 1)
+    handles[0].remove()
+    ours(input)
+    assert norms_run(calls) == 1
+
+
+def test_a_global_hook_sees_every_module():
+    model, seen = accelerate(chain()), []
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        model(image())
+    assert seen == [*model, model]
+
+
+def test_layers_may_be_swapped_or_patched_afterwards(calls):
+    class Doubled(nn.PReLU):
+        def forward(self, input):
+            return 2 * super().forward(input)
+
+    stock, input = nn.Sequential(chain(), UnetBasicBlock(3, 3, 3, 3, 1, "instance")), image()
+    ours = accelerated_copy(stock)
+    for model in (ours, stock):
+        model[0][2] = Doubled()
+        model[1].lrelu.forward = torch.sin
+    assert_same(results(ours, input), results(stock, input))
+    assert norms_run(calls) == 3
+
+
+def test_a_patched_class_runs_its_patch(calls, monkeypatch):
+    stock = UnetBasicBlock(3, 2, 3, 3, 1, "instance")
+    ours, input = accelerated_copy(stock), image()
+    monkeypatch.setattr(UnetBasicBlock, "forward", lambda self, x: self.norm1(self.conv1(x)).sin())
+    assert_same(results(ours, input), results(stock, input))
+
+
+@pytest.mark.parametrize("wrap", [nn.utils.parametrizations.weight_norm, nn.utils.spectral_norm])
+def test_a_reparametrized_convolution(calls, wrap):
+    stock, input = chain(), image()
+    ours = accelerated_copy(stock)
+    for model in (ours, stock):
+        torch.manual_seed(0)
+        wrap(model[3])
+    assert_same(results(copy.deepcopy(ours), input), results(stock, input))
+    assert norms_run(calls) == 1
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_activation_checkpointing(calls, reentrant):
+    stock, input = chain(nn.BatchNorm3d), image()
+    found, expected = (
+        results(model, input, lambda x, model=model: checkpoint(model, x, use_reentrant=reentrant))
+        for model in (accelerated_copy(stock), stock)
+    )
+    assert_same(found, expected)
+    assert norms_run(calls) == 2
+
+
+def test_saved_tensors_may_be_offloaded(calls):
+    stock, input = chain(), image()
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: t.detach().transpose(0, -1).contiguous(), lambda t: t.transpose(0, -1)
+    ):
+        found = results(accelerated_copy(stock), input)
+    assert_same(found, results(stock, input))
+
+
+def test_two_backward_passes_and_a_gradient_penalty(calls):
+    def penalized(model):
+        def call(input):
+            output = model(input)
+            output.sin().sum().backward(retain_graph=True)
+            return torch.autograd.grad(output.square().mean(), input, create_graph=True)[0].square()
+
+        return call
+
+    stock, input = chain(), image()
+    ours = accelerated_copy(stock)
+    assert_same(results(ours, input, penalized(ours)), results(stock, input, penalized(stock)))
+    assert ("cpp", "measure") in calls
+
+
+@pytest.mark.parametrize("index", [1, 3])
+def test_a_weight_that_changed_before_the_backward_pass_is_an_error(calls, index):
+    model = accelerate(chain())
+    output = model(image())
+    with torch.no_grad():
+        model[index].weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda model, input: torch.jit.script(model),
+        lambda model, input: torch.jit.trace(model, input, check_trace=False),
+        lambda model, input: torch.export.export(model, (input,)).module(),
+        lambda model, input: torch.compile(model, backend="aot_eager", fullgraph=True),
+        lambda model, input: model.compile(backend="eager", fullgraph=True) or model,
+        lambda model, input: lambda x: torch.vmap(model)(x[None])[0],
+    ],
+    ids=["script", "trace", "export", "compile", "compile in place", "vmap"],
+)
+def test_compilers_and_transforms_see_torchs_ops(calls, convert):
+    stock, input = nn.Sequential(chain(), ResidualUnit(3, 3, 3)), image()
+    assert_same(convert(accelerated_copy(stock), input)(input), stock(input))
+    assert calls == []
+
+
+def test_fx_traces_the_stock_graph():
+    stock = nn.Sequential(chain(), ResidualUnit(3, 3, 3))
+    assert torch.fx.symbolic_trace(accelerated_copy(stock)).code == torch.fx.symbolic_trace(stock).code
+
+
+def test_functional_call_uses_the_given_weights(calls):
+    stock, input = chain(), image()
+    found = torch.func.functional_call(accelerate(chain()), dict(stock.named_parameters()), (input,))
+    assert_same(found, stock(input))
+    assert norms_run(calls) == 1
+
+
+def test_distributed_data_parallel(calls, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK["GLOO_SOCKET_IFNAME"])
+    stock, input = chain(nn.BatchNorm3d), image()
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        wrapped = accelerate(nn.parallel.DistributedDataParallel(copy.deepcopy(stock)))
+        for _ in range(2):  # the second step fails if a parameter got no gradient in the first
+            assert_same(results(wrapped.module, input, wrapped), results(stock, input))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert norms_run(calls) == 2
+
+
+def test_threads_may_share_a_model(calls):
+    model, inputs = accelerate(chain()), [image() for _ in range(16)]
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, pool.map(model, inputs), map(model, inputs)))
+
+
+@pytest.mark.parametrize(
+    ("change", "input"),
+    [
+        (nn.Module.double, lambda: image().double()),
+        (nn.Module.bfloat16, lambda: image().bfloat16()),
+        (nn.Module.float, lambda: image()[0]),
+        (lambda model: model.to("meta"), lambda: image().to("meta")),
+    ],
+    ids=["float64", "bfloat16", "no batch axis", "meta"],
+)
+def test_other_input_is_left_to_torch(calls, change, input):
+    stock, input = change(chain()), input()
+    torch.testing.assert_close(accelerated_copy(stock)(input), stock(input), rtol=0, atol=0)
+    assert calls == []
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 5, 6, 7), (2, 2, 1, 1, 1), (2, 2, 5), (0, 2, 5, 6, 7)])
+def test_bad_input_gets_torchs_error(calls, shape):
+    stock, messages = chain(), []
+    for model in (accelerated_copy(stock), stock):
+        with pytest.raises((RuntimeError, ValueError, IndexError)) as caught:
+            model(torch.zeros(shape))
+        messages.append(str(caught.value))
+    assert messages[0] == messages[1]
+
+
+def test_small_inputs_are_left_to_torch(calls, default_sizes):
+    assert_like_stock(chain(), calls, 0)
+    accelerate(chain())(torch.randn(1, 2, 24, 24, 24))
+    assert norms_run(calls) == 1
+
+
+def test_a_backend_forced_for_a_gpu_leaves_a_cpu_model_to_torch(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    stock, input = chain(), image()
+    with backends.use("cuda"):
+        assert torch.equal(accelerated_copy(stock)(input), stock(input))
