@@ -41,20 +41,21 @@ def files(pattern: str) -> list[str]:
 
 
 class BuildExtension(build_ext):
-    """Adds one set of objects per instruction set, and explains a failed compile."""
+    """Compiles on all cores, with one set of objects per instruction set, and explains a failed compile."""
 
-    def compile_loops(self, name: str) -> list[str]:
-        return self.compiler.compile(
-            files("simd/*.cpp"),
-            output_dir=os.path.join(self.build_temp, name),
-            macros=[("FASTCORE_ISA", name)],
-            extra_postargs=FLAGS + INSTRUCTION_SETS[name],
-        )
+    def compile_objects(self, ext: Extension) -> list[str]:
+        """All but the extension's own source, which setuptools compiles."""
+        options = {"macros": ext.define_macros, "include_dirs": ext.include_dirs, "extra_postargs": FLAGS + OPENMP}
+        jobs = [(source, self.build_temp, options) for source in files("*.cpp") if source not in ext.sources]
+        for name, flags in INSTRUCTION_SETS.items():
+            options = {"macros": [("FASTCORE_ISA", name)], "extra_postargs": FLAGS + flags}
+            jobs += [(source, os.path.join(self.build_temp, name), options) for source in files("simd/*.cpp")]
+        with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
+            return list(pool.map(lambda job: self.compiler.compile([job[0]], job[1], **job[2])[0], jobs))
 
     def build_extension(self, ext: Extension) -> None:
         try:
-            with ThreadPoolExecutor() as pool:
-                ext.extra_objects = [path for built in pool.map(self.compile_loops, INSTRUCTION_SETS) for path in built]
+            ext.extra_objects = self.compile_objects(ext)
             super().build_extension(ext)
         except (BaseError, CCompilerError, OSError) as error:
             raise CompileError(FAILED.format(error=error)) from error
@@ -68,8 +69,8 @@ def extensions() -> list[Extension]:
     return [
         Extension(
             "fastcore._C",
-            sources=files("*.cpp"),
-            depends=files("**/*.h") + files("simd/*.cpp") + ["kernels/_gather.h"],
+            sources=["csrc/bindings.cpp"],
+            depends=files("**/*.h") + files("**/*.cpp") + ["kernels/_gather.h"],
             include_dirs=[pybind11.get_include()],
             define_macros=[("FASTCORE_HAS_AVX", str(int("avx2" in INSTRUCTION_SETS)))],
             extra_compile_args=FLAGS + OPENMP,

@@ -41,6 +41,7 @@ def pytest_addoption(parser):
     parser.addoption("--results", type=Path, help="write the pooled results to this JSON file")
     parser.addoption("--device", choices=["cpu", "cuda"], help="run only this device's cases")
     parser.addoption("--headlines", action="store_true", help="run only the cases in the chart")
+    parser.addoption("--tiny", action="store_true", help="shrink the whole job, to check its scripts")
 
 
 def pytest_configure(config):
@@ -49,7 +50,10 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    """The module gives CASES, and CONTENDERS as a list or a function of the case and device. It may give DEVICES."""
+    """The module gives CASES, and CONTENDERS as a list or a function of the case and device.
+
+    It may give DEVICES and TURNS.
+    """
     module, option = metafunc.module, metafunc.config.getoption
     if "entry" not in metafunc.fixturenames:
         return
@@ -58,7 +62,7 @@ def pytest_generate_tests(metafunc):
         for device in getattr(module, "DEVICES", DEVICES)
         for case in module.CASES
         if option("--device") in (None, device) and (case in HEADLINES or not option("--headlines"))
-        for turn in range(TURNS)
+        for turn in range(getattr(module, "TURNS", TURNS))
         for contender in (module.CONTENDERS(case, device) if callable(module.CONTENDERS) else module.CONTENDERS)
     ]
     metafunc.parametrize("entry", entries or [None])
@@ -71,10 +75,15 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def record(request, entry):
-    """Takes times in seconds for this entry, or for a named part of it."""
+    """Takes times in seconds for this entry, or for a named part of it, and perhaps its peak memory."""
     case, device, contender = entry
-    group = request.module.TITLE
-    return lambda times, part="": samples[group, case + part, device][contender].extend(times)
+
+    def add(times, part="", peak_bytes=None):
+        samples[request.module.TITLE, case + part, device][contender].extend(times)
+        if peak_bytes is not None:
+            peaks[case + part, device, contender] = peak_bytes
+
+    return add
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
-"""The peak memory of one call, and of a whole process that makes one call."""
+"""The peak memory of one call, of a whole process that makes one call, and of a command."""
 
 import ctypes
 import multiprocessing
 import re
+import subprocess
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -54,3 +56,18 @@ def process_peak_bytes(function, *args):
     """The most resident memory of a new process that imports the function's module and calls it. Linux only."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_peak_after, function, args).result()
+
+
+# A process's peak starts at that of its parent, so a small Python stands between pytest and the command.
+LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def run_measured(command):
+    """Runs a command, and returns its seconds and the most resident bytes of its largest process."""
+    seconds, peak = subprocess.check_output([sys.executable, "-c", LAUNCHER, *command]).split()
+    return float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024)

@@ -8,8 +8,11 @@ from typing import NamedTuple
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks" / "results" / "current.json"
 
+FIRST_GROUP = "The whole job"
+
 # One usual case of each op, and how the README names it.
 HEADLINES = {
+    "Whole job": "A whole job: caching, 40 steps, validation and export",
     "Dice+BCE 2x3x96^3": "Dice+BCE loss and gradient, 2x3x96^3",
     "DiceCE 2x14x96^3": "Softmax DiceCE and gradient, 2x14x96^3",
     "Metric 2x14x96^3 softmax": "Dice metric from logits, 2x14x96^3",
@@ -53,6 +56,10 @@ def pretty(text):
     return re.sub(r"(?<=\d)x(?=\d)", "\u00d7", text).replace("^3", "³").replace("^2", "²")
 
 
+def duration(ms):
+    return f"{number(ms / 1000)} s" if ms >= 1000 else f"{number(ms)} ms"
+
+
 def times(ratio):
     return number(ratio, 3 if 1 <= ratio < 1.2 else 2) + "\u00d7"
 
@@ -94,12 +101,12 @@ def setting(machine):
 
 def headlines(rows):
     chosen = {row.case: row for row in rows if row.device == "cpu"}
-    return [(pretty(name), chosen[case]) for case, name in HEADLINES.items()]
+    return [(pretty(name), chosen[case]) for case, name in HEADLINES.items() if case in chosen]
 
 
 def headline_table(rows):
     lines = (
-        [name, f"{number(row.ms('fastcore'))} ms", *(f"{times(row.ratio(n))} ({n})" for n in (row.peers[0], row.best))]
+        [name, duration(row.ms("fastcore")), *(f"{times(row.ratio(n))} ({n})" for n in (row.peers[0], row.best))]
         for name, row in headlines(rows)
     )
     return markdown(["", "fastcore", "Speed-up over stock", "Over the best-tuned peer"], lines)
@@ -107,7 +114,7 @@ def headline_table(rows):
 
 def pages(results):
     """The text that belongs between each page's markers."""
-    rows = [Row(**row) for row in results["rows"]]
+    rows = sorted((Row(**row) for row in results["rows"]), key=lambda row: row.group != FIRST_GROUP)
     return {
         "README.md": {"headlines": headline_table(rows)},
         "docs/benchmarks.md": {
