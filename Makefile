@@ -28,9 +28,11 @@ lint: install
 	$(VENV)/bin/lint-imports --no-cache
 	$(VENV)/bin/clang-format --dry-run --Werror $(filter %.cpp %.h,$(SOURCES)) kernels/*.cu
 
-# With ARGS, such as "-k Adam", it only prints.
+# With FILES, such as "whole_job dice", it replaces only their stored results. With ARGS, such as "-k Adam", it only prints.
+BENCHMARKS := $(or $(FILES:%=benchmarks/test_%.py),benchmarks)
+
 bench: install
-	$(PY) -m pytest benchmarks --benchmark-quiet $(or $(ARGS),--results benchmarks/results/current.json)
+	$(PY) -m pytest $(BENCHMARKS) --benchmark-quiet $(or $(ARGS),--results benchmarks/results/current.json)
 	$(if $(ARGS),,$(PY) -m benchmarks.report)
 
 kernel-report: install

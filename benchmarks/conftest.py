@@ -7,18 +7,20 @@ The first contender is fastcore, the second is the stock default, and the one na
 process's memory from `measure.process_peak_bytes`.
 """
 
-import json
 import math
 import platform
+import re
 import statistics
 import time
 from collections import defaultdict
+from datetime import datetime, timezone
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 import torch
 
+from benchmarks import stored
 from benchmarks.measure import peak_bytes
 from benchmarks.report import HEADLINES
 from fastcore import backend
@@ -32,13 +34,15 @@ PACKAGES = ("fastcore-train", "torch", "monai", "numpy", "powerboxes", "prefetch
 PACKAGES += ("connected-components-3d", "scikit-image", "scipy", "isal", "batchgeneratorsv2", "mikan-rs")
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
 
-samples = defaultdict(lambda: defaultdict(list))  # by module, title and device; then by contender
+samples = defaultdict(lambda: defaultdict(list))  # by file, group, case and device; then by contender
 estimates, peaks = {}, {}
-figures = defaultdict(dict)
+figures = defaultdict(dict)  # by file and title; then by contender
+unfinished = set()  # the ids of the selected tests that have failed or have yet to run
+deselected = set()  # the file, case and device of each test that -k leaves out; the last two are None for a figure
 
 
 def pytest_addoption(parser):
-    parser.addoption("--results", type=Path, help="write the pooled results to this JSON file")
+    parser.addoption("--results", type=Path, help="store the results in this JSON file, beside other runs'")
     parser.addoption("--device", choices=["cpu", "cuda"], help="run only this device's cases")
     parser.addoption("--headlines", action="store_true", help="run only the cases in the chart")
     parser.addoption("--tiny", action="store_true", help="shrink the whole job, to check its scripts")
@@ -47,6 +51,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--device") not in (None, *DEVICES):
         raise pytest.UsageError("--device cuda needs a GPU, and torch finds none")
+    if path := config.getoption("--results"):
+        if config.getoption("--tiny"):
+            raise pytest.UsageError("--tiny only checks the scripts, so its times are not stored; drop --results")
+        stored.load(path)  # a bad file should stop the run before it starts
 
 
 def pytest_generate_tests(metafunc):
@@ -73,13 +81,28 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [i for i in items if (i.callspec.params["entry"] if "entry" in i.fixturenames else figures_too)]
 
 
+def pytest_deselected(items):
+    for item in items:
+        entry = item.callspec.params["entry"] if "entry" in item.fixturenames else None
+        deselected.add((item.path.name, *(entry or (None, None))[:2]))
+
+
+def pytest_collection_finish(session):
+    unfinished.update(item.nodeid for item in session.items)
+
+
+def pytest_runtest_logreport(report):
+    if report.skipped or (report.when == "call" and report.passed):
+        unfinished.discard(report.nodeid)
+
+
 @pytest.fixture
 def record(request, entry):
     """Takes times in seconds for this entry, or for a named part of it, and perhaps its peak memory."""
     case, device, contender = entry
 
     def add(times, part="", peak_bytes=None):
-        samples[request.module.TITLE, case + part, device][contender].extend(times)
+        samples[request.path.name, request.module.TITLE, case + part, device][contender].extend(times)
         if peak_bytes is not None:
             peaks[case + part, device, contender] = peak_bytes
 
@@ -107,7 +130,8 @@ def race(request, benchmark, entry, record):
 
         if entry not in peaks:
             peaks[entry] = peak_bytes(clocked, device)
-        if not rounds and sum(samples[request.module.TITLE, case, device][contender]) > PATIENCE_SECONDS:
+        so_far = samples[request.path.name, request.module.TITLE, case, device][contender]
+        if not rounds and sum(so_far) > PATIENCE_SECONDS:
             return
         for limit in WARM_UP_SECONDS:
             if estimates[entry] < limit:
@@ -123,20 +147,20 @@ def race(request, benchmark, entry, record):
 
 
 @pytest.fixture
-def report():
+def report(request):
     """Takes a figure that is not a time: its title, with the unit, its contender, and its value."""
-    return lambda title, contender, value: figures[title].update({contender: round(value, 3)})
+    return lambda title, contender, value: figures[request.path.name, title].update({contender: round(value, 3)})
 
 
 def rows():
-    for (group, case, device), contenders in samples.items():
+    for (file, group, case, device), contenders in samples.items():
         measured = {}
         for name, times in contenders.items():
             if times:
                 measured[name] = {"ms": float(f"{statistics.median(times) * 1e3:.4g}"), "rounds": len(times)}
                 if (peak := peaks.get((case, device, name))) is not None:
                     measured[name]["peak_mb"] = round(peak / 1e6, 1)
-        yield {"group": group, "case": case, "device": device, "contenders": measured}
+        yield {"file": file, "group": group, "case": case, "device": device, "contenders": measured}
 
 
 def machine(config):
@@ -151,7 +175,34 @@ def machine(config):
     }
 
 
-def pytest_terminal_summary(terminalreporter, exitstatus, config):
+def store(config, results):
+    """Stores the results of each file whose tests all passed, even if others failed or the run was interrupted."""
+    left_out = {Path(test.partition("::")[0]).name for test in unfinished}
+
+    def is_complete(row):
+        """A row of a part, such as "Whole job: caching", goes with its case."""
+        return row["file"] not in left_out and not any(
+            (file, device) == (row["file"], row["device"]) and re.match(f"{re.escape(case)}($|[:,] )", row["case"])
+            for file, case, device in deselected
+        )
+
+    measured = {
+        "rows": list(filter(is_complete, results)),
+        "figures": [
+            {"file": file, "case": title, "contenders": values}
+            for (file, title), values in figures.items()
+            if file not in left_out and (file, None, None) not in deselected
+        ],
+    }
+    files = {row["file"] for part in measured.values() for row in part}
+    in_part = config.getoption("--headlines") or config.getoption("--device") or any("::" in a for a in config.args)
+    whole_files = set() if in_part else files - {file for file, _, _ in deselected}
+    path, run = config.getoption("--results"), datetime.now(timezone.utc).isoformat(timespec="seconds")
+    stored.save(path, stored.merged(stored.load(path), run, machine(config), measured, whole_files))
+    return f"stored in {path}: {sorted(files)}; not stored, since a test failed or did not run: {sorted(left_out)}"
+
+
+def pytest_terminal_summary(terminalreporter, config):
     results = list(rows())
     for row in results:
         terminalreporter.section(f"{row['case']} on {row['device']}", sep="-")
@@ -160,8 +211,7 @@ def pytest_terminal_summary(terminalreporter, exitstatus, config):
             if ours := row["contenders"].get("fastcore"):
                 line += f"{measured['ms'] / ours['ms']:>9.2f}x fastcore"
             terminalreporter.line(line + (f"{measured['peak_mb']:>10.1f} MB" if "peak_mb" in measured else ""))
-    for title, values in figures.items():
+    for (_, title), values in figures.items():
         terminalreporter.line(f"{title}: " + ", ".join(f"{name} {value}" for name, value in values.items()))
-    if (path := config.getoption("--results")) and results and exitstatus == 0:
-        stored = {"version": 1, "machine": machine(config), "rows": results, "figures": figures}
-        path.write_text(json.dumps(stored, indent=1) + "\n")
+    if config.getoption("--results") and (results or figures):
+        terminalreporter.line(store(config, results))

@@ -27,10 +27,12 @@ HEADLINES = {
 
 
 class Row(NamedTuple):
+    file: str
     group: str
     case: str
     device: str
     contenders: dict
+    run: str
 
     @property
     def peers(self):
@@ -68,35 +70,39 @@ def markdown(head, lines):
     return "".join(f"| {' | '.join(cells)} |\n" for cells in (head, ["---"] * len(head), *lines))
 
 
-def table(rows):
+def table(rows, run_numbers):
     lines, group = [], None
     for row in rows:
         if group != (row.group, row.device):
             group = row.group, row.device
-            lines.append([f"**{row.group}{', CUDA' * (row.device == 'cuda')}**", *[""] * 5])
+            lines.append([f"**{row.group}{', CUDA' * (row.device == 'cuda')}**", *[""] * 6])
         stock, best = (f"{name} {number(row.ms(name))} ({times(row.ratio(name))})" for name in (row.peers[0], row.best))
         peaks = [row.contenders[name].get("peak_mb") for name in ("fastcore", row.peers[0], row.best)]
         floor = number(row.ms("floor")) if "floor" in row.contenders else ""
         memory = "" if None in peaks else " / ".join(f"{peak:.0f}" for peak in peaks)
         best = f"**{best}**" if row.ratio(row.best) < 0.98 else best
-        lines.append([pretty(row.case), number(row.ms("fastcore")), stock, best, floor, memory])
-    return markdown(["Case", "fastcore", "Stock default", "Best-tuned peer", "Floor", "Peak MB"], lines)
+        lines.append([pretty(row.case), number(row.ms("fastcore")), stock, best, floor, memory, run_numbers[row.run]])
+    return markdown(["Case", "fastcore", "Stock default", "Best-tuned peer", "Floor", "Peak MB", "Run"], lines)
 
 
-def figures(values):
-    names = list({name: None for each in values.values() for name in each})
-    lines = (
-        [pretty(title), *(f"{round(each[n], 1) + 0:.1f}" if n in each else "" for n in names)]
-        for title, each in values.items()
-    )
-    return markdown(["", *names], lines)
+def figures(rows, run_numbers):
+    names = list({name: None for row in rows for name in row["contenders"]})
+
+    def line(row):
+        values = (f"{round(row['contenders'][n], 1) + 0:.1f}" if n in row["contenders"] else "" for n in names)
+        return [pretty(row["case"]), *values, run_numbers[row["run"]]]
+
+    return markdown(["", *names, "Run"], map(line, rows))
 
 
-def setting(machine):
-    packages = ", ".join(f"{name} {version}" for name, version in machine["packages"].items())
-    gpu = f" and one {machine['gpu']}" if machine["gpu"] else ", with no GPU"
-    cores = f"{machine['threads']} otherwise idle cores of an {machine['cpu']} ({machine['instruction_set']})"
-    return f"These figures are from one run on {cores}{gpu}: Python {machine['python']}, {packages}.\n"
+def runs(machines, run_numbers):
+    def line(run, machine):
+        packages = ", ".join(f"{name} {version}" for name, version in machine["packages"].items())
+        gpu = f" and one {machine['gpu']}" if machine["gpu"] else ", with no GPU"
+        cores = f"{machine['threads']} otherwise idle cores of an {machine['cpu']} ({machine['instruction_set']})"
+        return [run_numbers[run], run[:10], cores + gpu, f"Python {machine['python']}, {packages}"]
+
+    return markdown(["Run", "Date", "Machine", "Software"], (line(*each) for each in machines.items()))
 
 
 def headlines(rows):
@@ -115,11 +121,12 @@ def headline_table(rows):
 def pages(results):
     """The text that belongs between each page's markers."""
     rows = sorted((Row(**row) for row in results["rows"]), key=lambda row: row.group != FIRST_GROUP)
+    run_numbers = {run: str(place) for place, run in enumerate(results["runs"], 1)}
     return {
         "README.md": {"headlines": headline_table(rows)},
         "docs/benchmarks.md": {
-            "table": f"{setting(results['machine'])}\n{table(rows)}",
-            "figures": figures(results["figures"]),
+            "table": f"{runs(results['runs'], run_numbers)}\n{table(rows, run_numbers)}",
+            "figures": figures(results["figures"], run_numbers),
         },
     }
 
@@ -140,7 +147,7 @@ def chart(results, path):
         "over the stock default": ([row.ratio(row.peers[0]) for row in rows], -0.2, "#1f6fb2"),
         "over the best-tuned peer": ([row.ratio(row.best) for row in rows], 0.2, "#e69f00"),
     }
-    axes = Figure(figsize=(8.5, 5), layout="constrained").subplots()
+    axes = Figure(figsize=(8.5, 0.8 + 0.42 * len(rows)), layout="constrained").subplots()
     for label, (ratios, shift, colour) in bars.items():
         places = [place + shift for place in range(len(rows))]
         drawn = axes.barh(places, [ratio - 1 for ratio in ratios], 0.38, left=1, label=label, color=colour)
@@ -150,7 +157,8 @@ def chart(results, path):
     axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}\u00d7")
     axes.set_yticks(range(len(rows)), names)
     axes.invert_yaxis()
-    axes.set_xlabel(f"fastcore's speed-up on {results['machine']['threads']} CPU cores (log scale)")
+    cores = " or ".join(map(str, sorted({results["runs"][row.run]["threads"] for row in rows})))
+    axes.set_xlabel(f"fastcore's speed-up on {cores} CPU cores (log scale)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fastcore"}):

@@ -66,19 +66,20 @@ def job_of(request, tmp_path_factory):
     return run
 
 
-def test_whole_job(job_of, record, entry):
-    job = job_of(entry[2])
+def test_whole_job(job_of, record, report, entry):
+    job = job_of(contender := entry[2])
     record([sum(job.seconds.values())], peak_bytes=job.peak_bytes)
     for phase, seconds in job.seconds.items():
         record([seconds], f": {phase}")
+    if contender != "MONAI":
+        compare(job, job_of("MONAI"), lambda title, value: report(f"Whole job: {title}", contender, value))
 
 
-@pytest.mark.parametrize("contender", ["fastcore", "MONAI tuned"])
-def test_it_gets_the_stock_results(job_of, contender):
-    actual, expected = job_of(contender), job_of("MONAI")
+def compare(actual, expected, report):
     labels = [np.asarray(job.prediction.dataobj) for job in (actual, expected)]
     loss_errors, other_class = np.abs(np.divide(actual.losses, expected.losses) - 1), np.mean(labels[0] != labels[1])
-    print(f"{contender}: losses within {loss_errors.max():.1e}; another class in {other_class:.1e} of the voxels")
+    report("largest relative difference from a stock loss, in millionths", loss_errors.max() * 1e6)
+    report("saved voxels whose class is not the stock one, per million", other_class * 1e6)
     # Each step carries the rounding of those before it.
     assert loss_errors[0] < 1e-5
     assert loss_errors.max() < 1e-4

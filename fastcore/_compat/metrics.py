@@ -28,7 +28,7 @@ __all__ = [
 
 
 def newer_options(ignore_index: int | None, per_component: bool = False) -> dict[str, Any]:
-    """The constructor arguments that MONAI 1.6.0 lacks, if they are in use."""
+    """The constructor arguments that MONAI 1.5 or 1.6.0 lacks, if they are in use."""
     options: dict[str, Any] = {} if ignore_index is None else {"ignore_index": ignore_index}
     return options | {"per_component": True} if per_component else options
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from monai.utils import MetricReduction
@@ -65,18 +65,12 @@ class DiceMetric(stock.MetricOverrides, stock.DiceMetric):
     ) -> None:
         if from_logits not in (False, True, "sigmoid", "softmax"):
             raise ValueError(f"from_logits must be False, True, 'sigmoid' or 'softmax'; got {from_logits!r}")
-        # MONAI 1.6.0 lacks ignore_index, and needs it only for per_component.
-        newer: dict[str, Any] = {"ignore_index": ignore_index} if per_component and ignore_index is not None else {}
+        # MONAI's own code needs ignore_index only for per_component.
+        newer = stock.newer_options(ignore_index if per_component else None, per_component)
         super().__init__(
-            include_background,
-            reduction,
-            get_not_nans,
-            ignore_empty,
-            num_classes,
-            return_with_label,
-            per_component,
-            **newer,
+            include_background, reduction, get_not_nans, ignore_empty, num_classes, return_with_label, **newer
         )
+        self.per_component = per_component
         self.ignore_index = self.dice_helper.ignore_index = ignore_index
         self.from_logits = from_logits
 
