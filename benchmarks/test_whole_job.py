@@ -83,8 +83,9 @@ def compare(actual, expected, report):
     # Each step carries the rounding of those before it.
     assert loss_errors[0] < 1e-5
     assert loss_errors.max() < 1e-4
-    # After so few steps many voxels have two classes that differ only by that rounding, and either may win.
-    assert other_class < 5e-3
+    # After so few steps many voxels have two classes that differ only by that rounding, and either may win. In the
+    # tiny job, stock on one thread differs from stock on two in 0.7% of them. A shift by one voxel changes over half.
+    assert other_class < 0.1
     assert len(np.unique(labels[1])) > 1
     assert labels[0].dtype == labels[1].dtype
     np.testing.assert_allclose(actual.prediction.affine, expected.prediction.affine, atol=1e-5)
