@@ -12,6 +12,7 @@ from monai.utils import TraceKeys
 from torch import Tensor
 from torch.utils.data import default_collate, get_worker_info
 
+from fastcore._compat import releases
 from fastcore._compat.meta_tensor import APPLIED_OPERATIONS, IS_BATCH, META, PENDING_OPERATIONS, SPATIAL_NDIM
 from fastcore._compat.storage import empty_in_shared_memory
 from fastcore._lazy import executor
@@ -61,7 +62,7 @@ def _batch_attributes(each: list[Metadata]) -> dict[str, Any]:
         affine = affine @ combined_matrix(each[index].index_maps, len(affine))
         meta = metas[index]
         meta[AFFINE] = affine if len(moved) == len(each) else torch.from_numpy(affine)
-        if "pixdim" in meta:
+        if "pixdim" in meta and releases.UPDATES_PIXDIM:
             meta["pixdim"] = updated_pixdim(meta["pixdim"], affine)
     common = set(metas[0]).intersection(*metas)
     attributes = each[0].attributes | {

@@ -11,6 +11,7 @@ from monai.data import MetaTensor
 from monai.utils import MetaKeys, TraceKeys
 from torch import Tensor
 
+from fastcore._compat import releases
 from fastcore._compat.meta_tensor import APPLIED_OPERATIONS, META, default_attributes
 from fastcore._compat.transforms import has_fired
 from fastcore._tree import copied, map_leaves
@@ -174,7 +175,7 @@ class Metadata:
         if self.index_maps:
             meta = attributes[META]
             meta[AFFINE] = self.affine()
-            if "pixdim" in meta:
+            if "pixdim" in meta and releases.UPDATES_PIXDIM:
                 meta["pixdim"] = updated_pixdim(meta["pixdim"], meta[AFFINE].numpy())
         return attributes
 

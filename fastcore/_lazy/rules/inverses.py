@@ -11,6 +11,7 @@ import torch
 from monai import transforms as T
 from monai.utils import TraceKeys
 
+from fastcore._compat import releases
 from fastcore._compat.inverting import is_record_of
 from fastcore._lazy.image import LazyImage
 from fastcore._lazy.regrid import Sampling, regrid, spatial_affine
@@ -31,7 +32,6 @@ _UNDO: dict[Any, Undo] = {}
 _PARTS = {
     T.Cropd.inverse: attrgetter("cropper"),
     T.Flipd.inverse: attrgetter("flipper"),
-    T.NormalizeIntensityd.inverse: attrgetter("normalizer"),
     T.Orientationd.inverse: attrgetter("ornt_transform"),
     T.Padd.inverse: attrgetter("padder"),
     T.ResampleToMatchd.inverse: attrgetter("resampler"),
@@ -162,7 +162,6 @@ def _rand_turn(transform: Any, image: LazyImage, record: Record) -> None:
         _turn(transform, image, record[_EXTRA])
 
 
-@_undoes(T.NormalizeIntensity)
 def _normalization(transform: Any, image: LazyImage, record: Record) -> None:
     """MONAI gives a prediction the scale of the image that it was made from, too."""
     options = record[_EXTRA]
@@ -173,6 +172,11 @@ def _normalization(transform: Any, image: LazyImage, record: Record) -> None:
         raise UnsupportedSample("it did not scale and shift whole float32 channels")
     scale, shift = (np.resize(np.fromiter(each, np.float32), image.channels) for each in (scales, shifts))
     image.apply(Instruction(MULTIPLY, scale), Instruction(ADD, shift))
+
+
+if releases.NORMALIZATION_IS_INVERTIBLE:
+    _PARTS[T.NormalizeIntensityd.inverse] = attrgetter("normalizer")
+    _undoes(T.NormalizeIntensity)(_normalization)
 
 
 def _original_size(image: LazyImage, record: Record) -> tuple[int, ...]:

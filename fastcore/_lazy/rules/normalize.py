@@ -11,6 +11,7 @@ import torch
 from monai import transforms as T
 from torch import Tensor
 
+from fastcore._compat import releases
 from fastcore._lazy import executor
 from fastcore._lazy.image import LazyImage
 from fastcore._lazy.rules.arithmetic import (
@@ -66,15 +67,17 @@ class _Normalization:
         reductions: list[Reduce] = []  # not an attribute: they refer to this object, and a cycle would hold the image
         self.holds_integers = not image.narrow_dtype.is_floating_point
         compute_in(image, torch.float32)
-        if self.subtrahends and self.divisors and not (self.nonzero and image.metadata.is_tracked):
+        records_zeros = self.nonzero and image.metadata.is_tracked and releases.NORMALIZATION_IS_INVERTIBLE
+        if self.subtrahends and self.divisors and not records_zeros:
             image.apply(*self._instructions(_operand(self.subtrahends), _operand(self.divisors)))
         else:
             reductions = [measure(image, self._derive, self.channel_wise, self.nonzero)]
-            if self.nonzero and image.metadata.is_tracked:
+            if records_zeros:
                 self.original = image.snapshot()
             image.apply(*reductions)
-        image.metadata.push_record(self.normalizer, image.spatial_shape, self.extra_info)
-        image.metadata.defer(lambda: self._fill_record(reductions))
+        if releases.NORMALIZATION_IS_INVERTIBLE:
+            image.metadata.push_record(self.normalizer, image.spatial_shape, self.extra_info)
+            image.metadata.defer(lambda: self._fill_record(reductions))
 
     def _given(self, option: Any, image: LazyImage) -> list[Any]:
         """Each part's subtrahend or divisor as MONAI records it. The list is empty if they are to be measured."""

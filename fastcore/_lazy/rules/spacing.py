@@ -13,6 +13,7 @@ from monai.data import get_track_meta
 from monai.data.utils import AFFINE_TOL, compute_shape_offset, is_supported_format, zoom_affine
 from monai.utils import ImageMetaKey, MetaKeys, SpaceKeys, get_equivalent_dtype, optional_import
 
+from fastcore._compat import releases
 from fastcore._compat.meta_tensor import META
 from fastcore._lazy.compact import private_copy
 from fastcore._lazy.image import LazyImage
@@ -65,7 +66,8 @@ def spacingd(transform: Any, images: Images, sample: Sample) -> None:
         elif transform.ensure_same_shape and shape == first[0] and size != first[2]:
             size = first[2] if _is_same_spacing(first[1], source) else size
         _resample(spacer.sp_resample, image, source, target, size, mode, padding, align_corners, dtype)
-    _update_meta_dicts(images, sample)
+    if releases.SPACING_UPDATES_META_DICTS:
+        _update_meta_dicts(images, sample)
 
 
 @rule(T.ResampleToMatchd, converts_to_tensor=False)

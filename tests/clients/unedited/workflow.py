@@ -1,4 +1,4 @@
-"""MONAI's SupervisedTrainer and SupervisedEvaluator, with their usual handlers. Arguments: data folder, output folder."""
+"""MONAI's SupervisedTrainer and SupervisedEvaluator, with handlers. Arguments: data folder, output folder."""
 
 import sys
 from pathlib import Path
