@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from monai.data import MetaTensor, decollate_batch
 from monai.transforms import Activations, AsDiscrete, Compose
 
+from fastcore._compat import releases
 from fastcore.metrics import DiceMetric
 from tests.losses.contract import LAYOUTS, sample
 
@@ -93,6 +94,7 @@ def test_a_validation_loop(calls, reduction, kind):
     assert calls == [("cpp", "count")] * 4
 
 
+@pytest.mark.skipif(not releases.SINCE_1_6_0, reason="this MONAI lacks per_component")
 def test_per_component_is_monais():
     logits, label = sample((2, 2, 9, 9), "one-hot")
     discrete = torch.zeros_like(label).scatter_(1, logits.argmax(1, keepdim=True), 1)

@@ -1,10 +1,17 @@
-"""Where the supported releases of MONAI differ. The rules follow the newest, and read these for the older ones."""
+"""Where the supported releases of MONAI differ. fastcore follows the newest, and reads these for the older ones."""
 
 import monai
 from monai.utils import version_geq
 
 SINCE_1_6_0, SINCE_1_6_1, SINCE_1_6_2 = (version_geq(monai.__version__, f"1.6.{patch}") for patch in range(3))
 
-NORMALIZATION_IS_INVERTIBLE = SINCE_1_6_2  # so it writes a record
 UPDATES_PIXDIM = SINCE_1_6_0  # in the metadata, whenever a transform changes the affine
 SPACING_UPDATES_META_DICTS = SINCE_1_6_0
+ALIGNS_CORNERS_EXACTLY = SINCE_1_6_0  # before, align_corners=True moved the samples, or gave the wrong affine
+FOCAL_LOSS_WEIGHS_A_LONE_CLASS = SINCE_1_6_1
+NORMALIZATION_IS_INVERTIBLE = SINCE_1_6_2  # so it writes a record
+SKIPPED_DISTORTION_KEEPS_OTHER_KEYS = SINCE_1_6_2  # before, RandGridDistortiond made tensors of them
+HAUSDORFF_TAKES_EVERY_PERCENTILE = SINCE_1_6_2  # before, 0 meant the maximum, and infinite distances gave NaN
+
+OLD_ALIGNMENT = "it has align_corners=True on a MONAI older than 1.6"
+OLD_DISTORTION = "it converts other keys on a MONAI older than 1.6.2"

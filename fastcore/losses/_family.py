@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastcore._compat import losses as stock
+from fastcore._compat import releases
 from fastcore._compat.loss_modules import has_forward_hooks
 from fastcore._ops.dice import focal_map
 from fastcore._ops.dice.spec import BINARY, CATEGORICAL, FOCAL, NO_TERM, DiceSpec, Weights
@@ -288,6 +289,8 @@ class DiceFocalLoss(_DicePlusTerm, stock.DiceFocalLoss):
         focal, spec = self.focal, options.dice_spec(self.dice, input, target, self.to_onehot_y)
         classes, voxels = input.shape[1] - spec.first_channel, math.prod(input.shape[2:])
         weight, alpha = focal.class_weight, focal.alpha
+        if classes == 1 and not releases.FOCAL_LOSS_WEIGHS_A_LONE_CLASS:
+            weight = None
         if weight is not None and weight.dim() and classes == 1:
             raise ValueError("Per-class class_weight is not supported for single-channel outputs.")
         if isinstance(alpha, Tensor) and alpha.dim() and len(alpha) != classes:

@@ -13,6 +13,7 @@ from monai.utils import MetricReduction
 from torch import Tensor
 
 from fastcore._compat import metrics as stock
+from fastcore._compat import releases
 from fastcore._ops.masks import SegmentationPair
 from fastcore._ops.select import select
 from fastcore._ops.surface_distance import SurfaceDistances, surface_distances
@@ -145,11 +146,13 @@ class HausdorffDistanceMetric(SurfaceMetric, stock.HausdorffDistanceMetric):
 
     def _score_or_warn(self, distances: SurfaceDistances, channel: int) -> float:
         is_ignored = self._class_index(channel) == self.ignore_index
-        return math.nan if is_ignored else super()._score_or_warn(distances, channel)
+        score = math.nan if is_ignored else super()._score_or_warn(distances, channel)
+        is_lost = score == math.inf and self.percentile and not releases.HAUSDORFF_TAKES_EVERY_PERCENTILE
+        return math.nan if is_lost else score
 
     def _score(self, distances: SurfaceDistances, channel: int) -> float:
         directions = [distances.from_prediction] + [distances.from_labels] * self._is_symmetric()
-        if self.percentile is None:
+        if self.percentile is None or not (self.percentile or releases.HAUSDORFF_TAKES_EVERY_PERCENTILE):
             return max(float(values.max()) for values in directions)
         return max(_quantile(values, float(self.percentile) / 100) for values in directions)
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from monai.data import box_utils as stock
 
 from fastcore import boxes as fast
+from fastcore._compat import releases
 from fastcore._ops.nms import reference
 from tests.boxes.samples import array_layouts, corners, layouts
 
@@ -29,6 +30,7 @@ def test_it_keeps_what_monai_keeps(backend, monkeypatch, axes, limit, most):
     dtype=st.sampled_from([torch.float32, torch.float64]),
     giant=st.booleans(),
 )
+@pytest.mark.skipif(not releases.SINCE_1_6_0, reason="this MONAI leaves the order of ties open")
 def test_whole_numbers_with_tied_scores_and_overlaps_at_the_threshold(count, extent, limit, dtype, giant):
     low = torch.stack([torch.randint(-extent, extent, (count,)), torch.randint(3, (count,))], 1)
     boxes = torch.cat([low, low + torch.randint(6, low.shape)], 1).to(dtype)
@@ -60,6 +62,7 @@ def test_integer_boxes_do_not_round_the_scores():
     assert fast.non_max_suppression(np.array([[0, 0, 4, 4]] * 2), np.array([0.2, 0.9]), 0.5).tolist() == [1]
 
 
+@pytest.mark.skipif(not releases.SINCE_1_6_0, reason="this MONAI leaves the order of ties open")
 def test_nan_scores_come_first_as_in_monai(backend):
     boxes, scores = corners(40, extent=30).to(backend.device), torch.rand(40).to(backend.device)
     scores[::7], scores[1], scores[2], scores[3] = torch.nan, torch.inf, -torch.inf, -torch.tensor(torch.nan)

@@ -13,6 +13,7 @@ from monai.data import box_utils as stock
 from torch.testing import assert_close
 
 from fastcore import boxes as fast
+from fastcore._compat import releases
 from tests.boxes.samples import array_layouts, corners, layouts
 
 NAMES = ["box_iou", "box_giou", "box_pair_giou"]
@@ -69,6 +70,8 @@ def test_more_than_one_tile_on_every_backend(backend, exact):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.uint8])
 def test_float32_and_less_give_monais_bits(backend, name, dtype):
+    if not (dtype.is_floating_point or releases.SINCE_1_6_0):
+        pytest.skip("this MONAI truncates the overlaps of integer boxes to 0 or 1")
     a, b = (corners(17, axes=3, dtype=dtype, extent=20).to(backend.device) for _ in range(2))
     assert_close(getattr(fast, name)(a, b).cpu(), getattr(stock, name)(a.cpu(), b.cpu()), rtol=0, atol=0)
 

@@ -22,6 +22,7 @@ from monai.data import MetaTensor
 from monai.utils import SpaceKeys
 
 import fastcore.transforms
+from fastcore._compat import releases
 from fastcore.data import DataLoader, PersistentDataset
 from fastcore.data._caching.entry import Entry
 from fastcore.data._caching.fingerprint import fingerprint
@@ -266,7 +267,8 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
 
 
 def test_what_needs_pickle_is_not_stored(tmp_path):
-    dataset = PersistentDataset([1], transforms.Lambda(lambda x: threading.Event()), tmp_path, weights_only=False)
+    unsafe = {"weights_only": False} if releases.SINCE_1_6_0 else {}
+    dataset = PersistentDataset([1], transforms.Lambda(lambda x: threading.Event()), tmp_path, **unsafe)
     with pytest.warns(UserWarning, match="threading.Event, which cannot be stored without pickle"):
         assert isinstance(dataset[0], threading.Event)
     assert not list(tmp_path.iterdir())

@@ -10,6 +10,7 @@ import torch
 from monai import transforms as T
 from monai.data import MetaTensor
 
+from fastcore._compat import releases
 from fastcore.transforms import Compose
 
 KEYS = ("image", "label")
@@ -79,7 +80,8 @@ def forget_drawn_matrices(transform):
 
 
 def assert_fused(compose):
-    assert all(step.fused for step in compose.explain()), compose.explain()
+    older_monai = (releases.OLD_ALIGNMENT, releases.OLD_DISTORTION) * (not releases.SINCE_1_6_2)
+    assert all(step.fused or step.reason in older_monai for step in compose.explain()), compose.explain()
 
 
 def assert_matches(actual, expected, atol=0.0, ties=0.0, where="the result"):
@@ -110,7 +112,7 @@ def assert_same_metadata(actual, expected, where):
     assert actual.meta.keys() == expected.meta.keys(), where
     for name, entry in expected.meta.items():
         # MONAI's crops of one image write their spacings into one shared array, where ours each have their own.
-        if name == "pixdim" and "patch_index" in expected.meta:
+        if name == "pixdim" and "patch_index" in expected.meta and releases.UPDATES_PIXDIM:
             own = _float64(actual.meta[name])[..., 1:4]
             spacing = np.linalg.norm(_float64(actual.meta["affine"])[..., :3, :3], axis=-2)
             np.testing.assert_allclose(own, spacing, rtol=1e-5, err_msg=where)

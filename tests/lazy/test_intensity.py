@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from monai import transforms as T
 from monai.data import MetaTensor, list_data_collate
 
+from fastcore._compat import releases
 from fastcore._lazy.collate import collate
 from fastcore._lazy.pipeline import Pipeline
 from fastcore._lazy.planning import plan_steps
@@ -85,6 +86,7 @@ def test_a_constant_image_warns_as_in_monai():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int16])
 @pytest.mark.parametrize("channel_wise", [True, False])
+@pytest.mark.skipif(not releases.NORMALIZATION_IS_INVERTIBLE, reason="this MONAI has no such inverse")
 def test_the_inverse_restores_voxels_that_equalled_the_mean(dtype, channel_wise):
     image = MetaTensor(torch.tensor([[[0, 1, 2], [3, 2, 0]], [[2, 0, 0], [0, 3, 1]]], dtype=dtype))
     transforms = [T.Flip(1), T.NormalizeIntensity(nonzero=True, channel_wise=channel_wise), T.Flip(0)]

@@ -9,6 +9,7 @@ from monai import transforms as T
 from monai.data import MetaTensor
 from scipy.spatial.transform import Rotation
 
+from fastcore._compat import releases
 from fastcore._lazy import regrid
 from fastcore._lazy.executor import materialize
 from fastcore._lazy.rules.resize import Interpolation, resize_to
@@ -97,6 +98,7 @@ def test_keys_whose_spacings_round_to_different_shapes(ensure_same_shape):
     assert (ours["image"].shape == ours["label"].shape) == ensure_same_shape
 
 
+@pytest.mark.skipif(not releases.SPACING_UPDATES_META_DICTS, reason="this MONAI does not")
 def test_spacing_updates_the_metadata_dictionaries_of_nifti_files():
     item = scan((6, 7, 8), filename_or_obj="a.nii.gz") | {"image_meta_dict": {"own": 1}, "other_meta_dict": {}}
     ours, _ = check([T.Spacingd(KEYS, 2, mode=MODES)], item)

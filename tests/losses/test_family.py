@@ -70,8 +70,6 @@ def test_shapes(backend, name, shape):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_one_channel(backend, name):
-    if name == "DiceFocalLoss" and OLD_MONAI:
-        pytest.skip("this MONAI ignores the weight of a lone class in the focal term")
     weight = {"DiceCELoss": {"weight": torch.tensor([3.0])}, "TverskyLoss": {}}.get(name, {"weight": 3.0})
     check(backend, name, *sample((2, 1, 45), "masks", backend.device), sigmoid=True, **weight)
 

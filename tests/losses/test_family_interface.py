@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fastcore.losses
 from fastcore import backend as backends
+from fastcore._compat import releases
 from fastcore._ops.dice import spec as op
 from fastcore.losses import DiceBceMultilabelLoss, DiceCELoss, DiceLoss
 from tests.losses.contract import LAYOUTS, OLD_MONAI, sample, with_gradient
@@ -98,6 +99,8 @@ def test_mismatched_shapes_raise_as_in_monai_and_name_both(name, options, shape,
 def test_bad_weights_raise_as_in_monai(name, options, classes):
     if classes == 1 and OLD_MONAI:
         pytest.skip("this MONAI ignores the weight of a lone class in the focal term")
+    if "alpha" in options and not releases.SINCE_1_6_0:
+        pytest.skip("this MONAI takes only one alpha")
     ours, theirs = both(name, **options)
     with pytest.raises((ValueError, RuntimeError)) as expected:
         theirs(*sample((2, classes, 4), "masks"))

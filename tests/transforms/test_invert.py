@@ -9,6 +9,7 @@ from monai import transforms as T
 from monai.data import MetaTensor, decollate_batch, list_data_collate
 
 import fastcore.transforms as F
+from fastcore._compat import releases
 from fastcore._lazy import executor
 from fastcore.transforms import _invert
 from tests.lazy.cases.spacing import MODES, scan
@@ -31,7 +32,7 @@ PIPELINES = {
     ],
     "respace, then crop": lambda rank: [
         orientation(rank),
-        T.Spacingd(KEYS, 0.8, mode=MODES, padding_mode="zeros", align_corners=True),
+        T.Spacingd(KEYS, 0.8, mode=MODES, padding_mode="zeros", align_corners=releases.ALIGNS_CORNERS_EXACTLY),
         T.ResizeWithPadOrCropd(KEYS, (8, 40, 9)[:rank]),
     ],
     "resize": lambda rank: [T.DivisiblePadd(KEYS, 8), T.Resized(KEYS, (9, 30, 7)[:rank], mode=("bilinear", "nearest"))],
@@ -76,7 +77,8 @@ def test_known_records_are_undone_by_the_engine(calls, monkeypatch, name, rank, 
             patch.setattr(T.TraceableTransform, "pop_transform", lambda *_, **__: pytest.fail("MONAI's code ran"))
             actual = F.Invertd("pred", preprocess, "image", nearest_interp=nearest_interp)(item)
         assert_matches(actual, expected, 1e-5)
-        assert {backend for backend, _ in calls} == {"cpp"}
+        if name != "normalize" or releases.NORMALIZATION_IS_INVERTIBLE:  # without it there is only a crop to undo
+            assert {backend for backend, _ in calls} == {"cpp"}
 
 
 def test_other_records_are_undone_by_monai_in_their_place():
@@ -101,9 +103,11 @@ def test_each_key_has_its_own_options():
     assert ours["pred"].min() >= 0
 
 
-def test_one_dictionary_transform_is_undone():
-    spacing = T.Spacingd(KEYS, 1.4, mode=MODES)
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_one_dictionary_transform_is_undone(align_corners):
+    spacing = T.Spacingd(KEYS, 1.4, mode=MODES, align_corners=align_corners)
     check(predicted(T.Compose([spacing])), "pred", spacing, "image")
+    check(predicted(T.Compose([spacing])), "pred", spacing, "image", nearest_interp=False)
 
 
 def test_the_records_of_another_pipeline_raise_monais_error():

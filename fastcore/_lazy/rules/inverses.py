@@ -16,7 +16,7 @@ from fastcore._compat.inverting import is_record_of
 from fastcore._lazy.image import LazyImage
 from fastcore._lazy.regrid import Sampling, regrid, spatial_affine
 from fastcore._lazy.rules.flip import flip_axes, quarter_turn
-from fastcore._lazy.rules.registry import UnsupportedSample
+from fastcore._lazy.rules.registry import UnsupportedSample, require_exact_alignment
 from fastcore._lazy.rules.resize import Interpolation, resize_to
 from fastcore._lazy.rules.spacing import axis_labels, orientations, reorient
 from fastcore._ops.gather.spec import ADD, MULTIPLY, Instruction
@@ -66,6 +66,7 @@ def _undoes(kind: Any) -> Callable[[Undo], Undo]:
 def _resampling(transform: Any, image: LazyImage, record: Record) -> None:
     options, size = record[_EXTRA], _original_size(image, record)
     align_corners = options["align_corners"] != _NONE and options["align_corners"]
+    require_exact_alignment(align_corners)
     how = Sampling.of(options["mode"], options["padding_mode"], align_corners, getattr(torch, options["dtype"], None))
     source, target = (spatial_affine(each, len(size)) for each in (image.metadata.affine(), options["src_affine"]))
     if how is None:

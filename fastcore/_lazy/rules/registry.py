@@ -9,6 +9,7 @@ from monai.data import MetaTensor, get_track_meta
 from monai.transforms import MapTransform, RandomizableTrait
 from torch import Tensor
 
+from fastcore._compat import releases
 from fastcore._compat.transforms import has_fired
 from fastcore._lazy.image import LazyImage
 from fastcore._lazy.metadata import Metadata
@@ -76,6 +77,11 @@ def common_spatial_shape(images: Images) -> tuple[int, ...]:
     if any(image.spatial_shape != shape for image in images.values()):
         raise UnsupportedSample("its keys differ in size")
     return shape
+
+
+def require_exact_alignment(align_corners: Any) -> None:
+    if align_corners and not releases.ALIGNS_CORNERS_EXACTLY:
+        raise UnsupportedSample(releases.OLD_ALIGNMENT)
 
 
 def with_options(transform: Any, images: Images, *options: Any) -> Iterator[tuple[Any, ...]]:

@@ -23,7 +23,15 @@ from fastcore._lazy.interpolation import (
     resample_along_axes,
 )
 from fastcore._lazy.rules.crop import crop_to_box
-from fastcore._lazy.rules.registry import Images, UnsupportedSample, draw_firing, first_image, rule, with_options
+from fastcore._lazy.rules.registry import (
+    Images,
+    UnsupportedSample,
+    draw_firing,
+    first_image,
+    require_exact_alignment,
+    rule,
+    with_options,
+)
 from fastcore._lazy.sample import Sample
 
 _LINEAR = ("linear", "bilinear", "trilinear")
@@ -46,6 +54,7 @@ class Interpolation(NamedTuple):
             raise UnsupportedSample(f"its mode is {name}")
         if align_corners is not None and (name not in _LINEAR or type(align_corners) is not bool):
             raise UnsupportedSample(f"it has align_corners={align_corners} in mode {name}")
+        require_exact_alignment(align_corners)
         if dtype != torch.float32 and (dtype != torch.float64 or name.startswith("nearest")):
             raise UnsupportedSample(f"it interpolates in {dtype}")
         if name == "nearest-exact" and (image.device.type != "cpu" or _may_be_channels_last(image)):

@@ -18,7 +18,14 @@ from fastcore._compat.meta_tensor import META
 from fastcore._lazy.compact import private_copy
 from fastcore._lazy.image import LazyImage
 from fastcore._lazy.regrid import Sampling, regrid, spatial_affine
-from fastcore._lazy.rules.registry import Images, UnsupportedSample, first_image, rule, with_options
+from fastcore._lazy.rules.registry import (
+    Images,
+    UnsupportedSample,
+    first_image,
+    require_exact_alignment,
+    rule,
+    with_options,
+)
 from fastcore._lazy.sample import Sample
 
 orientations, _ = optional_import("nibabel.orientations")  # as in MONAI, only Orientation needs it
@@ -181,6 +188,7 @@ def _resample(
     mode, padding = resampler.mode if mode is None else mode, resampler.padding_mode if padding is None else padding
     align_corners = resampler.align_corners if align_corners is None else align_corners
     dtype = get_equivalent_dtype(dtype or resampler.dtype or image.dtype, torch.Tensor)
+    require_exact_alignment(align_corners)
     how = Sampling.of(mode, padding, align_corners, dtype)
     if how is None:
         raise UnsupportedSample("it is not nearest or linear sampling by torch, in float32 or float64")

@@ -17,6 +17,7 @@ from monai.transforms.utils import create_rotate
 from monai.utils import TraceKeys, ensure_tuple_rep, fall_back_tuple, get_equivalent_dtype
 from torch import Tensor
 
+from fastcore._compat import releases
 from fastcore._compat.transforms import has_fired, set_fired
 from fastcore._lazy.image import LazyImage
 from fastcore._lazy.rules.registry import (
@@ -136,6 +137,8 @@ def _apply_affine(transform: Any, image: LazyImage, steps: list[np.ndarray] | No
 
 def _unsupported_rotation(transform: Any) -> str | None:
     inner = getattr(transform, "rand_rotate", transform)
+    if (inner.align_corners or any(_each(transform.align_corners))) and not releases.ALIGNS_CORNERS_EXACTLY:
+        return releases.OLD_ALIGNMENT
     if any(_each(transform.align_corners)) and "reflection" in _each(transform.padding_mode):
         return "it reflects with align_corners=True"
     if "nearest" in _each(transform.mode) and any(map(_is_fixed, (inner.range_x, inner.range_y, inner.range_z))):
@@ -191,6 +194,8 @@ def _rotate(drawn: Any, image: LazyImage, mode: str, padding: str, align_corners
 
 
 def _unsupported_distortion(transform: Any) -> str | None:
+    if isinstance(transform, T.MapTransform) and not releases.SKIPPED_DISTORTION_KEEPS_OTHER_KEYS:
+        return releases.OLD_DISTORTION
     return unsupported_modes(
         transform if isinstance(transform, T.MapTransform) else transform.grid_distortion.resampler
     )
