@@ -14,4 +14,3 @@ SKIPPED_DISTORTION_KEEPS_OTHER_KEYS = SINCE_1_6_2  # before, RandGridDistortiond
 HAUSDORFF_TAKES_EVERY_PERCENTILE = SINCE_1_6_2  # before, 0 meant the maximum, and infinite distances gave NaN
 
 OLD_ALIGNMENT = "it has align_corners=True on a MONAI older than 1.6"
-OLD_DISTORTION = "it converts other keys on a MONAI older than 1.6.2"

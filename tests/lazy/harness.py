@@ -80,8 +80,7 @@ def forget_drawn_matrices(transform):
 
 
 def assert_fused(compose):
-    older_monai = (releases.OLD_ALIGNMENT, releases.OLD_DISTORTION) * (not releases.SINCE_1_6_2)
-    assert all(step.fused or step.reason in older_monai for step in compose.explain()), compose.explain()
+    assert all(step.fused or step.reason == releases.OLD_ALIGNMENT for step in compose.explain()), compose.explain()
 
 
 def assert_matches(actual, expected, atol=0.0, ties=0.0, where="the result"):

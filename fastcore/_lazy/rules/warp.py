@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from monai import transforms as T
 from monai.config import USE_COMPILED
+from monai.data import get_track_meta
 from monai.transforms.utils import create_rotate
-from monai.utils import TraceKeys, ensure_tuple_rep, fall_back_tuple, get_equivalent_dtype
+from monai.utils import TraceKeys, convert_to_tensor, ensure_tuple_rep, fall_back_tuple, get_equivalent_dtype
 from torch import Tensor
 
 from fastcore._compat import releases
@@ -23,6 +24,7 @@ from fastcore._lazy.image import LazyImage
 from fastcore._lazy.rules.registry import (
     Images,
     UnsupportedSample,
+    apply_to_value,
     common_spatial_shape,
     draw_firing,
     first_image,
@@ -194,8 +196,6 @@ def _rotate(drawn: Any, image: LazyImage, mode: str, padding: str, align_corners
 
 
 def _unsupported_distortion(transform: Any) -> str | None:
-    if isinstance(transform, T.MapTransform) and not releases.SKIPPED_DISTORTION_KEEPS_OTHER_KEYS:
-        return releases.OLD_DISTORTION
     return unsupported_modes(
         transform if isinstance(transform, T.MapTransform) else transform.grid_distortion.resampler
     )
@@ -205,6 +205,9 @@ def _unsupported_distortion(transform: Any) -> str | None:
 def rand_grid_distortion(transform: Any, images: Images, sample: Sample) -> None:
     inner, shape = getattr(transform, "rand_grid_distortion", transform), common_spatial_shape(images)
     if not draw_firing(transform, shape if inner is transform else None):
+        if inner is not transform and not releases.SKIPPED_DISTORTION_KEEPS_OTHER_KEYS:
+            for key in [key for key in sample.values if key not in images]:
+                apply_to_value(lambda value: convert_to_tensor(value, track_meta=get_track_meta()), sample, key)
         return
     if inner is not transform:
         inner.randomize(shape)
