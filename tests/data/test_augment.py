@@ -27,7 +27,6 @@ from tests.data.pipelines import (
     volumes,
 )
 from tests.data.samples import KEYS
-from tests.losses.contract import OLD_MONAI
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(foregrounds|no available indices)")
 
@@ -79,8 +78,6 @@ def test_any_pipeline(backend, names, shape, label_dtype, channels, wrap, tracke
     )
     monai.data.set_track_meta(tracked)
     items = volumes(shape, label_dtype=label_dtype, channels=channels, wrap=wrap)
-    if OLD_MONAI and any("distortion" in name for name in names):  # when skipped, it makes tensors of the other keys
-        items = [{key: item[key] for key in KEYS} for item in items]
     atol = 1e-4 if warped else 1e-6 if INTENSITY.keys() & names else 0
     steps = lambda: [T.RandFlipd(KEYS, 0.0), *(ANY[name](len(shape)) for name in names)]  # noqa: E731
     _, ours, theirs = both(items, steps, device=backend.device, batch_size=None, collate_fn=lambda item: item)
