@@ -36,13 +36,16 @@ def inherits(dataset: Any, kind: type, method: str) -> bool:
     )
 
 
-def cached_item(dataset: CacheDataset, index: int) -> Any:
-    """What MONAI's `CacheDataset` holds for an index, loading it if it fills at run time. None if it holds nothing."""
+def cache_slot(dataset: CacheDataset, index: int) -> int | None:
+    """Where MONAI's `CacheDataset` holds the item for an index, if it does."""
     if dataset.hash_as_key:
         key = dataset.hash_func(dataset.data[index])
-        slot = dataset._hash_keys.index(key) if key in dataset._hash_keys else None
-    else:
-        slot = index if index % len(dataset) < dataset.cache_num else None
+        return dataset._hash_keys.index(key) if key in dataset._hash_keys else None
+    return index if index % len(dataset) < dataset.cache_num else None
+
+
+def cached_item(dataset: CacheDataset, slot: int | None) -> Any:
+    """What MONAI's `CacheDataset` holds in a slot, loading it if it fills at run time. None if it holds nothing."""
     if slot is None:
         return None
     if (item := dataset._cache[slot]) is None:

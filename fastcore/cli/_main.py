@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from fastcore.cli._errors import Ending, UserError, one_line
 from fastcore.cli._evaluate._flags import add_evaluate_command
 from fastcore.cli._predict._flags import add_predict_command
+from fastcore.cli._run_script import add_run_command, run_script
 from fastcore.cli._train_flags import add_train_command
 
 if TYPE_CHECKING:
@@ -29,6 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     Returns:
         The exit status: 0 for success, 1 for an error, or 128 plus the number of the signal that stopped it.
     """
+    argv = sys.argv[1:] if argv is None else list(argv)
+    if argv[:1] == ["run"]:
+        return run_script(argv[1:])
     try:
         return _run(_parser().parse_args(argv))
     except KeyboardInterrupt:
@@ -105,4 +109,5 @@ def _parser() -> argparse.ArgumentParser:
     add_train_command(commands)
     add_predict_command(commands)
     add_evaluate_command(commands)
+    add_run_command(commands)
     return parser

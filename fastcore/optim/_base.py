@@ -31,6 +31,16 @@ _PICKLED_DEFAULTS = {
 _DEFAULTS = _PICKLED_DEFAULTS | {"grad_norm": None, "_saw_step_wrapper": False, "_removed_step_wrapper": None}
 
 
+def with_step_counts_on_host(state: dict[str, Any]) -> dict[str, Any]:
+    """The kernels keep step counts on the GPU. Unless it is capturable or fused, torch would sync on each."""
+    for group in state["param_groups"]:
+        for index in () if group.get("capturable") or group.get("fused") else group["params"]:
+            entries = state["state"].get(index, {})
+            if isinstance(entries.get("step"), Tensor) and entries["step"].is_cuda:
+                state["state"][index] = entries | {"step": entries["step"].cpu()}
+    return state
+
+
 class FusedOptimizer(torch.optim.Optimizer):
     """A mixin that comes before a torch optimizer among the bases, and replaces its `step`."""
 
@@ -113,13 +123,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             torch's ``"state"`` and ``"param_groups"``, and the position of a fused schedule if there is one.
         """
         schedule = self._sync_schedule()
-        state = super().state_dict()
-        for group in state["param_groups"]:
-            # The kernels keep step counts on the GPU. Unless it is capturable or fused, torch would sync on each.
-            for index in () if group.get("capturable") or group.get("fused") else group["params"]:
-                entries = state["state"].get(index, {})
-                if isinstance(entries.get("step"), Tensor) and entries["step"].is_cuda:
-                    state["state"][index] = entries | {"step": entries["step"].cpu()}
+        state = with_step_counts_on_host(super().state_dict())
         if schedule:
             for group in state["param_groups"]:
                 group["lr"] = float(group["lr"])

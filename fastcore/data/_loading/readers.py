@@ -10,6 +10,7 @@ import torch
 
 from fastcore._compat import dataset_reading as stock
 from fastcore._compat.dataset_reading import applies_transforms_like, first_random, reads_like
+from fastcore._compat.datasets import CACHE_ATTRIBUTE
 from fastcore._compat.transforms import Compose
 from fastcore._lazy.batch import run_items
 from fastcore._lazy.compose import fallbacks_of
@@ -19,6 +20,7 @@ from fastcore._lazy.planning import PlannedStep, plan_steps, unsupported_compose
 from fastcore._lazy.rules.label_crop import LABEL_CROPS, candidate_centers
 from fastcore._lazy.sample import samples_in
 from fastcore.data._cache import CacheDataset
+from fastcore.data._caching.packed_list import Packed, PackedList, packed_sample
 from fastcore.data._caching.transforms import fallback_reason
 from fastcore.data._persistent import PersistentDataset
 from fastcore.data._storage import Fresh
@@ -71,7 +73,7 @@ class _DatasetReader(Reader):
         if self.fallback_reason:
             return super().read(indices)
         steps = plan_steps(self.dataset.transform.transforms[self.start :], self.start)
-        return run_items(self.pipeline, steps, map(self._item, indices), self._only_looks_up(), self._holds_arrays())
+        return run_items(self.pipeline, steps, map(self._item, indices), self.only_looks_up(), self._holds_arrays())
 
     def _device(self) -> torch.device | None:
         """Where the items' images lie, unless that is the host."""
@@ -84,7 +86,7 @@ class _DatasetReader(Reader):
         """The item after the transforms before `start`."""
         return self.pipeline.run(self._cached_steps, self.dataset.data[index])
 
-    def _only_looks_up(self) -> bool:
+    def only_looks_up(self) -> bool:
         """Whether `_item` runs none of the user's code."""
         return type(self.dataset.data) in (list, tuple) and not self.start
 
@@ -100,13 +102,31 @@ class _DatasetReader(Reader):
 class _StockCacheReader(_DatasetReader):
     """For MONAI's `CacheDataset`, and so for its `SmartCacheDataset` and `DecathlonDataset`."""
 
-    def _item(self, index: Any) -> Any:
-        if (item := stock.cached_item(self.dataset, index)) is None:
-            return super()._item(index)
-        return self.pipeline.borrow(item) if self.dataset.copy_cache is True else item
+    def prepare(self) -> None:
+        transforms = () if self.fallback_reason else self.dataset.transform.transforms[self.start :]
+        if not transforms or type(crop := transforms[0]) not in LABEL_CROPS:
+            return
+        for sample in samples_in([self.pipeline.borrow(packed) for packed in self._packed_samples()]):
+            with suppress(Exception):  # the sample's own turn raises it, or runs the crop as written
+                label = sample.image(crop.label_key)
+                if label and label.cached and label.cached.lookups is not None:
+                    candidate_centers(crop, sample, label.spatial_shape)
 
-    def _only_looks_up(self) -> bool:
-        return self._holds_arrays() or super()._only_looks_up()
+    def _packed_samples(self) -> list[Any]:
+        """MONAI's cache has any only under `fastcore.patch`."""
+        cache = getattr(self.dataset, CACHE_ATTRIBUTE)
+        return [held.sample for held in cache.slots if type(held) is Packed] if type(cache) is PackedList else []
+
+    def _item(self, index: Any) -> Any:
+        slot, is_copied = stock.cache_slot(self.dataset, index), self.dataset.copy_cache is True
+        if is_copied and (packed := packed_sample(getattr(self.dataset, CACHE_ATTRIBUTE), slot)) is not None:
+            return self.pipeline.borrow(packed)
+        if (item := stock.cached_item(self.dataset, slot)) is None:
+            return super()._item(index)
+        return self.pipeline.borrow(item) if is_copied else item
+
+    def only_looks_up(self) -> bool:
+        return self._holds_arrays() or super().only_looks_up()
 
     def _holds_arrays(self) -> bool:
         dataset = self.dataset
@@ -116,15 +136,8 @@ class _StockCacheReader(_DatasetReader):
 class _CacheReader(_StockCacheReader):
     """For fastcore's `CacheDataset`."""
 
-    def prepare(self) -> None:
-        transforms = () if self.fallback_reason else self.dataset.transform.transforms[self.start :]
-        if not transforms or type(crop := transforms[0]) not in LABEL_CROPS:
-            return
-        for sample in samples_in([self.pipeline.borrow(packed) for packed in self.dataset._held_samples()]):
-            with suppress(Exception):  # the sample's own turn raises it, or runs the crop as written
-                label = sample.image(crop.label_key)
-                if label and label.cached and label.cached.lookups is not None:
-                    candidate_centers(crop, sample, label.spatial_shape)
+    def _packed_samples(self) -> list[Any]:
+        return self.dataset._held_samples()
 
     def _device(self) -> torch.device | None:
         return self.dataset._accelerator()
@@ -147,7 +160,7 @@ class _StockPersistentReader(_DatasetReader):
     def _item(self, index: Any) -> Any:
         return stock.persistent_item(self.dataset, index)
 
-    def _only_looks_up(self) -> bool:
+    def only_looks_up(self) -> bool:
         return False
 
 

@@ -1,0 +1,79 @@
+"""Runs a function once the program has imported a library.
+
+Importing torch or MONAI ahead of the program would be too early: it may first set `OMP_NUM_THREADS` or `sys.path`.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class ImportWatcher:
+    """A finder for `sys.meta_path`. It finds nothing itself, and learns when the other finders' modules have run."""
+
+    def __init__(self, actions: dict[str, Callable[[], None]]) -> None:
+        self._waiting, self._watched = dict(actions), frozenset(actions)
+        self._importing = 0  # how many watched modules, and modules of fastcore, are half imported
+        self._lock = threading.Lock()
+
+    def start(self) -> None:
+        sys.meta_path.insert(0, self)
+        self._run_actions()
+
+    def stop(self) -> None:
+        self._waiting.clear()
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
+        # An action imports fastcore's packages, so it must also wait for one of those that is importing the library.
+        if not self._waiting or not (name in self._watched or name.startswith("fastcore.")):
+            return None
+        finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        if spec and hasattr(spec.loader, "exec_module"):
+            spec.loader = _WatchedLoader(spec, self)  # type: ignore[assignment]
+        return spec
+
+    def execute(self, loader: Any, module: ModuleType) -> None:
+        with self._lock:
+            self._importing += 1
+        try:
+            loader.exec_module(module)
+        finally:
+            with self._lock:
+                self._importing -= 1
+        self._run_actions()
+
+    def _run_actions(self) -> None:
+        while True:
+            with self._lock:
+                name = next((name for name in self._waiting if name in sys.modules), None)
+                if self._importing or name is None:
+                    return
+                action = self._waiting.pop(name)
+                self._importing += 1
+            try:
+                action()
+            finally:
+                with self._lock:
+                    self._importing -= 1
+
+
+class _WatchedLoader:
+    """Stands in for a module's loader until the module runs, and then puts the real one back."""
+
+    def __init__(self, spec: ModuleSpec, watcher: ImportWatcher) -> None:
+        self._spec, self._loader, self._watcher = spec, spec.loader, watcher
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._loader
+        self._watcher.execute(self._loader, module)

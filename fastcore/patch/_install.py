@@ -1,0 +1,148 @@
+"""`install`, `uninstall` and `report`, and how the patch reaches child processes."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import importlib
+import multiprocessing.spawn
+import os
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from fastcore._compat.processes import preparation_data
+from fastcore._config import choices
+from fastcore.patch._imports import ImportWatcher
+from fastcore.patch._lightning import launcher_actions
+from fastcore.patch._options import DEFAULT_CHECKED_CALLS, PARTS, Options
+from fastcore.patch._redirect import Redirect
+from fastcore.patch._report import Report, make_report, text_at_exit
+from fastcore.patch._session import Session
+
+# The modules of this package that have an `apply(session)`, under the library whose import they wait for.
+_MODULES = {
+    "torch": ("timers", "models", "optimizers"),
+    "monai": ("losses", "metrics", "transforms", "postprocessing", "caches", "loaders", "seeding", "inferers", "boxes"),
+}
+
+_latest: Session | None = None
+_is_installed = False
+
+
+def install(*, disable: Iterable[str] = (), check: bool | int = False, quiet: bool = False) -> None:
+    """Make torch's and MONAI's own classes and functions run fastcore's code, as ``python -m fastcore run`` does.
+
+    It reaches names that are already imported and objects that already exist, except that a filled cache keeps its
+    size. It imports neither library, and lasts into child processes. A second call replaces the first.
+
+    Args:
+        disable: the parts to leave alone, from :data:`PARTS`, such as ``["models"]``.
+        check: also run the stock code, on copies, for each replacement's first three calls, or for this many. The
+            report then has the largest difference.
+        quiet: do not print the report on stderr when the program ends.
+
+    Example:
+        >>> import torch
+        >>> from monai.losses import DiceLoss
+        >>> from fastcore import patch
+        >>> patch.install()
+        >>> loss = DiceLoss(sigmoid=True)(torch.zeros(1, 1, 8, 8), torch.ones(1, 1, 8, 8))
+        >>> patch.uninstall()
+        >>> patch.report().replaced
+        {'DiceLoss': 1}
+    """
+    disabled = frozenset([disable] if isinstance(disable, str) else disable)
+    for part in sorted(disabled - PARTS.keys(), key=str):
+        raise ValueError(f"there is no part {part!r} to disable. {choices(part, PARTS)}")
+    if not isinstance(check, int) or check < 0:
+        raise ValueError(f"check must be True, False or a number of calls; got {check!r}")
+    session = Session(Options(disabled, DEFAULT_CHECKED_CALLS if check is True else int(check)))
+    _start(session)
+    at_exit = functools.partial(_end, session, quiet)
+    atexit.register(at_exit)
+    session.undo.callback(atexit.unregister, at_exit)
+
+
+def uninstall() -> None:
+    """Undo :func:`install`, also for the networks and caches that it has changed. Without one, do nothing."""
+    global _is_installed
+    if _latest and _is_installed:
+        _is_installed = False
+        _latest.close()
+
+
+def report() -> Report:
+    """Say what has been replaced since the last :func:`install`, in this process and in its workers.
+
+    Returns:
+        The report, which prints as the one at exit does.
+    """
+    if _latest is None:
+        raise RuntimeError("there is nothing to report, since fastcore.patch.install() has not been called")
+    return make_report(_latest.whole_log(), _latest.options)
+
+
+def _start(session: Session) -> None:
+    global _latest, _is_installed
+    uninstall()
+    _latest, _is_installed = session, True
+    spawning = Redirect(preparation_data)
+    spawning.start(SimpleNamespace(call=lambda name: spawning.original(name) | {"fastcore": _for_child(session)}))
+    session.undo.callback(spawning.stop)
+    actions: dict[str, Callable[[], None]] = {
+        library: functools.partial(_apply, session, names) for library, names in _MODULES.items()
+    }
+    watcher = ImportWatcher(actions | launcher_actions(session))
+    session.undo.callback(watcher.stop)
+    watcher.start()
+
+
+def _apply(session: Session, names: Iterable[str]) -> None:
+    for name in names:
+        try:
+            importlib.import_module(f"fastcore.patch._{name}").apply(session)
+        except Exception as error:  # such as a release of the library that has moved something
+            session.log.warn(f"the patch of the {name} failed, so stock code runs: {type(error).__name__}: {error}")
+
+
+def _end(session: Session, quiet: bool) -> None:
+    if not session.is_child:
+        text = "" if quiet else text_at_exit(report())
+        session.remove_children_folder()
+        if text and sys.stderr and not sys.stderr.closed:
+            print(text, file=sys.stderr, flush=True)
+
+
+class _CallWhenUnpickled:
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self._call = function, args
+
+    def __reduce__(self) -> Any:
+        return self._call
+
+
+def _for_child(session: Session) -> tuple[_CallWhenUnpickled, ...]:
+    """Installs the patch in a spawned child, before that imports the main module. The child then sets its own path."""
+    path = [*sys.path, str(Path(__file__).parents[2])]
+    folder = session.before_starting_child()
+    return (
+        _CallWhenUnpickled(multiprocessing.spawn.prepare, {"sys_path": path}),
+        _CallWhenUnpickled(_start_in_child, session.options, folder),
+    )
+
+
+def _start_in_child(options: Options, folder: Path | None) -> None:
+    _start(Session(options, is_child=True, children_folder=folder))
+
+
+def _if_installed(action: Callable[[Session], Any]) -> Callable[[], Any]:
+    return lambda: _latest and _is_installed and action(_latest)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_if_installed(Session.before_starting_child), after_in_child=_if_installed(Session.after_fork_in_child)
+    )

@@ -1,0 +1,102 @@
+"""How any of torch's or MONAI's loaders makes a batch. Its sampler, its workers and their seeds stay as they are."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from monai.transforms import Randomizable
+
+from fastcore._compat.datasets import ConcatDataset, Dataset, Subset
+from fastcore._compat.torch_patch_points import fetch_batch
+from fastcore._compat.transforms import Compose
+from fastcore._lazy.planning import plan_steps
+from fastcore.data._loading.fusing import Fuser, sources
+from fastcore.data._loading.readers import reader_for
+from fastcore.patch._compare import compare, copies
+from fastcore.patch._log import Entry
+from fastcore.patch._replacement import Replacement, Unsupported, checking
+from fastcore.patch._session import Session
+from fastcore.patch._transforms import (
+    is_wholly_fused,
+    note_unfused,
+    pipeline_name,
+    shared_generator_at,
+    with_own_random_states,
+)
+
+
+def apply(session: Session) -> None:
+    if fuses_batches(session):
+        _Fetch(session, fetch_batch).start()
+
+
+def fuses_batches(session: Session) -> bool:
+    return session.is_enabled("loaders") and session.is_enabled("transforms")
+
+
+class _Fetch(Replacement):
+    part = "loaders"
+    is_repeatable = False
+
+    def name(self, fetcher: Any, /, *args: Any, **kwargs: Any) -> str | None:
+        source = next(iter(sources(fetcher.dataset)), None)
+        if not fetcher.auto_collation or not isinstance(source, Dataset):
+            return None
+        if not isinstance(compose := getattr(source, "transform", None), Compose):
+            return None
+        # A loader with no transforms left to run has nothing to fuse.
+        transforms = compose.transforms[getattr(reader_for(source), "start", 0) :]
+        return pipeline_name("DataLoader", transforms) if transforms else None
+
+    def run(self, entry: Entry, fetcher: Any, indices: Any, /) -> Any:
+        readers = self._readers(fetcher)
+        try:
+            return Fuser(fetcher.dataset, True).batch(indices, fetcher.collate_fn)
+        finally:
+            for reader in readers:
+                note_unfused(entry, reader.dataset.transform, reader.start, None)
+
+    def run_checked(self, entry: Entry, fetcher: Any, indices: Any, /) -> Any:
+        readers = self._readers(fetcher)
+        is_monais = getattr(fetcher.collate_fn, "__module__", "").startswith(("monai.", "torch."))
+        if not is_monais or len(readers) < len(sources(fetcher.dataset)) or not all(map(_runs_only_rules, readers)):
+            # The program's own code must not run twice. The data set's Compose checks what lies between.
+            entry.checks += 1
+            return self.original(fetcher, indices)
+        spare, shared_state = copy.copy(fetcher), Randomizable.R.get_state()
+        spare.dataset = _with_own_transforms(fetcher.dataset, {})
+        batch = self.run(entry, fetcher, indices)
+        with checking(self.session, entry) as record, shared_generator_at(shared_state):
+            spare.collate_fn = lambda items: fetcher.collate_fn(copies(items))
+            record(compare(batch, self.original(spare, indices)))
+        return batch
+
+    def _readers(self, fetcher: Any) -> list[Any]:
+        """Those of the data sets that can be fused."""
+        readers = [reader_for(source) for source in sources(fetcher.dataset)]
+        if fusable := [reader for reader in readers if not reader.fallback_reason]:
+            return fusable
+        raise Unsupported(readers[0].fallback_reason)
+
+
+def _runs_only_rules(reader: Any) -> bool:
+    """Whether reading a sample twice is harmless: it runs none of the program's code, and changes no cached item."""
+    dataset = reader.dataset
+    steps = plan_steps(dataset.transform.transforms[reader.start :])
+    return reader.only_looks_up() and getattr(dataset, "copy_cache", True) is True and all(map(is_wholly_fused, steps))
+
+
+def _with_own_transforms(dataset: Any, composes: dict[int, Any]) -> Any:
+    """A shallow copy that draws the same numbers from its own generators. `composes` keeps shared ones shared."""
+    spare = object.__new__(type(dataset))
+    vars(spare).update(vars(dataset))
+    if type(dataset) is Subset:
+        spare.dataset = _with_own_transforms(dataset.dataset, composes)
+    elif type(dataset) is ConcatDataset:
+        spare.datasets = [_with_own_transforms(part, composes) for part in dataset.datasets]
+    else:
+        if id(dataset.transform) not in composes:
+            composes[id(dataset.transform)] = with_own_random_states([dataset.transform])[0]
+        spare.transform = composes[id(dataset.transform)]
+    return spare

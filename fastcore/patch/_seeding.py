@@ -1,0 +1,87 @@
+"""At the start of a loader's pass, warns of random draws that repeat. fastcore's own loaders would correct them."""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from monai.transforms import Randomizable
+from torch.utils.data import DistributedSampler
+
+from fastcore._compat.torch_patch_points import default_store, start_pass
+from fastcore._compat.transforms import Compose
+from fastcore._lazy.planning import flattened, plan_steps
+from fastcore.data._loading.fusing import Fuser, sources
+from fastcore.data._resuming.order import samplers_of
+from fastcore.patch._drop_ins import is_drop_in
+from fastcore.patch._loaders import fuses_batches
+from fastcore.patch._replacement import Replacement
+from fastcore.patch._session import Session
+
+SAME_ORDER = (
+    "a DistributedSampler began several passes at the same epoch, so they had the same order. "
+    "Call sampler.set_epoch(epoch) before each"
+)
+SAME_WORKERS = (
+    "a loader's workers are not seeded, so MONAI's random transforms repeat their draws in each worker and epoch. "
+    "Use monai.data.DataLoader, or pass worker_init_fn=monai.data.worker_init_fn"
+)
+SAME_RANKS = "two ranks have the same seed, so they draw the same augmentation. Add the rank to the seed"
+
+
+def apply(session: Session) -> None:
+    _StartPass(session, start_pass).start()
+
+
+class _StartPass(Replacement):
+    def start(self) -> None:
+        super().start()
+        self._epochs: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._has_compared_ranks = False
+
+    def call(self, loader: Any, /) -> Any:
+        if not torch.compiler.is_compiling() and not is_drop_in(loader):
+            self._look_at_samplers(loader)
+            if transform := _first_random_transform(loader.dataset):
+                self._look_at_seeds(loader, transform)
+            if loader.num_workers and fuses_batches(self.session):
+                Fuser(loader.dataset, True).prepare()  # once, and not in each worker and epoch
+        return self.original(loader)
+
+    def _look_at_samplers(self, loader: Any) -> None:
+        for sampler in samplers_of(loader):
+            if isinstance(sampler, DistributedSampler) and sampler.shuffle and isinstance(sampler, Hashable):
+                epoch, passes = self._epochs.get(sampler, (sampler.epoch, 0))
+                self._epochs[sampler] = sampler.epoch, (passes := passes + 1 if epoch == sampler.epoch else 1)
+                if passes > 2:  # a program may look at one batch before it trains
+                    self.session.log.warn(SAME_ORDER)
+
+    def _look_at_seeds(self, loader: Any, transform: Randomizable) -> None:
+        if loader.num_workers and loader.worker_init_fn is None:
+            self.session.log.warn(SAME_WORKERS)
+        if self._has_compared_ranks or not (dist.is_available() and dist.is_initialized()):
+            return
+        self._has_compared_ranks = True
+        if loader.num_workers and loader.worker_init_fn is not None:  # the workers' seeds are drawn from this
+            state = (loader.generator or torch.default_generator).get_state().cpu().numpy()
+        else:
+            state = transform.R.get_state()[1]  # type: ignore[index]
+        try:
+            if default_store().add(f"fastcore/random-state/{zlib.crc32(state.tobytes())}", 1) > 1:
+                self.session.log.warn(SAME_RANKS)
+        except RuntimeError:  # the rank that held the store has ended
+            pass
+
+
+def _first_random_transform(dataset: Any) -> Randomizable | None:
+    composes = (getattr(source, "transform", None) for source in sources(dataset))
+    steps = (s for c in composes if isinstance(c, Compose) for s in flattened(plan_steps(c.transforms)))
+    return next((s.transform for s in steps if _is_random(s.transform)), None)
+
+
+def _is_random(transform: Any) -> bool:
+    return isinstance(transform, Randomizable) and not isinstance(transform, Compose)

@@ -1,0 +1,117 @@
+"""One installation of the patch: its options, its log, the logs of its child processes, and how to undo it."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from fastcore._compat.processes import call_when_child_ends
+from fastcore.patch._log import Entry, Log
+from fastcore.patch._options import Options
+
+_SAVE_INTERVAL = 1.0  # seconds. A worker may be killed, so it does not save only when it ends
+
+
+class _ThreadState(threading.local):
+    runs_stock = False
+
+
+class Session:
+    def __init__(self, options: Options, is_child: bool = False, children_folder: Path | None = None) -> None:
+        self.options, self.log, self.undo, self.thread = options, Log(), ExitStack(), _ThreadState()
+        self.is_child = is_child
+        self._children_folder = children_folder  # where each child process keeps a copy of its log
+        self._earlier_checks: dict[tuple[str, str], int] = {}  # those of the process that this one was forked from
+        self._file_stem: str | None = None
+        self._saved_at, self._saved_findings = 0.0, 0
+
+    def is_enabled(self, part: str) -> bool:
+        return part not in self.options.disabled
+
+    def is_check_due(self, entry: Entry) -> bool:
+        wanted = self.options.checked_calls
+        return bool(wanted) and entry.checks + self._earlier_checks.get((entry.part, entry.name), 0) < wanted
+
+    @contextmanager
+    def running_stock(self) -> Iterator[None]:
+        """Within the block, nothing is replaced on this thread."""
+        before, self.thread.runs_stock = self.thread.runs_stock, True
+        try:
+            yield
+        finally:
+            self.thread.runs_stock = before
+
+    def before_starting_child(self) -> Path | None:
+        """Returns the folder for its log, or None if no folder can be written."""
+        if not self.is_child:
+            with suppress(OSError):
+                self._children_folder = self._children_folder or Path(tempfile.mkdtemp(prefix="fastcore-run-"))
+            self._take_ended_children()
+        return self._children_folder
+
+    def after_fork_in_child(self) -> None:
+        for key, entry in self.log.entries.items():
+            self._earlier_checks[key] = self._earlier_checks.get(key, 0) + entry.checks
+        self.log, self.is_child = Log(), True
+        self._file_stem, self._saved_at, self._saved_findings = None, 0.0, 0
+
+    def save_for_parent(self) -> None:
+        """In a child process, write the log if it has a new finding, or has not been written for a while."""
+        entries = list(self.log.entries.values())
+        findings = len(self.log.warnings) + sum(1 + len(e.fallbacks) + len(e.notes) + e.comparisons for e in entries)
+        if findings != self._saved_findings or time.monotonic() - self._saved_at > _SAVE_INTERVAL:
+            if self._file_stem is None:
+                self._file_stem = f"{os.getpid()}-{time.monotonic_ns()}"
+                call_when_child_ends(lambda: self._save(has_ended=True))
+            self._saved_at, self._saved_findings = time.monotonic(), findings
+            self._save(has_ended=False)
+
+    def whole_log(self) -> Log:
+        """A copy of this process's log, with those of its children added."""
+        self._take_ended_children()
+        log = Log()
+        log.started, log.seconds = self.log.started, self.log.seconds.copy()
+        log.add_json(self.log.as_json())
+        for path in self._children_files("running"):
+            with suppress(OSError):
+                log.add_json(json.loads(path.read_bytes()))
+        return log
+
+    def close(self) -> None:
+        """Undo every replacement. The log stays."""
+        self.undo.close()
+        self.remove_children_folder()
+
+    def remove_children_folder(self) -> None:
+        if self._children_folder and not self.is_child:
+            self.log = self.whole_log()
+            shutil.rmtree(self._children_folder, ignore_errors=True)
+            self._children_folder = None
+
+    def _save(self, has_ended: bool) -> None:
+        if self._children_folder:
+            path = self._children_folder / f"{self._file_stem}.running"
+            with suppress(OSError):  # the parent has ended, or the disk is full: neither should stop the training
+                draft = path.with_suffix(f".{threading.get_ident()}")
+                draft.write_text(json.dumps(self.log.as_json()), encoding="utf-8")
+                draft.replace(path)
+                if has_ended:
+                    path.replace(path.with_suffix(".ended"))
+
+    def _take_ended_children(self) -> None:
+        for path in self._children_files("ended"):
+            with suppress(OSError):  # another thread has taken it
+                content = path.read_bytes()
+                path.unlink()
+                self.log.add_json(json.loads(content))
+
+    def _children_files(self, suffix: str) -> list[Path]:
+        folder = None if self.is_child else self._children_folder
+        return sorted(folder.glob(f"*.{suffix}")) if folder else []

@@ -1,0 +1,115 @@
+"""MONAI's `Compose`."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from monai.transforms import Randomizable
+from monai.transforms.compose import execute_compose
+
+from fastcore._compat.transforms import Compose
+from fastcore._lazy.compose import call_fused, fallbacks_of
+from fastcore._lazy.explain import missing_backend
+from fastcore._lazy.planning import PlannedStep, flattened, plan_steps, unsupported_compose_options
+from fastcore.patch._compare import compare, copies
+from fastcore.patch._drop_ins import is_drop_in
+from fastcore.patch._log import Entry
+from fastcore.patch._replacement import Replacement, Unsupported, checking
+from fastcore.patch._session import Session
+
+
+def apply(session: Session) -> None:
+    if session.is_enabled("transforms"):
+        _ComposeCall(session, Compose.__call__).start()
+
+
+class _ComposeCall(Replacement):
+    part = "transforms"
+    is_repeatable = False  # the transforms have drawn numbers, and may have written files
+
+    def call(
+        self, compose: Any, /, input_: Any, start: Any = 0, end: Any = None, threading: bool = False, lazy: Any = None
+    ) -> Any:
+        return super().call(compose, input_, start, end, threading, lazy)
+
+    def name(self, compose: Any, item: Any, start: Any, end: Any, /, *_: Any) -> str | None:
+        stop = len(compose.transforms) if end is None else end
+        is_range = isinstance(start, int) and isinstance(stop, int) and 0 <= start < stop <= len(compose.transforms)
+        if not is_range or is_drop_in(compose):
+            return None
+        return pipeline_name("Compose", compose.transforms[start:end])
+
+    def run(self, entry: Entry, compose: Any, item: Any, start: int, end: Any, threading: bool, lazy: Any, /) -> Any:
+        _check_supported(compose, lazy)
+        try:
+            return call_fused(compose, item, start, end, threading)
+        finally:
+            note_unfused(entry, compose, start, end)
+
+    def run_checked(
+        self, entry: Entry, compose: Any, item: Any, start: int, end: Any, threading: bool, lazy: Any, /
+    ) -> Any:
+        """Each run of fused transforms is checked apart, so that no other, which may have side effects, runs twice."""
+        _check_supported(compose, lazy)
+        checks = entry.checks + 1
+        for is_fused, group in itertools.groupby(plan_steps(compose.transforms[start:end], start), is_wholly_fused):
+            positions = [step.position[0] for step in group]
+            first, stop = positions[0], positions[-1] + 1
+            if not is_fused:
+                item = call_fused(compose, item, first, stop, threading)
+                continue
+            spare_transforms, spare_item = with_own_random_states(compose.transforms[first:stop]), copies(item)
+            shared_state = Randomizable.R.get_state()
+            item = call_fused(compose, item, first, stop, threading)
+            with checking(self.session, entry) as record, shared_generator_at(shared_state):
+                record(compare(item, execute_compose(spare_item, spare_transforms, threading=threading)))
+        entry.checks = checks
+        note_unfused(entry, compose, start, end)
+        return item
+
+
+def _check_supported(compose: Any, lazy: bool | None) -> None:
+    if reason := unsupported_compose_options(compose, compose.lazy if lazy is None else lazy) or missing_backend():
+        raise Unsupported(reason)
+
+
+def pipeline_name(kind: str, transforms: Sequence[Any]) -> str:
+    """Such as "Compose(LoadImaged ... Spacingd)"."""
+    ends = (transforms[0], transforms[-1]) if len(transforms) > 1 else transforms
+    names = [getattr(transform, "__name__", type(transform).__name__) for transform in ends]
+    return f"{kind}({(' ... ' if len(transforms) > 2 else ', ').join(names)})"
+
+
+def note_unfused(entry: Entry, compose: Any, start: int, end: int | None) -> None:
+    """Note the transforms that run as written. Planning again takes time, so it is done ever less often."""
+    if entry.calls & (entry.calls - 1):
+        return
+    met = fallbacks_of(compose)
+    for step in flattened(plan_steps(compose.transforms[start:end], start)):
+        if reason := step.fallback_reason or met.get((step.position, step.name)):
+            entry.note(f"{step.name} is not fused, as {reason}")
+
+
+def is_wholly_fused(step: PlannedStep) -> bool:
+    return not any(inner.fallback_reason for inner in flattened([step]))
+
+
+def with_own_random_states(transforms: Sequence[Any]) -> list[Any]:
+    """The transforms, with copies of the random ones. `Invertd` knows the transforms that it undoes by their ids."""
+    kept = {id(step.transform): step.transform for step in flattened(plan_steps(transforms))}
+    return copy.deepcopy(list(transforms), {key: t for key, t in kept.items() if not isinstance(t, Randomizable)})
+
+
+@contextmanager
+def shared_generator_at(state: Any) -> Iterator[None]:
+    """Within the block, the generator of all transforms that were never seeded has an earlier state."""
+    now = Randomizable.R.get_state()
+    Randomizable.R.set_state(state)
+    try:
+        yield
+    finally:
+        Randomizable.R.set_state(now)
