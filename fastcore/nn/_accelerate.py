@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastcore._compat.module_calls import override_call, remove_override
 from fastcore.nn._blocks import find_block
-from fastcore.nn._chains import NormStep, run_chain
+from fastcore.nn._chains import NormStep, run_chain, shortcut_step
 from fastcore.nn._convolution import run_convolution
 from fastcore.nn._known import CONVOLUTIONS, NORMS, is_known_class, is_sequential, may_start_region
 from fastcore.nn._region import Region, current, for_each_tensor, without_metadata
@@ -91,9 +91,11 @@ def _forward(module: Any, *inputs: Any) -> Any:
         if kind in CONVOLUTIONS:
             return run_convolution(module, *inputs)
         if kind in NORMS:
-            return NormStep(module, None, False)(*inputs)
+            return NormStep(module)(*inputs)
         if is_sequential(kind):
             return run_chain(module, *inputs)
+        if step := shortcut_step(module):
+            return step(*inputs)
     if (block := find_block(kind)) and len(inputs) == block.inputs:
         return block.forward(module, functools.partial(run_chain, block.layers(module)), *inputs)
     return module.forward(*inputs)

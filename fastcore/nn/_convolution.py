@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -52,22 +53,44 @@ def _unsupported_input(layer: Any, input: Any) -> str | None:
 
 
 def run_convolution(layer: Any, input: Any) -> Tensor:
-    """Run the layer. If its input is a norm's output, the backward pass recomputes that instead of keeping it."""
+    """Run the layer on a tensor or a MetaTensor."""
+    return without_metadata(functools.partial(_convolve, layer, layer.weight), input)
+
+
+def run_with_shortcut(layer: Any, input: Any) -> Tensor:
+    """`layer(input) + input`. Adding the identity to the kernel saves a pass over the image in each direction."""
+    if not _takes_identity(layer) or unsupported_options(layer) or _unsupported_input(layer, input):
+        return run_convolution(layer, input) + input
+    identity = torch.zeros_like(layer.weight)
+    identity[(..., *layer.padding)].fill_diagonal_(1)
+    return _convolve(layer, layer.weight + identity, input)
+
+
+def _takes_identity(layer: Any) -> bool:
+    """Whether the kernel's centre maps each voxel to itself, with enough precision to carry the input."""
+    return (
+        not layer.transposed
+        and layer.weight.shape == (layer.in_channels, layer.in_channels, *layer.kernel_size)
+        and layer.padding == tuple((size - 1) / 2 for size in layer.kernel_size)
+        and {layer.groups, *layer.stride, *layer.dilation} == {1}
+        and layer.weight.dtype == torch.float32
+        and torch.backends.mkldnn.conv.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+    )
+
+
+def _convolve(layer: Any, weight: Tensor, input: Tensor) -> Tensor:
+    reason = unsupported_options(layer) or _unsupported_input(layer, input)
+    geometry = (layer.stride, _padding(layer), layer.dilation, layer.transposed, layer.output_padding, layer.groups)
+    arguments: tuple[Any, ...] = (input, weight, layer.bias, *geometry)
+    if current.note:
+        route = reason or op.route(*arguments)
+        current.note(layer, route.startswith("fastcore"), route)
+    with _saving_less(input):
+        return layer.forward(input) if reason else op.convolution(*arguments)
+
+
+def _saving_less(input: Tensor) -> AbstractContextManager[object]:
+    """If the input is the output of the latest norm, the backward pass recomputes it instead of keeping it."""
     region = current.region
     unchanged = region and input is region.norm_output and version(input) == region.norm_output_version
-    if unchanged and (recompute := recomputation(input)):
-        with recomputing(input, recompute):
-            return _convolve(layer, input)
-    return without_metadata(functools.partial(_convolve, layer), input)
-
-
-def _convolve(layer: Any, input: Tensor) -> Tensor:
-    if reason := unsupported_options(layer) or _unsupported_input(layer, input):
-        if current.note:
-            current.note(layer, False, reason)
-        return layer.forward(input)
-    geometry = (layer.stride, _padding(layer), layer.dilation, layer.transposed, layer.output_padding, layer.groups)
-    arguments: tuple[Any, ...] = (input, layer.weight, layer.bias, *geometry)
-    if current.note:
-        current.note(layer, True, op.route(*arguments))
-    return op.convolution(*arguments)
+    return recomputing(input, recompute) if unchanged and (recompute := recomputation(input)) else nullcontext()

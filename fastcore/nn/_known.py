@@ -25,6 +25,7 @@ _MONAI_CLASSES = {
     "blocks.convolutions": {"ResidualUnit"},
     "blocks.dynunet_block": {"UnetBasicBlock", "UnetOutBlock", "UnetResBlock", "UnetUpBlock"},
     "blocks.segresnet_block": {"ResBlock"},
+    "blocks.unetr_block": {"UnetrBasicBlock", "UnetrPrUpBlock", "UnetrUpBlock"},
     "layers.simplelayers": {"SkipConnection"},
     "nets.attentionunet": {"AttentionBlock", "AttentionLayer", "AttentionUnet", "ConvBlock", "UpConv"},
     "nets.basic_unet": {"BasicUNet", "UpCat"},
@@ -54,6 +55,11 @@ def may_start_region(module: nn.Module) -> bool:
 
 def is_sequential(kind: Any) -> bool:
     return kind.forward is nn.Sequential.forward and kind.__call__ is nn.Module.__call__
+
+
+def is_residual_unit(kind: Any) -> bool:
+    """Whether it is MONAI's ResidualUnit, in the version that returns `self.conv(x) + self.residual(x)`."""
+    return kind.__name__ == "ResidualUnit" and is_known_class(kind) and source_checksum(kind.forward) == 0x44AEB9CD
 
 
 def is_known_class(kind: Any) -> bool:

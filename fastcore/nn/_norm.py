@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,14 @@ MIN_ELEMENTS = {"cpu": 1 << 15, "cuda": 1 << 20}
 MIN_VOXELS = 64
 
 _ACTIVATIONS = {type(None): NO_ACTIVATION, nn.ReLU: RELU, nn.LeakyReLU: LEAKY, nn.PReLU: LEAKY}
+
+
+class Neighbours(NamedTuple):
+    """What is known about the layers on either side of a norm and its activation."""
+
+    follows_convolution: bool = False  # whose output nothing else reads
+    feeds_convolution: bool = False  # and nothing else
+    feeds_shortcut: bool = False  # a convolution and the sum around it, and nothing else
 
 
 def _parameters(layer: Any, activation: Any) -> Parameters:
@@ -92,7 +100,12 @@ def _output_dtype(layer: Any, activation: Any, feeds_convolution: bool, device_t
     return torch.float32 if type(layer) is nn.GroupNorm and device_type == "cuda" else None
 
 
-def run_norm(layer: Any, activation: Any, feeds_convolution: bool, input: Any) -> Tensor:
+def _keeps_its_input(activation: Any) -> bool:
+    """Whether torch saves one more tensor for it. Fusing alone then saves memory, so nothing is recomputed."""
+    return type(activation) is nn.PReLU or (type(activation) is nn.LeakyReLU and not activation.inplace)
+
+
+def run_norm(layer: Any, activation: Any, neighbours: Neighbours, input: Any) -> Tensor:
     """Run the norm, and the activation unless it is None."""
     reason = _unsupported_input(layer, input) or unsupported_options(layer, activation, input.device)
     backend = None if reason else select_if_compiled("norm", input.device)
@@ -102,9 +115,15 @@ def run_norm(layer: Any, activation: Any, feeds_convolution: bool, input: Any) -
         output = layer.forward(input)
         return output if activation is None else activation(output)
     grouping, running = _statistics(layer)
-    dtype = _output_dtype(layer, activation, feeds_convolution, input.device.type)
+    dtype = _output_dtype(layer, activation, neighbours.feeds_convolution, input.device.type)
     spec = NormSpec(
-        *grouping, layer.eps, _ACTIVATIONS[type(activation)], getattr(activation, "negative_slope", 0.0), dtype
+        *grouping,
+        layer.eps,
+        _ACTIVATIONS[type(activation)],
+        getattr(activation, "negative_slope", 0.0),
+        dtype,
+        may_overwrite_input=neighbours.follows_convolution and not torch.is_grad_enabled(),
+        may_overwrite_gradient=neighbours.feeds_convolution or neighbours.feeds_shortcut,
     )
     region = current.region
     if type(layer) not in BATCH_NORMS and not input.is_contiguous():
@@ -114,6 +133,6 @@ def run_norm(layer: Any, activation: Any, feeds_convolution: bool, input: Any) -
         else:
             input = input.contiguous()
     output = norm(input, spec, _parameters(layer, activation), running, backend)
-    if region and output.requires_grad:
+    if region and output.requires_grad and not _keeps_its_input(activation):
         region.norm_output, region.norm_output_version = output, version(output)
     return output

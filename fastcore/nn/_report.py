@@ -116,6 +116,11 @@ def _observe(model: nn.Module, inputs: tuple[Any, ...]) -> dict[str, tuple[bool,
     """How each layer ran, by name. A forward pass changes running statistics and draws random numbers, so not these."""
     # The parameters are shared: they may be large, and a forward pass leaves them alone. Lazy ones are copied.
     shared: dict[int, Any] = {id(p): p for p in model.parameters() if type(p) is nn.Parameter}
+    # Some models keep outputs of their last call, and torch cannot copy a tensor that has a graph.
+    for module in model.modules():
+        for value in vars(module).values():
+            held = value if isinstance(value, list | tuple) else [value]
+            shared |= {id(each): each for each in held if isinstance(each, torch.Tensor) and not each.is_leaf}
     twin, observed = copy.deepcopy(model, shared), {}
     names = {module: name for name, module in twin.named_modules()}
     devices = list({p.device for p in model.parameters() if p.is_cuda})

@@ -50,8 +50,8 @@ NETWORKS = {
 }
 
 
-def chain(norm=nn.InstanceNorm3d, activation=nn.PReLU):
-    """Its input has the shape of `image()`."""
+def chain(norm=nn.InstanceNorm3d, activation=nn.ReLU):
+    """Its input has the shape of `image()`. With ReLU, the backward pass recomputes the last layer's input."""
     return nn.Sequential(nn.Conv3d(2, 4, 3, padding=1), norm(4, affine=True), activation(), nn.Conv3d(4, 3, 3))
 
 

@@ -113,6 +113,7 @@ OTHER_LAYERS = [
     lambda: nn.Conv2d(4, 4, 3, padding="same", padding_mode="reflect", groups=2),
     lambda: nn.ConvTranspose2d(4, 4, 2, bias=False),
     lambda: ResidualUnit(2, 4, 4, subunits=1, norm=None, act="relu"),
+    lambda: ResidualUnit(2, 4, 4, subunits=1, last_conv_only=True),
 ]
 
 
@@ -134,6 +135,35 @@ def test_any_sequence_of_layers(calls, makers, cut, modes, seed):
     for training in modes:
         assert_same(results(ours.train(training), input), results(stock.train(training), input))
         assert norms_run(calls) == sum(make in NORM_LAYERS for make in makers)
+    with torch.no_grad():
+        assert_same(ours.eval()(input), stock.eval()(input))
+    calls.clear()
+
+
+@pytest.mark.parametrize(
+    ("options", "is_folded"),
+    [({}, True), ({"kernel_size": (1, 3, 5), "bias": False}, True), ({"dilation": 2}, False), ({"subunits": 2}, False)],
+)
+def test_a_shortcut_around_one_convolution_joins_its_kernel(options, is_folded):
+    stock, input = ResidualUnit(3, 2, 2, **{"subunits": 1, "last_conv_only": True} | options), image()
+    ours = accelerated_copy(stock)
+    assert_same(results(ours, input), results(stock, input))
+    assert ("Convolution" in ours(input).grad_fn.name()) == is_folded
+    with torch.autocast("cpu"):  # in which the sum keeps the input's precision
+        assert ours(input).dtype == stock(input).dtype == torch.float32
+
+
+def test_the_callers_gradient_is_left_alone(calls):
+    model = accelerate(
+        nn.Sequential(chain(), nn.InstanceNorm3d(3), ResidualUnit(3, 3, 3, 1, 3, 1, last_conv_only=True))
+    )
+    for part in (model, model[:2]):
+        output = accelerate(part)(image())
+        gradient = torch.randn_like(output)
+        before = gradient.clone()
+        output.backward(gradient)
+        assert torch.equal(gradient, before)
+    assert norms_run(calls) == 4
 
 
 def test_on_each_backend(backend):
@@ -153,8 +183,9 @@ def test_without_gradients_the_input_is_left_alone(calls, mode):
 
 
 @pytest.mark.parametrize("frozen", [(0,), (1,), (0, 1, 2), (3,), (0, 1, 2, 3)])
-def test_frozen_parameters(calls, frozen):
-    stock, input = chain(), image()
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.PReLU])
+def test_frozen_parameters(calls, frozen, activation):
+    stock, input = chain(activation=activation), image()
     for index in frozen:
         stock[index].requires_grad_(False)
     assert_like_stock(stock, calls, 1)
@@ -247,7 +278,8 @@ def test_saved_tensors_may_be_offloaded(calls):
     assert_same(found, results(stock, input))
 
 
-def test_two_backward_passes_and_a_gradient_penalty(calls):
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.PReLU])
+def test_two_backward_passes_and_a_gradient_penalty(calls, activation):
     def penalized(model):
         def call(input):
             output = model(input)
@@ -256,7 +288,7 @@ def test_two_backward_passes_and_a_gradient_penalty(calls):
 
         return call
 
-    stock, input = chain(), image()
+    stock, input = chain(activation=activation), image()
     ours = accelerated_copy(stock)
     assert_same(results(ours, input, penalized(ours)), results(stock, input, penalized(stock)))
     assert ("cpp", "measure") in calls

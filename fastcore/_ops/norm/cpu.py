@@ -20,7 +20,7 @@ def measure(input: Tensor, spec: NormSpec, running: Running) -> Tensor:
 def normalize(input: Tensor, statistics: Tensor, spec: NormSpec, parameters: Parameters) -> Tensor:
     if spec.dtype not in (None, input.dtype):
         return normalize(input.float(), statistics, spec._replace(dtype=None), parameters).to(spec.dtype)
-    output = torch.empty_like(input)
+    output = input if spec.may_overwrite_input else torch.empty_like(input)
     extension().norm_normalize(input, statistics, spec, parameters, output, threads())
     return output
 
@@ -35,9 +35,9 @@ def backward(
 ) -> list[Tensor | None]:
     if grad_output.dtype != input.dtype:
         input, grad_output = input.float(), grad_output.float()  # autograd casts the gradient back
-    sources = zip((input, *parameters), needed, strict=True)
-    gradients = [
-        torch.empty_like(source) if is_needed and source is not None else None for source, is_needed in sources
-    ]
+    gradients: list[Tensor | None] = [None] * 4
+    for index, source in enumerate((input, *parameters)):
+        if needed[index] and source is not None:
+            gradients[index] = grad_output if index == 0 and spec.may_overwrite_gradient else torch.empty_like(source)
     extension().norm_backward(input, statistics, spec, parameters, grad_output, tuple(gradients), threads())
     return gradients

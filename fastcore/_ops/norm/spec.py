@@ -20,6 +20,9 @@ class NormSpec(NamedTuple):
     activation: int = NO_ACTIVATION
     negative_slope: float = 0.0
     dtype: torch.dtype | None = None  # of the output, if it is not the input's
+    # Writing over a tensor that nothing else reads spares the CPU a new one's page faults and cache misses.
+    may_overwrite_input: bool = False  # with the output
+    may_overwrite_gradient: bool = False  # the output's, with the input's
 
 
 class Parameters(NamedTuple):
