@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -29,6 +30,11 @@ class Job:
     @property
     def is_rank_zero(self) -> bool:
         return self.rank == 0
+
+    @property
+    def shows_progress(self) -> bool:
+        """Whether to draw progress bars: on rank 0, and not into a file."""
+        return self.is_rank_zero and sys.stderr.isatty()
 
     def init_process_group(self, device: str | None) -> None:
         """Join the other ranks, if there are any. The collectives below always run on the CPU, through gloo."""

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+MAX_CLASSES = 4096  # the largest brain atlases have about 1,300
+
 
 @dataclass(frozen=True)
 class Labels:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -44,6 +45,8 @@ def _run(args: argparse.Namespace) -> int:
     # Imported late, so that --help does not wait for torch.
     from fastcore.cli._job import EXPECTED_ERRORS, Job
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a data set's name may not fit the console's encoding
     job, status = Job(), 0
     try:
         with warnings.catch_warnings():
@@ -85,7 +88,7 @@ def _command(args: argparse.Namespace, job: Job) -> None:
         predict(args, job)
         return
     with job.sharing_errors():
-        _require("train", "nibabel", "tqdm", "matplotlib")
+        _require("train", *_TRAIN_EXTRA, "psutil")
         if args.data is None:
             _require("demo", "nilearn")
     from fastcore.cli._train import train

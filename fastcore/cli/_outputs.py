@@ -14,13 +14,13 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from fastcore.cli._errors import UserError
+from fastcore.cli._run import BEST, CHECKPOINT, FORMAT_VERSION, METRICS
 from fastcore.training import write_checkpoint
 
 if sys.platform != "win32":
     import fcntl
 
-FORMAT_VERSION = 1
-CHECKPOINT, METRICS, FIGURE = "checkpoint.pt", "metrics.json", "training.png"
+FIGURE = "training.png"
 
 
 class Outputs:
@@ -29,9 +29,10 @@ class Outputs:
     def __init__(self, folder: Path) -> None:
         self.folder, self.checkpoint_path = folder, folder / CHECKPOINT
         self._resources = ExitStack()
+        self._outdated = [METRICS, FIGURE]  # an earlier run's files, which do not describe the next checkpoint
 
-    def prepare(self, replace: bool) -> None:
-        """Create and lock the folder. It must be writable and, unless `replace` is set, hold no earlier results."""
+    def prepare(self, replace: bool, resume: bool = False) -> None:
+        """Create and lock the folder. It must be writable and, unless a flag is set, hold no earlier results."""
         folder = self.folder
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -39,10 +40,12 @@ class Outputs:
         except OSError as error:
             raise UserError(f"cannot write to the folder {folder}: {error.strerror}") from None
         self._lock()
-        found = [name for name in (CHECKPOINT, METRICS, FIGURE) if (folder / name).exists()]
-        if found and not replace:
+        found = [name for name in (CHECKPOINT, BEST, METRICS, FIGURE) if (folder / name).exists()]
+        if found and not (replace or resume):
             ways = "--resume to carry on, or --overwrite" if CHECKPOINT in found else "--overwrite"
             raise UserError(f"{folder} already holds {', '.join(found)}; choose another --out, or pass {ways}")
+        if not resume:
+            self._outdated.append(BEST)
 
     def _lock(self) -> None:
         """Keep a second run out. Until its first checkpoint, a run leaves no file that shows the folder is in use."""
@@ -59,12 +62,18 @@ class Outputs:
         self._resources.close()
 
     def checkpoint(self, contents: dict[str, Any]) -> None:
+        self._write_tensors(CHECKPOINT, contents)
+        while self._outdated:
+            (self.folder / self._outdated.pop()).unlink(missing_ok=True)
+
+    def best(self, contents: dict[str, Any]) -> None:
+        self._write_tensors(BEST, contents)
+
+    def _write_tensors(self, name: str, contents: dict[str, Any]) -> None:
         try:
-            write_checkpoint({"format_version": FORMAT_VERSION, **contents}, self.checkpoint_path)
+            write_checkpoint({"format_version": FORMAT_VERSION, **contents}, self.folder / name)
         except OSError as error:
-            raise UserError(f"cannot write {self.checkpoint_path}: {error.strerror}") from None
-        for name in (METRICS, FIGURE):  # any that exist are an earlier run's, and do not describe this checkpoint
-            (self.folder / name).unlink(missing_ok=True)
+            raise UserError(f"cannot write {self.folder / name}: {error.strerror}") from None
 
     def metrics(self, metrics: dict[str, Any]) -> None:
         self._write(METRICS, json.dumps({"format_version": FORMAT_VERSION, **metrics}, indent=2).encode() + b"\n")

@@ -16,7 +16,13 @@ from fastcore._compat import datasets as stock_data
 from fastcore._compat import losses as stock_losses
 from fastcore._compat import metrics as stock_metrics
 from fastcore._compat import optimizers as stock_optim
+from fastcore.cli._labels import Labels
 from fastcore.cli._patches import Patches
+from fastcore.cli._validation import metric_options
+
+_DICE: dict[str, Any] = {"squared_pred": True, "batch": True, "smooth_nr": 0.01, "smooth_dr": 0.01}
+_SOFTMAX: dict[str, Any] = _DICE | {"softmax": True, "to_onehot_y": True, "include_background": False}
+_SOFTMAX |= {"lambda_dice": 0.5, "lambda_ce": 0.5}
 
 
 @dataclass(frozen=True)
@@ -28,28 +34,28 @@ class Parts:
     metric: stock_metrics.DiceMetric
 
 
-def fastcore_parts(patches: Patches, model: nn.Module, lr: float, epochs: int) -> Parts:
-    dataset = data.CacheDataset(patches.cases, patches.transform, progress=False)
+def fastcore_parts(patches: Patches, model: nn.Module, config: dict[str, Any], labels: Labels) -> Parts:
     # Each rank already has its own seed. Not adding another gives it the same batches as with --stock.
-    loader = data.ThreadDataLoader(dataset, rank_seeds=False, **patches.batching)
-    optimizer = optim.Adam(model.parameters(), lr=lr, fused=True)  # with --amp, the step also unscales
-    scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=epochs * len(loader), fused=True)
-    return Parts(loader, losses.DiceBceMultilabelLoss(), optimizer, scheduler, metrics.DiceMetric())
+    loader = data.ThreadDataLoader(patches.dataset, rank_seeds=False, **patches.batching)
+    optimizer = optim.Adam(model.parameters(), lr=config["lr"], fused=True)  # with --amp, the step also unscales
+    scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=config["epochs"] * len(loader), fused=True)
+    loss = losses.DiceCELoss(**_SOFTMAX) if config["activation"] == "softmax" else losses.DiceBceMultilabelLoss()
+    return Parts(loader, loss, optimizer, scheduler, metrics.DiceMetric(**metric_options(labels)))
 
 
-def stock_parts(patches: Patches, model: nn.Module, lr: float, epochs: int) -> Parts:
-    # No transform here writes to its input, so the cache need not be copied for each patch.
-    dataset = stock_data.CacheDataset(patches.cases, patches.transform, progress=False, copy_cache=False)
-    loader = ReplayingLoader(stock_data.ThreadDataLoader(dataset, **patches.batching))
-    optimizer = stock_optim.Adam(model.parameters(), lr=lr, fused=True)
-    scheduler = stock_optim.CosineAnnealingLR(optimizer, T_max=epochs * len(loader))
-    dice = stock_losses.DiceLoss(sigmoid=True, squared_pred=True, batch=True, smooth_nr=0.01, smooth_dr=0.01)
+def stock_parts(patches: Patches, model: nn.Module, config: dict[str, Any], labels: Labels) -> Parts:
+    loader = ReplayingLoader(stock_data.ThreadDataLoader(patches.dataset, **patches.batching))
+    optimizer = stock_optim.Adam(model.parameters(), lr=config["lr"], fused=True)
+    scheduler = stock_optim.CosineAnnealingLR(optimizer, T_max=config["epochs"] * len(loader))
+    dice, dice_ce = stock_losses.DiceLoss(sigmoid=True, **_DICE), stock_losses.DiceCELoss(**_SOFTMAX)
 
-    def loss(logits: Tensor, masks: Tensor) -> Tensor:
-        logits, masks = logits.float(), masks.float()
-        return 0.5 * dice(logits, masks) + 0.5 * nn.functional.binary_cross_entropy_with_logits(logits, masks)
+    def loss(logits: Tensor, target: Tensor) -> Tensor:
+        logits, target = logits.float(), target.float()
+        if config["activation"] == "softmax":
+            return dice_ce(logits, target)
+        return 0.5 * dice(logits, target) + 0.5 * nn.functional.binary_cross_entropy_with_logits(logits, target)
 
-    return Parts(loader, loss, optimizer, scheduler, stock_metrics.DiceMetric())
+    return Parts(loader, loss, optimizer, scheduler, stock_metrics.DiceMetric(**metric_options(labels)))
 
 
 class ReplayingLoader:

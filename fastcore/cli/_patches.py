@@ -5,71 +5,42 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from monai import transforms
 from torch.utils.data import SubsetRandomSampler
 
-from fastcore.cli._errors import UserError
+from fastcore.cli._augmentation import augmentation, random_crop
+from fastcore.cli._case_cache import cached_dataset
 from fastcore.cli._job import Job
 from fastcore.cli._task import Task
 from fastcore.data import shard
 
-STRIDE = 4  # the UNet halves each axis twice
-KEYS = ("image", "label")
-
 
 @dataclass(frozen=True)
 class Patches:
-    """The arguments for a cached data set and its loader, whether those are fastcore's or MONAI's."""
+    """The arguments for a loader, whether that is fastcore's or MONAI's."""
 
-    cases: list[dict[str, torch.Tensor]]
-    transform: transforms.Compose
-    batching: dict[str, Any]  # the loader's arguments
-
-
-def patch_size(task: Task, given: Sequence[int] | None) -> tuple[int, ...]:
-    """The size that the user gave, or else the median case's, rounded down and capped."""
-    median = np.median([case.shape[1:] for case in task.all_training], axis=0)
-    if not given:
-        cap = 48 if len(median) == 3 else 192  # a step on two CPU cores stays under half a second
-        return tuple(max(2 * STRIDE, min(cap, int(size) // 8 * 8)) for size in median)
-    if len(given) not in (1, len(median)) or any(size % STRIDE or size < 2 * STRIDE for size in given):
-        raise UserError(
-            f"--patch-size needs 1 or {len(median)} sizes, each a multiple of {STRIDE} from {2 * STRIDE} up; "
-            f"got {' '.join(map(str, given))}"
-        )
-    return tuple(given) * (len(median) // len(given))
+    dataset: Any
+    batching: dict[str, Any]
 
 
-def plan_patches(task: Task, patch: tuple[int, ...], batch_size: int, seed: int, job: Job) -> Patches:
-    """Set up the augmentation and sampling. An epoch takes as many patches from each case as would tile it."""
-    classes = len(task.labels.values) + 1
-    # An ignored voxel is a patch's centre only in a case that has no other.
-    ratios = None if task.labels.ignored is None else [1.0] * (classes - 1) + [1e-9]
-    pipeline = transforms.Compose(
-        [
-            transforms.SpatialPadd(KEYS, patch),
-            # Centring crops on each class in turn keeps a small structure in a large scan from being missed.
-            transforms.ClassesToIndicesd("label", num_classes=classes, max_samples_per_class=2000),
-            transforms.RandCropByLabelClassesd(
-                KEYS, "label", patch, ratios, indices_key="label_cls_indices", warn=False
-            ),
-            transforms.RandScaleIntensityd("image", factors=0.1, prob=0.5),
-            transforms.RandShiftIntensityd("image", offsets=0.1, prob=0.5),
-        ]
-    )
-    cases = [{"image": torch.from_numpy(case.image), "label": torch.from_numpy(case.label)} for case in task.training]
+def plan_patches(task: Task, config: dict[str, Any], cache: Path | None, job: Job) -> Patches:
+    """Fill the cache, and set up the sampling. An epoch takes as many patches from each case as would tile it."""
+    patch, batch_size = config["patch_size"], config["batch_size"]
+    crop = random_crop(task.labels, patch, config.get("first_release", False))
+    random = [crop, *augmentation(config["augment"], task.plan)]
+    dataset = cached_dataset(task, patch, random, cache, config["stock"], job)
     counts = [max(1, math.prod(case.shape[1:]) // math.prod(patch)) for case in task.all_training]
     # The generator seeds the transforms too, so each rank has its own order and augmentation.
-    generator = torch.Generator().manual_seed(seed + job.rank * 0x9E3779B9)
+    generator = torch.Generator().manual_seed(config["seed"] + job.rank * 0x9E3779B9)
     sampler = SubsetRandomSampler(epoch_cases(counts, job.rank, job.world_size), generator)
     # A last batch of one or two patches would upset batch norm.
     drop_last = len(sampler) >= batch_size
     batching = {"batch_size": batch_size, "sampler": sampler, "generator": generator, "drop_last": drop_last}
-    return Patches(cases, pipeline, batching)
+    return Patches(dataset, batching)
 
 
 def epoch_cases(counts: Sequence[int], rank: int, ranks: int) -> list[int]:

@@ -1,8 +1,9 @@
-"""Draws training.png: the loss curve, and a predicted slice beside its label."""
+"""Draws training.png: the loss and the held-out Dice, and a predicted slice beside its label."""
 
 from __future__ import annotations
 
 import textwrap
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -10,16 +11,12 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from fastcore.cli._task import Task
+from fastcore.cli._validation import Preview
 
 
-def plot(task: Task, losses: list[float], prediction: np.ndarray, label: np.ndarray, title: str) -> Figure:
-    """`prediction` and `label` are the first held-out case's label maps, with i + 1 for channel i."""
-    case = task.held_out[0]
-    image = case.image[0]
-    if label.ndim == 3:  # across the thinnest axis, the slice with the most foreground
-        axis = int(np.argmin(label.shape))
-        best = int(np.moveaxis(label > 0, axis, 0).sum((1, 2)).argmax())
-        image, label, prediction = (volume.take(best, axis) for volume in (image, label, prediction))
+def plot(task: Task, losses: list[float], validations: list[dict[str, Any]], preview: Preview, title: str) -> Figure:
+    """`validations` has the "step" and "mean_dice" of each."""
+    scored = [each for each in validations if each["mean_dice"] is not None]
     colours = matplotlib.colormaps["tab10"]((np.arange(len(task.labels.regions) + 1)) % 10, alpha=0.55)
     colours[0] = 0
 
@@ -28,11 +25,15 @@ def plot(task: Task, losses: list[float], prediction: np.ndarray, label: np.ndar
         figure = Figure(figsize=(12, 4.6), layout="constrained")
         curve, *panels = figure.subplots(1, 3)
         curve.plot(range(1, len(losses) + 1), losses, linewidth=0.8, marker="." if len(losses) < 20 else None)
-        curve.set(title="Dice + BCE loss", xlabel="step", ylim=(0, None))
-        for panel, name, classes in zip(panels, ("prediction", "label"), (prediction, label), strict=True):
-            panel.imshow(image.T, cmap="gray", origin="lower")
-            panel.imshow(colours[classes.T], origin="lower", interpolation="nearest")
-            panel.set(title=f"{case.name}: {name}", xticks=[], yticks=[])
+        curve.plot([each["step"] for each in scored], [each["mean_dice"] for each in scored], marker="o")
+        curve.set(xlabel="step", ylim=(0, None))
+        curve.legend(["training loss", "held-out mean Dice"], loc="center right", fontsize="small")
+        for panel, name, classes in zip(
+            panels, ("prediction", "label"), (preview.prediction, preview.label), strict=True
+        ):
+            panel.imshow(preview.image.T, cmap="gray", origin="lower", aspect=preview.aspect)
+            panel.imshow(colours[classes.T], origin="lower", interpolation="nearest", aspect=preview.aspect)
+            panel.set(title=f"{preview.name}: {name}", xticks=[], yticks=[])
         names = list(task.labels.regions.values())[:10]  # the colours repeat after that
         handles = [Patch(color=colours[number]) for number in range(1, len(names) + 1)]
         panels[1].legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from fastcore.cli._errors import UserError
-from fastcore.cli._outputs import FORMAT_VERSION
+from fastcore.cli._first_release import completed_config
+from fastcore.cli._run import read_run_file
+from fastcore.cli._settings import STORED_FLAGS
 from fastcore.cli._task import Task
-from fastcore.training import read_checkpoint
 
-PROGRESS_VERSION = 1
-
-_FLAGS = ("epochs", "batch_size", "lr", "patch_size", "seed", "amp", "stock")
+PROGRESS_VERSION = 2  # version 1 had no validations, and did not count the held-out cases
 
 
 def data_fingerprint(task: Task) -> dict[str, Any]:
@@ -20,47 +20,61 @@ def data_fingerprint(task: Task) -> dict[str, Any]:
     return {
         "labels": [[list(region) for region in task.labels.regions], task.labels.ignored],
         "cases": [[case.name, list(case.shape), case.checksum] for case in cases],
+        "held_out": len(task.all_held_out),
     }
 
 
 def read_resumable(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"there is no {path} to resume from; check --out, or drop --resume to start a new run")
-    try:
-        checkpoint = read_checkpoint(path)
-    except ValueError as error:
-        raise UserError(str(error)) from None
+    checkpoint = read_run_file(path)
     progress = checkpoint.get("progress")
     if not isinstance(progress, dict):
         raise UserError(f"{path} does not record a run's progress, so it cannot be resumed; choose another --out")
-    if (checkpoint.get("format_version"), progress.get("version")) != (FORMAT_VERSION, PROGRESS_VERSION):
+    if progress.get("version") not in (1, PROGRESS_VERSION):
         raise UserError(f"{path} is from a later release; upgrade fastcore-train to resume it")
-    return checkpoint
+    return checkpoint | {"config": completed_config(checkpoint)}
 
 
-def check_same_run(checkpoint: dict[str, Any], path: Path, config: dict[str, Any], task: Task) -> None:
-    saved, saved_data, data = checkpoint["config"], checkpoint["progress"]["data"], data_fingerprint(task)
-    problem = None
-    if saved_data["labels"] != data["labels"]:
-        problem = "dataset.json declares other labels than the run had"
-    elif len(saved_data["cases"]) != len(data["cases"]):
-        problem = f"the run had {len(saved_data['cases'])} cases, but the data now has {len(data['cases'])}"
-    elif changed := [
-        (old[0], new[0]) for old, new in zip(saved_data["cases"], data["cases"], strict=True) if old != new
-    ]:
-        old, new = changed[0]
-        problem = f"the case {old} has changed" if old == new else f"the run had the case {old} in place of {new}"
-    elif keys := [key for key in _FLAGS if saved[key] != config[key]]:
-        had, has = (" and ".join(_flag(key, settings[key]) for key in keys) for settings in (saved, config))
-        problem = f"the run had {had}, but this command has {has}"
-    elif saved["ranks"] != config["ranks"]:
-        problem = f"the run had {saved['ranks']} process(es), but this job has {config['ranks']}"
-    if problem:
-        raise UserError(f"cannot resume from {path}: {problem}; restore that, or start a new run in another --out")
+def check_same_flags(saved: dict[str, Any], path: Path, args: Namespace, ranks: int) -> None:
+    """`saved` is the run's config. A flag that chose nothing but what the run's plan has is no change."""
+    planned = {"spacing": saved["plan"]["spacing"], "crop_zeros": saved["plan"]["crop_zeros"]}
+    had = {key: planned.get(key, saved.get(key)) for key in STORED_FLAGS}
+    given = {key: value for key in STORED_FLAGS if (value := getattr(args, key)) is not None}
+    for key in {"patch_size", "spacing"} & given.keys():
+        given[key] = given[key] * (len(saved["patch_size"]) if len(given[key]) == 1 else 1)
+    if keys := [key for key in given if _words(had[key]) != _words(given[key])]:
+        old, new = (" and ".join(_flag(key, settings[key]) for key in keys) for settings in (had, given))
+        raise _refusal(path, f"the run had {old}, but this command has {new}")
+    if saved["ranks"] != ranks:
+        raise _refusal(path, f"the run had {saved['ranks']} process(es), but this job has {ranks}")
+
+
+def check_same_data(checkpoint: dict[str, Any], path: Path, task: Task) -> None:
+    saved, data = checkpoint["progress"]["data"], data_fingerprint(task)
+    if saved["labels"] != data["labels"]:
+        raise _refusal(path, "the data has other labels than the run had")
+    if len(saved["cases"]) != len(data["cases"]):
+        raise _refusal(path, f"the run had {len(saved['cases'])} cases, but the data now has {len(data['cases'])}")
+    if saved.get("held_out", data["held_out"]) != data["held_out"]:
+        raise _refusal(path, f"the run held out {saved['held_out']} case(s), but the split now has {data['held_out']}")
+    for old, new in zip(saved["cases"], data["cases"], strict=True):
+        if old[0] != new[0]:
+            raise _refusal(path, f"the run had the case {old[0]} in place of {new[0]}")
+        if old != new:
+            raise _refusal(path, f"the case {old[0]} has changed")
+
+
+def _refusal(path: Path, problem: str) -> UserError:
+    return UserError(f"cannot resume from {path}: {problem}; restore that, or start a new run in another --out")
+
+
+def _words(value: Any) -> list[str]:
+    return list(map(str, value if isinstance(value, (tuple, list)) else [value]))
 
 
 def _flag(key: str, value: Any) -> str:
     flag = "--" + key.replace("_", "-")
-    if isinstance(value, bool):
+    if value is None or isinstance(value, bool):
         return flag if value else f"no {flag}"
-    return " ".join(map(str, (flag, *value) if isinstance(value, (tuple, list)) else (flag, value)))
+    return " ".join([flag, *_words(value)])

@@ -31,5 +31,7 @@ def edit(data, change):
 
 def assert_same_run(out, expected):
     torch.testing.assert_close(checkpoint_of(out)["model"], checkpoint_of(expected)["model"], rtol=0, atol=0)
-    for key in ("epoch_losses", "dice"):
+    best, expected_best = (torch.load(folder / "best.pt", weights_only=True)["model"] for folder in (out, expected))
+    torch.testing.assert_close(best, expected_best, rtol=0, atol=0)
+    for key in ("epoch_losses", "dice", "validations"):
         assert metrics_of(out)[key] == metrics_of(expected)[key]

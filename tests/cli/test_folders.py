@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import unicodedata
 
 import numpy as np
@@ -16,15 +17,19 @@ from tests.cli.runs import edit, metrics_of, train
 from tests.support import save
 
 
+def all_cases(data):
+    task = read_folder(data, Job())
+    return [*task.held_out, *task.training]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_as_windows_and_macos_save_them(data, encoding):
-    expected = read_folder(data, Job())
+    expected = all_cases(data)
     index = data / "dataset.json"
     index.write_bytes(index.read_text().replace("/", "\\\\").replace("\n", "\r\n").encode(encoding))
     (data / "imagesTr" / "._case_0.nii.gz").write_bytes(b"junk")
-    save(data / "labelsTr" / "case_0.nii.gz", expected.held_out[0].label[0].astype(np.float32) * 1.00001)
-    actual = read_folder(data, Job())
-    for ours, theirs in zip(actual.training + actual.held_out, expected.training + expected.held_out, strict=True):
+    save(data / "labelsTr" / "case_0.nii.gz", expected[0].label[0].astype(np.float32) * 1.00001)
+    for ours, theirs in zip(all_cases(data), expected, strict=True):
         assert np.array_equal(ours.image, theirs.image)
         assert np.array_equal(ours.label, theirs.label)
 
@@ -42,7 +47,21 @@ def flip_a_bit(data):
 DAMAGE = {
     "has no dataset.json": lambda d: (d / "dataset.json").unlink(),
     "is not valid JSON": lambda d: (d / "dataset.json").write_text("{"),
-    "needs 'labels'": lambda d: edit(d, lambda listing: listing.update(labels={"background": 0})),
+    "needs 'labels'": lambda d: edit(d, lambda listing: listing.update(labels=["a", "b"])),
+    "no label other than": lambda d: edit(d, lambda listing: listing.update(labels={"background": 0})),
+    "0 is the background": lambda d: edit(d, lambda listing: listing["labels"].update({"0": "a", "1": "Background"})),
+    "nested hundreds deep": lambda d: (d / "dataset.json").write_text('{"a":' * 20000),
+    "the limit is 67,108,864": lambda d: os.truncate(d / "dataset.json", 2**26 + 1),
+    "the limit is 4,096": lambda d: edit(
+        d, lambda listing: listing["labels"].update(dict.fromkeys(range(3, 5000), "a"))
+    ),
+    "the limit is 200,000": lambda d: edit(d, lambda listing: listing.update(training=[0] * 200001)),
+    "entry 3 has the key 'image2'": lambda d: edit(d, lambda listing: listing["training"][2].update(image2="b")),
+    "entry 3 has the key 'mask'": lambda d: edit(d, lambda listing: listing["training"][2].update(mask="m.nii")),
+    "entry 3 has the key 'Fold'": lambda d: edit(d, lambda listing: listing["training"][2].update(Fold=1)),
+    "has the key 'val'": lambda d: edit(d, lambda listing: listing.update(val=[listing["training"].pop()])),
+    "the reader 'Mine'": lambda d: edit(d, lambda listing: listing.update(overwrite_image_reader_writer="Mine")),
+    "nothing to learn": lambda d: [save(path, np.zeros(SHAPE, np.uint8)) for path in d.glob("labelsTr/*")],
     "'1' appears twice": lambda d: (d / "dataset.json").write_text('{"labels": {"1": "a", "1": "b"}}'),
     "two cases or more": lambda d: edit(d, lambda listing: listing.update(training=[])),
     "training entry 2 needs": lambda d: edit(d, lambda listing: listing["training"][1].pop("label")),
@@ -109,7 +128,7 @@ def nnunet(folder, shape=(12, 10, 9), ending=".nii.gz", channels=2, labels=PLAIN
 )
 def test_an_nnunet_folder(tmp_path, shape, ending):
     task = read_folder(nnunet(tmp_path, shape, ending), Job())
-    assert [case.name for case in task.held_out + task.training] == ["cas é_0", "cas é_1", "cas é_2"]
+    assert [case.name for case in all_cases(tmp_path)] == ["cas é_0", "cas é_1", "cas é_2"]
     assert list(task.labels.regions.items()) == [((1,), "a"), ((2,), "b"), ((3,), "c")]
     expected = values(shape).squeeze()
     rising = (expected - expected.mean()) / expected.std()
@@ -142,24 +161,40 @@ def test_colour_pictures_and_palette_labels(tmp_path):
 
 
 @pytest.mark.parametrize("mode", [[], ["--stock"]])
+def test_ignored_voxels_teach_a_softmax_nothing(tmp_path, monkeypatch, mode):
+    data = nnunet(tmp_path / "data", (12, 10), labels={"background": 0, "a": 1, "b": 3, "ignore": 2})
+    gradient, label = gradient_of_one_step(data, tmp_path / "out", monkeypatch, "--activation", "softmax", *mode)
+    assert gradient.shape[1] == 3
+    assert torch.equal(gradient == 0, (label == 3).expand_as(gradient))
+    assert metrics_of(tmp_path / "out")["config"]["classes"] == {"0": "background", "1": "a", "3": "b"}
+
+
+def gradient_of_one_step(data, out, monkeypatch, *flags):
+    """The loss's gradient with respect to the logits, and the batch's label."""
+    gradients, step = [], Trainer._step
+
+    def watched(self, batch):
+        def watch(module, images, logits):
+            logits.register_hook(lambda gradient: gradients.append((gradient, batch["label"])))
+
+        with self.model.register_forward_hook(watch):
+            return step(self, batch)
+
+    monkeypatch.setattr(Trainer, "_step", watched)
+    assert train(data, out, "--patch-size", "12", *flags) == 0
+    (only,) = gradients
+    return only
+
+
+@pytest.mark.parametrize("mode", [[], ["--stock"]])
 def test_regions_overlap_and_ignored_voxels_teach_nothing(tmp_path, monkeypatch, mode):
     data = nnunet(tmp_path / "data", (12, 10), labels={"background": 0, "whole": [1, 2], "core": 2, "ignore": 3})
     save(data / "labelsTr/cas é_1.nii.gz", np.full((12, 10), 3, np.uint8))
     masks, ignored = read_folder(data, Job()).labels.masks(torch.device("cpu"))(torch.arange(4).view(1, 1, 4))
     assert (masks.int().tolist(), ignored.int().tolist()) == ([[[0, 1, 1, 0], [0, 0, 1, 0]]], [[[0, 0, 0, 1]]])
 
-    gradients, step = [], Trainer._step
-
-    def watched(self, batch):
-        def stopwatch(module, images, logits):
-            logits.register_hook(lambda gradient: gradients.append((gradient, batch["label"])))
-
-        with self.model.register_forward_hook(stopwatch):
-            return step(self, batch)
-
-    monkeypatch.setattr(Trainer, "_step", watched)
-    assert train(data, tmp_path / "out", "--patch-size", "12", *mode) == 0
-    ((gradient, label),) = gradients
+    assert train(data, tmp_path / "out", "--activation", "softmax") == 1
+    gradient, label = gradient_of_one_step(data, tmp_path / "out", monkeypatch, *mode)
     assert torch.equal(gradient == 0, (label == 3).expand_as(gradient))
     metrics = metrics_of(tmp_path / "out")
     assert [(row["label"], row["name"]) for row in metrics["dice"]] == [([1, 2], "whole"), (2, "core")]
@@ -181,11 +216,12 @@ NNUNET_DAMAGE = {
     "cas é_1_0002.png is channel 2": lambda d: write(d / "imagesTr/cas é_1_0002.png", values((12, 10))),
     "extra.png does not name its channel": lambda d: write(d / "imagesTr/extra.png", values((12, 10))),
     "'numTraining' 3, but the folders hold 2": lambda d: [path.unlink() for path in d.glob("*/cas é_1*")],
-    "'file_ending' is '.nrrd'": lambda d: edit(d, lambda listing: listing.update(file_ending=".nrrd")),
+    "'file_ending' is '.npz'": lambda d: edit(d, lambda listing: listing.update(file_ending=".npz")),
     "needs 'channel_names'": lambda d: edit(d, lambda listing: listing.pop("channel_names")),
     "the label 'c' is 1.5": relabel(c=1.5),
     "'a' and 'c' are both 1": relabel(c=1),
     "0 is the background": relabel(background=7),
+    "'regions_class_order' is [1, 9]": lambda d: edit(d, lambda listing: listing.update(regions_class_order=[1, 9])),
     "'ignore' must be one value": relabel(ignore=[4, 5]),
 }
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastcore.cli import _loop
+from fastcore.cli import _loop, _validation, main
 from tests.cli.runs import arguments, assert_same_run, checkpoint_of, edit, metrics_of, train
 from tests.support import decathlon, python, save
 
@@ -34,7 +34,7 @@ def stopped(data, out, step, action, *flags):
         return train(data, out, *FLAGS, *flags, epochs=3)
 
 
-@pytest.mark.parametrize("mode", [[], ["--stock"], ["--amp"]])
+@pytest.mark.parametrize("mode", [[], ["--stock"], ["--amp", "--cache", "disk"]])
 def test_signals_leave_a_checkpoint_that_resumes_exactly(data, tmp_path, capsys, mode):
     whole, out, handler = tmp_path / "whole", tmp_path / "out", signal.getsignal(signal.SIGTERM)
     assert train(data, whole, *FLAGS, *mode, epochs=3) == 0
@@ -48,6 +48,25 @@ def test_signals_leave_a_checkpoint_that_resumes_exactly(data, tmp_path, capsys,
     assert_same_run(out, whole)
     assert metrics_of(out)["seconds"]["model"] == round(before["model"], 4)
     assert signal.getsignal(signal.SIGTERM) is handler
+
+
+def test_flags_that_are_left_out_are_the_runs_own(data, tmp_path):
+    flags = ("--model", "dynunet", "--activation", "softmax", "--spacing", "1.25", "--fold", "1", "--lr", "0.003")
+    assert train(data, tmp_path / "whole", *FLAGS, *flags, epochs=3) == 0
+    assert stopped(data, tmp_path / "out", 3, lambda: signal.raise_signal(signal.SIGINT), *flags) == 130
+    assert main(["train", str(data), "--out", str(tmp_path / "out"), "--device", "cpu", "--resume"]) == 0
+    assert_same_run(tmp_path / "out", tmp_path / "whole")
+
+
+def test_a_signal_during_validation_records_no_partial_score(data, tmp_path, monkeypatch):
+    assert train(data, tmp_path / "whole", *FLAGS, epochs=3) == 0
+    real = _validation._dice
+    with monkeypatch.context() as patch:
+        patch.setattr(_validation, "_dice", lambda *given: signal.raise_signal(signal.SIGTERM) or real(*given))
+        assert train(data, tmp_path / "out", *FLAGS, epochs=3) == 143
+    assert not (tmp_path / "out/best.pt").exists()
+    assert train(data, tmp_path / "out", "--resume", epochs=3) == 0
+    assert_same_run(tmp_path / "out", tmp_path / "whole")
 
 
 def test_a_second_ctrl_c_stops_at_once(data, tmp_path):
@@ -90,6 +109,8 @@ def test_another_run_is_refused_and_nothing_is_lost(data, tmp_path, capsys):
     refused("had --patch-size 16 16, but this command has --patch-size 8 8", *FLAGS)
     refused("had no --stock, but this command has --stock", "--stock")
     refused("had --epochs 1", "--epochs", "2")
+    refused("had --spacing 1.0 1.0, but this command has --spacing 2.0 2.0", "--spacing", "2")
+    refused("had --model unet and --fold 0, but", "--model", "dynunet", "--fold", "1")
     save(data / "labelsTr/case_2.nii.gz", np.ones((16, 18), np.uint8))
     refused("the case case_2.nii.gz has changed")
     edit(data, lambda listing: listing["training"].pop())
@@ -100,7 +121,7 @@ def test_another_run_is_refused_and_nothing_is_lost(data, tmp_path, capsys):
     saved, path = checkpoint_of(out), out / "checkpoint.pt"
     path.write_bytes(path.read_bytes()[:999])
     refused("checkpoint.pt is damaged")
-    torch.save(saved | {"progress": {"version": 2}}, path)
+    torch.save(saved | {"progress": {"version": 3}}, path)
     refused("from a later release")
     torch.save({key: saved[key] for key in ("format_version", "model", "optimizer", "epoch", "config")}, path)
     refused("cannot be resumed")

@@ -41,7 +41,8 @@ def runs(folder):
 
     plans = {
         "whole": plan("whole"),
-        "stock": plan("stock", "--stock"),
+        "light": plan("light", "--augment", "light", "--cache", "disk"),
+        "stock": plan("stock", "--augment", "light", "--stock"),
         "stopped": plan("resumed", signal=15),
         "resumed": plan("resumed", "--resume"),
         "few": plan("of few", "--stock", data="few"),
@@ -79,9 +80,9 @@ def test_the_score_is_that_of_the_saved_model_on_each_case_once(runs, folder, da
 
 
 def test_stock_sees_the_same_batches(runs, folder):
-    ours, stock = (torch.tensor([rank["batches"] for rank in runs[name]]) for name in ("whole", "stock"))
+    ours, stock = (torch.tensor([rank["batches"] for rank in runs[name]]) for name in ("light", "stock"))
     torch.testing.assert_close(ours, stock, rtol=0, atol=1e-6)  # a fused scale and shift round once
-    ours, stock = (checkpoint_of(folder / out)["progress"]["losses"][:3] for out in ("whole", "stock"))
+    ours, stock = (checkpoint_of(folder / out)["progress"]["losses"][:3] for out in ("light", "stock"))
     torch.testing.assert_close(ours, stock, rtol=1e-3, atol=0)
 
 
@@ -110,7 +111,8 @@ def test_one_ranks_error_ends_both_with_one_line(runs, name, message):
 
 def test_a_crash_in_a_step_ends_both(runs):
     first, second = runs["crash"]
-    assert (first["status"], second["status"], second["err"]) == (1, 1, "error on rank 1: MemoryError: no room\n")
+    advice = "out of memory while training; lower --batch-size, --patch-size or --model-size"
+    assert (first["status"], second["status"], second["err"]) == (1, 1, f"error on rank 1: UserError: {advice}\n")
 
 
 def test_ctrl_c_on_torchrun_leaves_a_checkpoint(folder, tmp_path):

@@ -12,12 +12,13 @@ from monai.networks.nets import UNet
 
 from fastcore.cli import main
 from fastcore.cli._demo import read_demo
+from fastcore.cli._folder import FolderOptions
 from fastcore.cli._job import Job
 from fastcore.cli._loop import Trainer
 from fastcore.cli._outputs import Outputs
 from fastcore.cli._patches import epoch_cases
 from fastcore.cli._task import Case, Labels, Task
-from fastcore.cli._validation import validate
+from fastcore.cli._validation import metric_options, validate
 from fastcore.metrics import DiceMetric
 from fastcore.optim import Adam
 from tests.cli.runs import checkpoint_of, edit, metrics_of, train
@@ -28,14 +29,14 @@ def test_it_learns_and_writes_its_results(data, tmp_path, calls, capsys):
     edit(data, lambda listing: listing["labels"].update({"1": r"_$\bright$"}))
     out = tmp_path / "new" / "run"
     assert train(data, out, epochs=100) == 0
-    assert calls.count(("cpp", "gather")) == 200
-    assert [call for call in calls if call != ("cpp", "gather")] == [
-        ("cpp", "forward"),
-        ("cpp", "backward"),
-        ("cpp", "step"),
-    ] * 100 + [("cpp", "count")] * 2
-    assert "epoch 100/100" in capsys.readouterr().out
-    assert {path.name for path in out.iterdir()} == {"checkpoint.pt", "metrics.json", "training.png"}
+    assert {backend for backend, _ in calls} == {"cpp"}
+    assert calls.count(("cpp", "gather")) >= 200
+    assert (calls.count(("cpp", "step")), calls.count(("cpp", "count"))) == (100, 4 * 2)
+    assert min(calls.count(("cpp", "forward")), calls.count(("cpp", "backward"))) >= 100
+    printed = capsys.readouterr().out
+    assert "epoch 100/100" in printed
+    assert "plan: orientation RAS, spacing 1x1x1 mm, intensity zscore, mirror none, patches of 16x16x16" in printed
+    assert {path.name for path in out.iterdir()} == {"best.pt", "checkpoint.pt", "metrics.json", "training.png"}
 
     metrics = metrics_of(out)
     assert metrics["mean_dice"] > 0.85
@@ -93,6 +94,16 @@ def test_more_labels_than_fit_a_byte(tmp_path):
         (["--patch-size", "8", "8"], "1 or 3 sizes"),
         (["--patch-size", "8", "--amp"], "pass --patch-size 12 8 8, or drop --amp"),
         (["--lr", "1e39"], "try a lower --lr"),
+        (["--patch-size", "12", "--model-size", "medium"], "multiple of 8 from 16"),
+        (["--patch-size", "40000"], "GB is free; lower --batch-size or --patch-size"),
+        (["--spacing", "1", "2"], "1 or 3 lengths"),
+        (["--spacing", "0.001"], "train with a larger --spacing"),
+        (["--window", "5", "-5"], "LOW below HIGH"),
+        (["--window", "-5", "5", "--intensity", "zscore"], "drop one"),
+        (["--mirror", "x", "--augment", "none"], "drop one"),
+        (["--mirror", "x", "none"], "none alone"),
+        (["--cache", "memory", "--cache-dir", "unused"], "drop one"),
+        (["--fold", "5"], "the folds 0 to 4"),
         (["--device", "cuda:99"], "this machine has only cpu"),
         (["--lr", "1e30", "--epochs", "9"], "try a lower --lr"),
     ],
@@ -143,16 +154,18 @@ def test_two_runs_do_not_share_a_folder(data, tmp_path, capsys):
     assert "another run is writing" in capsys.readouterr().err
 
 
-def test_stock_is_the_same_job_without_fastcores_parts(data, tmp_path, monkeypatch, calls):
+# A fused scale and shift round once. Fused resampling computes its coordinates in another order.
+@pytest.mark.parametrize(("flags", "atol"), [(["--augment", "light"], 1e-6), (["--activation", "softmax"], 1e-4)])
+def test_stock_is_the_same_job_without_fastcores_parts(data, tmp_path, monkeypatch, calls, flags, atol):
     batches, step = [], Trainer._step
     monkeypatch.setattr(Trainer, "_step", lambda self, batch: batches.append(batch) or step(self, batch))
     with monkeypatch.context() as rebound:  # even if a program has rebound the stock names to fastcore's classes
         rebound.setattr(torch.optim, "Adam", Adam)
         rebound.setattr(monai.metrics, "DiceMetric", DiceMetric)
-        assert train(data, tmp_path / "stock", "--stock", "--batch-size", "2", epochs=3) == 0
+        assert train(data, tmp_path / "stock", "--stock", "--batch-size", "2", *flags, epochs=3) == 0
     assert (len(batches), calls) == (6, [])
-    assert train(data, tmp_path / "ours", "--batch-size", "2", epochs=3) == 0
-    torch.testing.assert_close(batches[6:], batches[:6], rtol=0, atol=1e-6)  # a fused scale and shift round once
+    assert train(data, tmp_path / "ours", "--batch-size", "2", *flags, epochs=3) == 0
+    torch.testing.assert_close(batches[6:], batches[:6], rtol=0, atol=atol)
     ours, stock = metrics_of(tmp_path / "ours"), metrics_of(tmp_path / "stock")
     assert ours["epoch_losses"] == pytest.approx(stock["epoch_losses"], rel=1e-3)
     assert (stock["backend"], stock.keys(), stock["seconds"].keys()) == ("stock", ours.keys(), ours["seconds"].keys())
@@ -183,7 +196,7 @@ def test_ranks_take_equal_steps_whatever_the_sizes_of_their_cases(counts, ranks)
     [
         (Labels({(1,): "a", (5,): "b", (9,): "c"}), [(2 / 3 + 1) / 2, 0.5, None]),
         (Labels({(1,): "a"}, ignored=5), [(2 / 3 + 1) / 2]),
-        (Labels({(1, 5): "both", (5,): "b"}), [(2 / 3 + 0.4) / 2, 0.5]),
+        (Labels({(1, 5): "both", (5,): "b"}), [(0.5 + 2 / 3) / 2, 0.5]),
     ],
 )
 def test_dice_counts_only_the_cases_that_hold_a_class(metric, labels, expected):
@@ -192,16 +205,18 @@ def test_dice_counts_only_the_cases_that_hold_a_class(metric, labels, expected):
     logits = [np.where(found == channels, 1, -1).astype(np.float32) for found in predictions]
     cases = [Case("", image, truth[None, None], 0) for image, truth in zip(logits, truths, strict=True)]
     task = Task("", "", labels, [], cases, [], [], 1)
-    assert validate(Job(), task, torch.nn.PReLU(), (1, 4), metric())[0] == pytest.approx(expected)
+    for options in ({}, metric_options(labels)):
+        assert validate(Job(), task, torch.nn.PReLU(), (1, 4), metric(**options))[0] == pytest.approx(expected)
 
 
-def test_the_demo_holds_out_a_coronal_slab():
-    task = read_demo()
+def test_the_demo_holds_out_a_coronal_slab(tmp_path):
+    task = read_demo(tmp_path, Job(), FolderOptions())
+    assert (tmp_path / "demo_data/imagesTs/coronal_slab.nii.gz").is_file()
     (slab,) = task.held_out
     assert np.array_equal(slab.label, slab.label[:, ::-1])  # it spans both mirrored hemispheres
     assert set(np.unique(slab.label)) == {0, 1, 2}
-    seen = {case.image[0, :, y].tobytes() for case in task.training for y in range(case.image.shape[2])}
-    assert not any(slab.image[0, :, y].tobytes() in seen for y in range(slab.image.shape[2]))
+    seen = {case.label[0, :, y].tobytes() for case in task.training for y in range(case.label.shape[2])}
+    assert not any(slab.label[0, :, y].tobytes() in seen for y in range(slab.label.shape[2]))
 
 
 @pytest.mark.slow

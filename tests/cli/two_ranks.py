@@ -11,14 +11,14 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from fastcore.cli import _folder, _loop, _outputs, main
+from fastcore.cli import _files, _loop, _outputs, main
 from fastcore.cli._errors import UserError
 
 
 def run(plan, store, rank):
     """The exit status, the output, the cases read and each batch's images."""
     read, batches, out, err = [], [], io.StringIO(), io.StringIO()
-    real_step, real_read, real_init = _loop.Trainer._step, _folder.read_case, dist.init_process_group
+    real_step, real_read, real_init = _loop.Trainer._step, _files.read_case, dist.init_process_group
 
     def step(self, batch):
         batches.append(batch["image"].flatten().tolist())
@@ -34,7 +34,7 @@ def run(plan, store, rank):
     with contextlib.ExitStack() as patches:
         for patch in (
             mock.patch.object(_loop.Trainer, "_step", step),
-            mock.patch.object(_folder, "read_case", lambda name, *rest: read.append(name) or real_read(name, *rest)),
+            mock.patch.object(_files, "read_case", lambda name, *rest: read.append(name) or real_read(name, *rest)),
             mock.patch.object(dist, "init_process_group", init),
             contextlib.redirect_stdout(out),
             contextlib.redirect_stderr(err),
