@@ -36,8 +36,8 @@ def on_host(tensor: Tensor) -> Tensor:
     """A CPU tensor at the same address. It does not keep the memory allocated."""
     if not tensor.is_cuda:
         return tensor
-    storage = tensor.untyped_storage()
-    storage = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
+    memory = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), CPU, memory.nbytes())
     alias = torch.empty(0, dtype=tensor.dtype, device=CPU)
     alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
     torch._C._set_neg(alias, tensor.is_neg())
