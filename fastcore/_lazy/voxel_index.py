@@ -19,11 +19,19 @@ class VoxelIndex:
 
     def __init__(self, mask: np.ndarray) -> None:
         self._bits = np.packbits(mask)
-        whole = len(mask) // _BLOCK * _BLOCK
+        in_blocks = len(mask) // _BLOCK * _BLOCK
         # Adding words adds eight of the mask's bytes at once, and no byte can overflow in 128 additions.
-        words = mask[:whole].view(np.uint64).reshape(-1, _BLOCK // 8 // 128, 128).sum(2)
-        counts = [[0], words.view(np.uint8).sum(1, dtype=np.int64), [np.count_nonzero(mask[whole:])]]
+        words = mask[:in_blocks].view(np.uint64).reshape(-1, _BLOCK // 8 // 128, 128).sum(2)
+        counts = [[0], words.view(np.uint8).sum(1, dtype=np.int64), [np.count_nonzero(mask[in_blocks:])]]
         self._before = np.concatenate(counts).cumsum()  # how many lie before each block
+
+    def complement(self, size: int) -> VoxelIndex:
+        """The index of the other voxels of a mask of that size."""
+        other = VoxelIndex.__new__(VoxelIndex)
+        # The last byte's spare bits become true, but they come after every rank that can be asked for.
+        other._bits = ~self._bits
+        other._before = np.minimum(np.arange(len(self._before)) * _BLOCK, size) - self._before
+        return other
 
     def __len__(self) -> int:
         return int(self._before[-1])
@@ -61,6 +69,9 @@ def index_voxels(
             masks = [foreground, allowed > foreground]
         elif label.dtype == torch.uint8 and not is_from_numpy:
             masks = [foreground, np.ones_like(foreground)]  # MONAI inverts a uint8 tensor's bits: no voxel becomes 0
+        elif kept is None:
+            index = VoxelIndex(foreground)
+            return [index, index.complement(len(foreground))]
         else:
             masks = [foreground, ~foreground]
     else:
