@@ -17,7 +17,8 @@ from nibabel.orientations import apply_orientation, io_orientation
 from fastcore.cli._evaluate._matching import LabelMaps
 
 _ERRORS = {"missed": "#3987e5", "extra": "#f08a24", "wrong class": "#e858c0"}
-_PALETTE = [*matplotlib.colormaps["tab20"](range(0, 20, 2)), *matplotlib.colormaps["tab20"](range(1, 20, 2))]
+# The strong colours first, and no greys, which would vanish on a scan.
+_PALETTE = matplotlib.colormaps["tab20"]([n for n in (*range(0, 20, 2), *range(1, 20, 2)) if n not in (14, 15)])
 
 
 @dataclass(frozen=True)
