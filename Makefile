@@ -10,6 +10,9 @@ SOURCES := pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*.h csrc/simd/* ke
 
 demo: install
 	$(PY) -m fastcore train --out runs/demo --overwrite
+	$(PY) -m fastcore predict runs/demo runs/demo/demo_data/imagesTs --out runs/demo/predictions --overwrite
+	$(PY) -m fastcore evaluate runs/demo/predictions runs/demo/demo_data/labelsTs --out runs/demo/scores --overwrite \
+		--images runs/demo/demo_data/imagesTs
 
 # Passive, since each process's idle threads would otherwise spin on the other's core.
 # A file stays on one worker, which shares its builds. tests/selection.py puts the files in order.

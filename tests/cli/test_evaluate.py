@@ -1,6 +1,7 @@
 """The evaluate command."""
 
 import csv
+import json
 import math
 
 import monai.metrics
@@ -148,6 +149,33 @@ def test_names_stay_text(folders):
     assert evaluate(root) == 0
     assert [row["case"] for row in rows_of(root)] == [*names[:2], "'=1+1.nii", names[3]]
     assert list(metrics_of(root / "out")["cases"]) == [name[:-4] for name in names]
+
+
+def test_dataset_json_gives_names_regions_and_the_ignore_label(folders, drawn):
+    label = LABEL.copy()
+    label[:, :, 6:] = 301
+    root = folders({"a.nii": SHIFTED}, {"a.nii": label})
+    declared = {"background": 0, "=organ": [7, 300], "core": 300, "ignore": 301}
+    (root / "dataset.json").write_text(json.dumps({"labels": declared}))
+    assert evaluate(root) == 0
+    classes = metrics_of(root / "out")["cases"]["a"]["classes"]
+    assert list(classes) == ["7+300", "300"]
+    assert classes["7+300"] == monai_scores((SHIFTED > 0) & (label != 301), (LABEL > 0) & (label != 301))
+    assert [row["name"] for row in rows_of(root)] == ["'=organ", "core"]
+
+    (root / "other.json").write_text(json.dumps({"labels": {"0": "background", "7": "liver", "9": "spleen"}}))
+    assert evaluate(root, "--overwrite", "--dataset", root / "other.json") == 0
+    names = {key: each["name"] for key, each in metrics_of(root / "out")["classes"].items()}
+    assert names == {"7": "liver", "9": "spleen", "300": "300", "301": "301"}
+
+
+def test_a_bad_dataset_json_stops_it_only_if_it_was_asked_for(folders, drawn, capsys):
+    root = folders({"a.nii": LABEL}, {"a.nii": LABEL})
+    (root / "dataset.json").write_text("{")
+    assert [evaluate(root, "--dataset", root / "dataset.json"), evaluate(root)] == [1, 0]
+    error, warning = capsys.readouterr().err.splitlines()
+    assert (error.startswith("error"), "dataset.json is not valid JSON" in warning) == (True, True)
+    assert list(metrics_of(root / "out")["classes"]) == ["7", "300"]
 
 
 def test_two_files_are_a_pair_whatever_their_names(folders, drawn):

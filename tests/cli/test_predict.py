@@ -14,6 +14,7 @@ from monai.inferers import sliding_window_inference
 from monai.networks.nets import UNet
 from PIL import Image
 
+from fastcore._ops import convolution
 from fastcore.cli import _run, _scans, main
 from fastcore.cli._labels import Labels
 from fastcore.cli._plan import WINDOW_RANGE, Plan
@@ -86,6 +87,14 @@ def test_each_result_has_the_name_grid_and_values_of_its_case(tmp_path, store, f
     for name in results.values():
         np.testing.assert_array_equal(voxels_of(out / name), expected, strict=True)
         np.testing.assert_allclose(_scans.read_header(out / name).affine, affine, atol=1e-4)
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_the_network_is_accelerated_unless_it_is_stock(tmp_path, store, monkeypatch, stock):
+    convolve, calls = convolution.convolution, []
+    monkeypatch.setattr(convolution, "convolution", lambda *given: (calls.append(1), convolve(*given))[1])
+    assert predict(store(), save_scan(tmp_path / "a.nii", IMAGE), tmp_path / "out", *["--stock"] * stock) == 0
+    assert bool(calls) != stock
 
 
 def test_pictures(tmp_path, store):
@@ -196,7 +205,7 @@ def test_a_case_that_runs_out_of_memory_fails_alone(tmp_path, store, capsys, mon
     for name in "ab":
         save_scan(tmp_path / f"in/{name}.nii", IMAGE)
     assert predict(store(), tmp_path / "in", tmp_path / "out") == 1
-    assert "a.nii needs more memory" in capsys.readouterr().err
+    assert f"out of memory while predicting {tmp_path / 'in/a.nii'}" in capsys.readouterr().err
     assert names_in(tmp_path / "out") == ["b.nii"]
 
 

@@ -15,13 +15,16 @@ import numpy as np
 from tqdm import tqdm
 
 from fastcore.cli import _scans as scans
+from fastcore.cli._declared_labels import declared_labels
 from fastcore.cli._errors import Ending, UserError
 from fastcore.cli._evaluate._matching import Match, match_cases, read_label_maps
 from fastcore.cli._evaluate._picture import save_picture, worst_slice
 from fastcore.cli._evaluate._report import CaseScores, as_csv, as_table, class_names, summarise
 from fastcore.cli._evaluate._scoring import score_case
+from fastcore.cli._json import read_json
 from fastcore.cli._labels import Labels
 from fastcore.cli._list_names import list_names
+from fastcore.cli._memory import explaining_failures
 from fastcore.cli._read_ahead import read_ahead
 from fastcore.cli._run import CHECKPOINT
 
@@ -30,9 +33,10 @@ METRICS, TABLE, PICTURE = "metrics.json", "cases.csv", "worst_cases.png"
 WORST_CASES = 5
 
 
+@explaining_failures("scoring", "free some, or crop the label maps")
 def evaluate(args: argparse.Namespace) -> None:
     matches = match_cases(args.predictions, args.labels, args.out / PICTURE)
-    labels = Labels({})
+    labels = _classes(args.dataset, args.labels)
     images = {case.name: case.paths[0] for case in scans.find_images(args.images, 1)} if args.images else None
     _prepare_folder(args.out, args.overwrite)
 
@@ -60,6 +64,28 @@ def evaluate(args: argparse.Namespace) -> None:
     _warn_of_what_is_left_out(summary, unlabelled, missing if args.only_predicted else [])
     if problems:
         raise Ending(f"error: {_describe_problems(len(wanted), cases, [] if args.only_predicted else missing)}")
+
+
+def _classes(given: Path | None, labels: Path) -> Labels:
+    """Those of --dataset, or of a dataset.json beside the folder of the labels. With neither, none is declared."""
+    index = given or (labels if labels.is_dir() else labels.parent).absolute().parent / "dataset.json"
+    if given is None and not index.is_file():
+        return Labels({})
+    try:
+        if not isinstance(fields := read_json(index), dict):
+            raise UserError(f"{index} must hold an object with 'labels'")
+        # With a 'training' key, 'labels' may be in the Decathlon's form as well as in nnU-Net's.
+        declared = declared_labels({"training": [], **fields}, index)
+        if declared is None and given:
+            raise UserError(f"{index} has no 'labels'")
+    except UserError as error:
+        if given:
+            raise
+        warnings.warn(f"each label value is scored as a class, since {error}", stacklevel=1)
+        return Labels({})
+    if declared:
+        print(f"the classes are those of {index}")
+    return declared or Labels({})
 
 
 def _prepare_folder(folder: Path, overwrite: bool) -> None:

@@ -34,4 +34,10 @@ def add_evaluate_command(commands: Any) -> None:
         action="store_true",
         help="leave out the labels that have no prediction (default: they score 0, and the exit status is 1)",
     )
+    add(
+        "--dataset",
+        type=Path,
+        metavar="JSON",
+        help="a dataset.json with the classes' names, regions and ignore label (default: the one beside LABELS)",
+    )
     add("--images", type=Path, metavar="DIR", help="the cases' images, to draw behind the worst cases")

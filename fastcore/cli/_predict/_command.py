@@ -13,10 +13,12 @@ from contextlib import closing, contextmanager
 from fastcore.cli import _scans as scans
 from fastcore.cli._errors import Ending, UserError, one_line
 from fastcore.cli._job import Job
+from fastcore.cli._memory import explaining_failures
 from fastcore.cli._predict._cases import Case, find_cases, unfinished
 from fastcore.cli._predict._steps import Steps
 from fastcore.cli._read_ahead import read_ahead
 from fastcore.cli._run import Run, load_run
+from fastcore.nn import accelerate
 
 
 def predict(args: argparse.Namespace, job: Job) -> None:
@@ -24,6 +26,8 @@ def predict(args: argparse.Namespace, job: Job) -> None:
     with job.sharing_errors():
         device = job.select_device(args.device)
         run = load_run(args.run, args.weights, device)
+        if not args.stock:
+            accelerate(run.network)
         if args.mirror and not run.plan.mirror_axes:
             warnings.warn("--mirror has no effect, since the run was trained without mirroring", stacklevel=1)
         steps = Steps(run, args.mirror, _values_to_clean(args.keep_largest, run), args.amp, args.stock)
@@ -51,13 +55,10 @@ class _Tally:
     def reporting(self, case: Case) -> Iterator[None]:
         """An error that is this case's alone ends the block, and not the command."""
         try:
-            yield
-        except UserError as error:
+            with explaining_failures(f"predicting {case.images[0]}", "free some, or crop the scan"):
+                yield
+        except (UserError, OSError) as error:
             self._fail(one_line(error))
-        except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError) and "memory" not in str(error):
-                raise
-            self._fail(f"{case.images[0]} needs more memory than is free; crop it, or free some memory")
 
     def wait_for(self, case: Case, writing: Future[None]) -> None:
         with self.reporting(case):
