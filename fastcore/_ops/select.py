@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -187,8 +188,21 @@ def _load_error(op: str, name: str, device: torch.device) -> str | None:
         if device.type == "cuda" and torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
             return None  # the check would be captured into the graph, so it waits for a later call
         try:
-            backend.self_check(device)
+            with _syncs_allowed(device):
+                backend.self_check(device)
         except Exception as error:  # a compiler or driver can fail in any way
             load_error = f"its {op} kernels failed their first-use check ({type(error).__name__}: {error})"
     _faults[key] = load_error
     return load_error
+
+
+@contextlib.contextmanager
+def _syncs_allowed(device: torch.device) -> Iterator[None]:
+    """A first-use check reads its results. It must not fail for that while the user is looking for syncs."""
+    if mode := device.type == "cuda" and torch.cuda.is_initialized() and torch.cuda.get_sync_debug_mode():
+        torch.cuda.set_sync_debug_mode("default")
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)
