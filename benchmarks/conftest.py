@@ -4,7 +4,8 @@ A benchmark takes the `race` fixture and is parametrised by `entry`. A case's co
 another, and that is repeated for TURNS turns, so that a slow spell of the machine falls on all of them.
 The first contender is fastcore, the second is the stock default, and the one named "floor" is the hardware's.
 `race` also records each contender's peak memory beside its time. `report` takes any other figure, such as a whole
-process's memory from `measure.process_peak_bytes`.
+process's memory from `measure.process_peak_bytes`. On CUDA a time runs until the GPU has finished, and `race` also
+records the host's and the device's times apart.
 """
 
 import math
@@ -21,9 +22,11 @@ import pytest
 import torch
 
 from benchmarks import stored
-from benchmarks.measure import peak_bytes
+from benchmarks.measure import host_and_device_seconds, peak_bytes
 from benchmarks.report import HEADLINES
 from fastcore import backend
+from fastcore._ops import select
+from tools import cuda_standin
 
 TURNS = 9
 TURN_SECONDS = 0.04  # a slower call gets one round a turn
@@ -33,9 +36,13 @@ PATIENCE_SECONDS = 3  # a contender that has been timed for this long sits out t
 PACKAGES = ("fastcore-train", "torch", "monai", "numpy", "powerboxes", "prefetch_generator", "triton")
 PACKAGES += ("connected-components-3d", "scikit-image", "scipy", "isal", "batchgeneratorsv2", "mikan-rs")
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
+# What --tiny runs in place of the headlines.
+TINY_CASES = {"Whole job", "UNet step", "Dice+BCE 2x2x17^2", "DiceCE 1x2x3^2", "Metric 1x2x3^2 softmax"}
+TINY_CASES |= {"Adam Linear(3, 1)", "Patches: 1x4 of 5^2 from 7x9", "Convert 100, tensor", "IoU 7^2, 2D", "NMS 7, 2D"}
 
 samples = defaultdict(lambda: defaultdict(list))  # by file, group, case and device; then by contender
 estimates, peaks = {}, {}
+sides = defaultdict(list)  # the host's and the device's times, by case, device and contender
 figures = defaultdict(dict)  # by file and title; then by contender
 unfinished = set()  # the ids of the selected tests that have failed or have yet to run
 deselected = set()  # the file, case and device of each test that -k leaves out; the last two are None for a figure
@@ -45,7 +52,8 @@ def pytest_addoption(parser):
     parser.addoption("--results", type=Path, help="store the results in this JSON file, beside other runs'")
     parser.addoption("--device", choices=["cpu", "cuda"], help="run only this device's cases")
     parser.addoption("--headlines", action="store_true", help="run only the cases in the chart")
-    parser.addoption("--tiny", action="store_true", help="shrink the whole job, to check its scripts")
+    parser.addoption("--tiny", action="store_true", help="shrink the whole job and the headlines, to check their code")
+    parser.addoption("--once", action="store_true", help="take one turn of one round, as is enough to compile")
 
 
 def pytest_configure(config):
@@ -54,6 +62,8 @@ def pytest_configure(config):
     if path := config.getoption("--results"):
         if config.getoption("--tiny"):
             raise pytest.UsageError("--tiny only checks the scripts, so its times are not stored; drop --results")
+        if cuda_standin.active():
+            raise pytest.UsageError("a rehearsal's times are not a GPU's, so they are not stored; drop --results")
         stored.load(path)  # a bad file should stop the run before it starts
 
 
@@ -65,12 +75,13 @@ def pytest_generate_tests(metafunc):
     module, option = metafunc.module, metafunc.config.getoption
     if "entry" not in metafunc.fixturenames:
         return
+    headlines = TINY_CASES if option("--tiny") else HEADLINES
     entries = [
         pytest.param((case, device, contender), id=f"{case}-{device}-{contender}-{turn}")
         for device in getattr(module, "DEVICES", DEVICES)
         for case in module.CASES
-        if option("--device") in (None, device) and (case in HEADLINES or not option("--headlines"))
-        for turn in range(getattr(module, "TURNS", TURNS))
+        if option("--device") in (None, device) and (case in headlines or not option("--headlines"))
+        for turn in range(1 if option("--once") else getattr(module, "TURNS", TURNS))
         for contender in (module.CONTENDERS(case, device) if callable(module.CONTENDERS) else module.CONTENDERS)
     ]
     metafunc.parametrize("entry", entries or [None])
@@ -94,6 +105,15 @@ def pytest_collection_finish(session):
 def pytest_runtest_logreport(report):
     if report.skipped or (report.when == "call" and report.passed):
         unfinished.discard(report.nodeid)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item, nextitem):
+    """On a GPU each file's results are stored as it ends, since a fault in a later kernel can kill the process."""
+    outcome, option = (yield), item.config.getoption
+    if nextitem and nextitem.path != item.path and option("--results") and option("--device") == "cuda":
+        store(item.config, list(rows()))
+    return outcome
 
 
 @pytest.fixture
@@ -120,6 +140,7 @@ def race(request, benchmark, entry, record):
 
     def timed(run, rounds=None):
         """With `rounds`, it takes that many in every turn, however slow it is."""
+        rounds = 1 if request.config.getoption("--once") else rounds
         finished = run if device == "cpu" else lambda: (run(), torch.cuda.synchronize())
 
         def clocked():
@@ -141,6 +162,8 @@ def race(request, benchmark, entry, record):
         benchmark.pedantic(finished, rounds=rounds, iterations=iterations)
         if benchmark.stats:
             record(benchmark.stats.stats.data)
+        if device == "cuda":
+            sides[entry].append(host_and_device_seconds(run, iterations))
 
     yield timed
     torch.set_num_threads(threads)
@@ -152,12 +175,20 @@ def report(request):
     return lambda title, contender, value: figures[request.path.name, title].update({contender: round(value, 3)})
 
 
+def median_ms(times):
+    return float(f"{statistics.median(times) * 1e3:.4g}")
+
+
 def rows():
     for (file, group, case, device), contenders in samples.items():
         measured = {}
         for name, times in contenders.items():
             if times:
-                measured[name] = {"ms": float(f"{statistics.median(times) * 1e3:.4g}"), "rounds": len(times)}
+                measured[name] = {"ms": median_ms(times), "rounds": len(times)}
+                if pairs := sides.get((case, device, name)):
+                    measured[name] |= zip(
+                        ("host_ms", "device_ms"), map(median_ms, zip(*pairs, strict=True)), strict=True
+                    )
                 if (peak := peaks.get((case, device, name))) is not None:
                     measured[name]["peak_mb"] = round(peak / 1e6, 1)
         yield {"file": file, "group": group, "case": case, "device": device, "contenders": measured}
@@ -168,6 +199,7 @@ def machine(config):
     return {
         "cpu": config.hook.pytest_benchmark_generate_machine_info(config=config)["cpu"].get("brand_raw"),
         "instruction_set": backend.instruction_set(),
+        "extension": select.extension() is not None,
         "threads": backend.threads(),
         "gpu": torch.cuda.get_device_name() if "cuda" in DEVICES else None,
         "python": platform.python_version(),
@@ -210,8 +242,14 @@ def pytest_terminal_summary(terminalreporter, config):
             line = f"{name:<20}{measured['ms']:>10.4g} ms"
             if ours := row["contenders"].get("fastcore"):
                 line += f"{measured['ms'] / ours['ms']:>9.2f}x fastcore"
+            if "host_ms" in measured:
+                line += f"    host {measured['host_ms']:>8.4g} ms, device {measured['device_ms']:>8.4g} ms"
             terminalreporter.line(line + (f"{measured['peak_mb']:>10.1f} MB" if "peak_mb" in measured else ""))
     for (_, title), values in figures.items():
         terminalreporter.line(f"{title}: " + ", ".join(f"{name} {value}" for name, value in values.items()))
+    if not select.extension():
+        terminalreporter.line("Measured WITHOUT the C++ extension, which slows fastcore's rows.")
+    if cuda_standin.active():
+        terminalreporter.line("A rehearsal on the stand-in CUDA runtime: these are not a GPU's times.")
     if config.getoption("--results") and (results or figures):
         terminalreporter.line(store(config, results))

@@ -1,16 +1,18 @@
-"""The peak memory of one call, of a whole process that makes one call, and of a command."""
+"""The peak memory of one call, of a process that makes one call, and of a command; and a call's times on a GPU."""
 
 import ctypes
 import multiprocessing
 import re
 import subprocess
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 
 STATUS = Path("/proc/self/status")
+GPU_HERTZ = 3e9  # above any GPU's clock
 
 
 def resident(field):
@@ -71,3 +73,24 @@ def run_measured(command):
     """Runs a command, and returns its seconds and the most resident bytes of its largest process."""
     seconds, peak = subprocess.check_output([sys.executable, "-c", LAUNCHER, *command]).split()
     return float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024)
+
+
+def host_and_device_seconds(run, iterations):
+    """How long a call on CUDA takes to return, and how long its work keeps the GPU busy.
+
+    For the second, the GPU is held up until the host has queued all the work, so that it never waits for a launch.
+    A call that syncs cannot be queued ahead, and then each time includes some waiting for the other side.
+    """
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    for _ in range(iterations):
+        run()
+    host = time.perf_counter() - began
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(int(1.5 * host * GPU_HERTZ))
+    start.record()
+    for _ in range(iterations):
+        run()
+    end.record()
+    end.synchronize()
+    return host / iterations, start.elapsed_time(end) / 1e3 / iterations

@@ -1,7 +1,9 @@
 """One augmented batch from a filled cache, collation included."""
 
+import dataclasses
 import functools
 import itertools
+import threading
 
 import monai.data
 import numpy as np
@@ -66,6 +68,17 @@ def scans(shape, channels, device):
     ]
 
 
+class InlineLoader(fastcore.data.DataLoader):
+    """Makes each batch when it is asked for, as MONAI's does.
+
+    With a GPU cache, fastcore's own works ahead on a thread. That would be timed as the next contender's work, and
+    under that contender's `set_track_meta`.
+    """
+
+    def _options(self, cache_device):
+        return dataclasses.replace(super()._options(cache_device), stream=None)
+
+
 def batches(name, items, pipeline, crop, batch_size):
     tracked = "tuned" not in name and "untracked" not in name
     package = fastcore.data if "fastcore" in name else monai.data
@@ -74,7 +87,8 @@ def batches(name, items, pipeline, crop, batch_size):
     torch.manual_seed(0)
     compose = T.Compose(pipeline(crop, "tuned" in name), lazy="lazy" in name)
     dataset = package.CacheDataset(items, compose, progress=False, copy_cache=tracked)
-    loader = iter(package.DataLoader(dataset, batch_size=batch_size, sampler=itertools.cycle(range(4))))
+    kind = InlineLoader if "fastcore" in name else monai.data.DataLoader
+    loader = iter(kind(dataset, batch_size=batch_size, sampler=itertools.cycle(range(4))))
     monai.data.set_track_meta(True)
 
     def run():
@@ -107,3 +121,4 @@ def contenders(case, device):
 def test_augment(race, entry):
     case, device, contender = entry
     race(contenders(case, device)[contender])
+    assert "fastcore-prefetch" not in [thread.name for thread in threading.enumerate()]

@@ -1,10 +1,10 @@
 """What a threaded loader costs: per batch, in the consumer's waiting, and in memory over a long epoch."""
 
+import importlib.util
 import statistics
 import time
 
 import monai.data
-import prefetch_generator
 import pytest
 import torch
 
@@ -14,15 +14,16 @@ from benchmarks.measure import STATUS, in_use
 
 class PrefetchGenerator(torch.utils.data.DataLoader):
     def __iter__(self):
-        return prefetch_generator.BackgroundGenerator(super().__iter__())
+        return importlib.import_module("prefetch_generator").BackgroundGenerator(super().__iter__())
 
 
 TITLE = "Threaded loaders, one epoch"
 LOADERS = {
     "fastcore": fastcore.data.ThreadDataLoader,
     "MONAI": monai.data.ThreadDataLoader,
-    "prefetch_generator": PrefetchGenerator,
 }
+if importlib.util.find_spec("prefetch_generator"):
+    LOADERS["prefetch_generator"] = PrefetchGenerator
 CASES = {"1000 batches of nothing": 1000, "10 batches of nothing": 10}
 CONTENDERS = [*LOADERS, "floor"]
 DEVICES = ["cpu"]

@@ -1,6 +1,7 @@
 """A whole step of a 3D UNet, from a filled cache to updated weights, split by phase.
 
-Batches are made on the training thread, so that each phase has both cores and the phases add up.
+Batches are made on the training thread, so that each phase has both cores and the phases add up. On a GPU
+the phases come from steps of their own, which wait for it after each phase. The whole step is timed without that.
 """
 
 import functools
@@ -18,28 +19,29 @@ TITLE = "A training step"
 CASES = {"UNet step": (48, (160, 160, 128), 3)}  # patch, volumes' shape, classes
 CONTENDERS = ["fastcore", "MONAI", "MONAI tuned", "floor"]
 ROUNDS = 2  # steps per turn. The contenders differ by less than the machine's speed drifts, so turns are short
+LAYERS = (16, 32, 64, 128, 256), (2, 2, 2, 2)  # channels and strides
+TINY_LAYERS, TINY_CASE = ((2, 4), (2,)), (8, (12, 12, 12), 3)
 PHASES = ("data", "model", "loss", "optimizer")
 
 
-def network(classes, device):
+def network(classes, device, tiny):
     torch.manual_seed(0)
-    return UNet(3, 1, classes, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2).to(device)
+    return UNet(3, 1, classes, *TINY_LAYERS if tiny else LAYERS, num_res_units=2).to(device)
 
 
-def trainer(name, items, side, classes, device):
+def trainer(name, items, side, model):
     ours, tuned = name == "fastcore", name == "MONAI tuned"
-    next_batch, model = batches(name, items, patches, side, 1), network(classes, device)
+    next_batch = batches(name, items, patches, side, 1)
     criterion = (fastcore.losses if ours else monai.losses).DiceCELoss(softmax=True, to_onehot_y=True)
     criterion = torch.compile(criterion, dynamic=False) if tuned else criterion
     optimizer = (optim if ours else torch.optim).Adam(model.parameters(), **{"fused": True} if ours or tuned else {})
     scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, 10_000, fused=ours)
 
-    def clock():
-        if device == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
+    def step(wait=lambda: None):
+        def clock():
+            wait()
+            return time.perf_counter()
 
-    def step():
         start, batch, loaded = clock(), next_batch(), clock()
         output, predicted = model(batch["image"]), clock()
         loss = criterion(output, batch["label"])
@@ -57,28 +59,31 @@ def trainer(name, items, side, classes, device):
     return step
 
 
-def model_alone(side, classes, device):
-    model, image = network(classes, device), torch.rand(4, 1, *[side] * 3, device=device)
+def model_alone(model, side, classes, device):
+    image = torch.rand(4, 1, *[side] * 3, device=device)
     gradient = torch.rand(4, classes, *[side] * 3, device=device)
     return lambda: (model(image).backward(gradient), model.zero_grad())
 
 
 @functools.lru_cache(maxsize=1)
-def contenders(case, device):
-    side, shape, classes = CASES[case]
+def contenders(case, device, tiny):
+    side, shape, classes = TINY_CASE if tiny else CASES[case]
     torch.compiler.reset()
     items = scans(shape, 1, device)
-    runs = {name: trainer(name, items, side, classes, device) for name in CONTENDERS[:-1]}
+    runs = {name: trainer(name, items, side, network(classes, device, tiny)) for name in CONTENDERS[:-1]}
     losses = [torch.stack([run(), run()]) for run in runs.values()]
     for other in losses[1:]:
         torch.testing.assert_close(other, losses[0], rtol=1e-3, atol=0)
-    return runs | {"floor": model_alone(side, classes, device)}
+    return runs | {"floor": model_alone(network(classes, device, tiny), side, classes, device)}
 
 
-def test_training_step(race, record, entry):
+def test_training_step(race, record, entry, pytestconfig):
     case, device, contender = entry
-    run = contenders(case, device)[contender]
+    run = contenders(case, device, pytestconfig.getoption("--tiny"))[contender]
     race(run, ROUNDS)
+    if device == "cuda" and contender != "floor":
+        for _ in range(ROUNDS):
+            run(torch.cuda.synchronize)
     if steps := getattr(run, "phases", [])[-ROUNDS:]:
         record([sum(step.values()) - step["model"] for step in steps], ", outside the model")
         for phase in PHASES:
