@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 PY := $(VENV)/bin/python
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*.h csrc/simd/* kernels/*.h)
 
-.PHONY: demo test test-fast lint bench kernel-report gpu-check sanitize aarch64 install
+.PHONY: demo test test-fast lint bench kernel-report gpu-check gpu-rehearse sanitize aarch64 install
 
 demo: install
 	$(PY) -m fastcore train --out runs/demo --overwrite
@@ -29,7 +29,7 @@ lint: install
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
 	$(VENV)/bin/lint-imports --no-cache
-	$(VENV)/bin/clang-format --dry-run --Werror $(filter %.cpp %.h,$(SOURCES)) kernels/*.cu
+	$(VENV)/bin/clang-format --dry-run --Werror $(filter %.cpp %.h,$(SOURCES)) kernels/*.cu $(wildcard tools/cuda_standin/*.cpp tools/cuda_standin/*.h)
 
 # With FILES, such as "whole_job dice", it replaces only their stored results. With ARGS, such as "-k Adam", it only prints.
 BENCHMARKS := $(or $(FILES:%=benchmarks/test_%.py),benchmarks)
@@ -44,6 +44,20 @@ kernel-report: install
 # Installs nothing: it runs offline, with the active Python.
 gpu-check:
 	$(PYTHON) -m tools.gpu_check $(ARGS)
+
+# gpu-check on a stand-in CUDA runtime, with the versions that a GPU machine has. STANDIN takes the stand-in's options.
+REHEARSAL_PYTHON ?= PYENV_VERSION=3.12 python3.12
+REHEARSAL_VENV ?= .venv-rehearsal
+REHEARSAL_PY := $(REHEARSAL_VENV)/bin/python
+
+gpu-rehearse: $(REHEARSAL_VENV)/.installed
+	$(REHEARSAL_PY) -m tools.cuda_standin $(STANDIN) python -m tools.gpu_check $(ARGS)
+
+# The benchmarks' optional peers are left out, as they may be on that machine.
+$(REHEARSAL_VENV)/.installed: $(SOURCES) tools/cuda_standin/requirements.txt
+	test -e $(REHEARSAL_PY) || $(REHEARSAL_PYTHON) -m venv $(REHEARSAL_VENV)
+	$(REHEARSAL_PY) -m pip install --quiet --editable ".[train]" --requirement tools/cuda_standin/requirements.txt
+	touch $@
 
 sanitize: install
 	$(PY) -m tools.sanitize $(ARGS)

@@ -1,4 +1,4 @@
-"""Each test here runs on a GPU if there is one. Otherwise it is rehearsed on the CPU, in Triton's interpreter."""
+"""A test that takes `gpu` needs CUDA: a GPU under `make gpu-check`, or the stand-in of `make gpu-rehearse`."""
 
 import contextlib
 import gc
@@ -10,11 +10,13 @@ import torch
 
 from fastcore import backend as backends
 from fastcore._ops import select
+from fastcore.data._resuming.order import draw_base_seed
+from tools import cuda_standin
 
 
 class Gpu:
-    real, device = True, "cuda:0"
-    large = 2**31
+    is_cuda, device = True, "cuda:0"
+    large = 2**12 if cuda_standin.active() else 2**31  # the stand-in interprets each kernel
 
     def stall(self):
         """Keeps the current stream busy for some milliseconds, while the host runs on."""
@@ -40,16 +42,10 @@ class Gpu:
             torch.cuda.set_sync_debug_mode("default")
 
 
-class Rehearsal:
-    real, device = False, "cpu"
-    large = 2**12
+class Interpreter:
+    """The cuda backend on CPU tensors, so that `make test` catches the commonest cause of a sync."""
 
-    def stall(self):
-        """The CPU has no streams."""
-
-    def captured(self, step):
-        step()
-        return step
+    is_cuda, device = False, "cpu"
 
     @contextlib.contextmanager
     def no_sync(self):
@@ -59,7 +55,9 @@ class Rehearsal:
             read = getattr(torch.Tensor, name)
 
             def method(tensor):
-                if sys._getframe(1).f_globals["__name__"].startswith("fastcore"):
+                caller = sys._getframe(1)
+                is_seed = caller.f_code is draw_base_seed.__code__  # which comes from the host's generator
+                if caller.f_globals["__name__"].startswith("fastcore") and not is_seed:
                     raise RuntimeError(f"{name} would be a synchronizing CUDA operation")
                 return read(tensor)
 
@@ -69,20 +67,41 @@ class Rehearsal:
             yield
 
 
-@pytest.fixture(
-    params=[
-        pytest.param(Gpu, id="gpu", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),
-        *[pytest.param(Rehearsal, id="rehearsal")] * (not torch.cuda.is_available()),
-    ]
-)
-def gpu(request):
-    """Forces the cuda backend."""
+ON_CUDA = pytest.param(Gpu, id="gpu", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+
+
+@pytest.fixture(params=[ON_CUDA, *[pytest.param(Interpreter, id="interpreter")] * (not torch.cuda.is_available())])
+def gpu_or_cpu(request):
+    """Forces the cuda backend, on CUDA tensors if there are any."""
     pytest.importorskip("triton")
     machine = request.param()
-    if not machine.real and not select.extension():
-        pytest.skip("the extension stands in for CuPy in a rehearsal")
+    if not machine.is_cuda and not select.extension():
+        pytest.skip("only the extension runs CuPy's kernel on CPU tensors")
     with backends.use("cuda"):
         backends.explain(machine.device)  # runs the first-use checks, which sync
+        yield machine
+
+
+@pytest.fixture(params=[ON_CUDA])
+def gpu():
+    """Forces the cuda backend."""
+    with backends.use("cuda"):
         gc.collect()
         torch.cuda.empty_cache()
-        yield machine
+        yield Gpu()
+
+
+@pytest.fixture
+def second_gpu(gpu):
+    """A device that is not the current one."""
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    yield "cuda:1"
+    assert torch.cuda.current_device() == 0
+
+
+@pytest.fixture
+def counters(gpu):
+    if not cuda_standin.active():
+        pytest.skip("needs the stand-in's counters")
+    return cuda_standin.counters

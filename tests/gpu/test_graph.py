@@ -72,17 +72,12 @@ def test_replays_follow_the_stock_training(gpu, name):
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_a_schedule_that_has_not_stepped_refuses_capture(gpu, monkeypatch):
+def test_a_schedule_that_has_not_stepped_refuses_capture(gpu):
     param = torch.ones(3, device=gpu.device, requires_grad=True)
     param.grad = torch.ones_like(param)
     optimizer = optim.SGD([param], lr=0.5)
     optimizer.step()
     WarmupCosineSchedule(optimizer, **CURVE, fused=True)
-    if gpu.real:
-        with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="once before capturing"):
-            optimizer.step()
-    else:
-        monkeypatch.setattr("fastcore._ops.step.cuda.capturing", lambda device: True)
-        with pytest.raises(RuntimeError, match="once before capturing"):
-            optimizer.step()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="once before capturing"):
+        optimizer.step()
     assert param.tolist() == [0.5] * 3

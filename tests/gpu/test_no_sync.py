@@ -112,21 +112,30 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_second_call_does_not_sync(gpu, name):
+def test_the_second_call_does_not_sync(gpu_or_cpu, name):
     def warm(device):
         torch.manual_seed(0)
         run = CASES[name](device)
         run()
         return run
 
-    run = warm(gpu.device)
-    with gpu.no_sync():
+    run = warm(gpu_or_cpu.device)
+    with gpu_or_cpu.no_sync():
         actual = run()
     with backends.use("reference"):
         assert_close(actual, warm("cpu")(), check_device=False)
 
 
-def test_the_check_notices_the_sync_of_nms(gpu):
-    given, scores = corners(9).to(gpu.device), torch.rand(9, device=gpu.device)
-    with gpu.no_sync(), pytest.raises(RuntimeError, match="synchronizing CUDA operation"):
+def test_the_check_notices_the_sync_of_nms(gpu_or_cpu):
+    given, scores = corners(9).to(gpu_or_cpu.device), torch.rand(9, device=gpu_or_cpu.device)
+    with gpu_or_cpu.no_sync(), pytest.raises(RuntimeError, match="synchronizing CUDA operation"):
         boxes.non_max_suppression(given, scores, 0.5)
+
+
+def test_the_first_use_check_passes_while_syncs_are_errors(gpu, monkeypatch):
+    given = corners(9).to(gpu.device)
+    monkeypatch.setattr("fastcore._ops.select._faults", {})
+    with gpu.no_sync():
+        converted = boxes.xyxy2xywh(given)
+        assert torch.cuda.get_sync_debug_mode() == 2
+    assert_close(converted[:, 2:], given[:, 2:] - given[:, :2])

@@ -18,7 +18,7 @@ COUNT, NUMBERS = 16, itertools.count(0.5)
 def test_each_batch_is_whole_when_it_is_read(gpu, kind, cache, slow):
     """A slow producer shows a missing wait for the batch. A slow consumer shows memory that is reused too soon."""
     # Memory that an earlier case left behind must not hold the right numbers.
-    side, values = 64 if gpu.real else 8, [next(NUMBERS) for _ in range(COUNT)]
+    side, values = 64, [next(NUMBERS) for _ in range(COUNT)]
     items = [{"image": torch.full((1, side, side, side), value)} for value in values]
     place = {"host": {}, "device": {"device": gpu.device}, "spilled": {"device": gpu.device, "cache_bytes": 0}}[cache]
     dataset = CacheDataset(items, [T.RandFlipd("image", 0.5)], progress=False, **place)

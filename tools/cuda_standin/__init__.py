@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 FOLDER_VARIABLE, KERNELS_VARIABLE = "CUDA_STANDIN_FOLDER", "CUDA_STANDIN_KERNELS"
 LIBRARY = "libcuda.so.1"
-DEVICE_NAME = "stand-in (not a GPU)"  # as in runtime.cpp
 
 
 class Counters(NamedTuple):

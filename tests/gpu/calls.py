@@ -1,0 +1,143 @@
+"""One public call for each op of the registry. Given `STOCK`, it makes the same call of MONAI or torch."""
+
+from types import SimpleNamespace
+
+import monai
+import numpy as np
+import torch
+from monai import transforms as T
+from monai.data import box_utils
+
+import fastcore.boxes
+import fastcore.data
+import fastcore.inferers
+import fastcore.losses
+import fastcore.metrics
+import fastcore.nn
+import fastcore.optim
+import fastcore.transforms
+from tests.boxes.samples import corners
+
+KEYS = ("image", "label")
+STOCK = SimpleNamespace(
+    **{name: getattr(monai, name) for name in ("data", "inferers", "losses", "metrics", "transforms")},
+    boxes=box_utils,
+    optim=torch.optim,
+    nn=SimpleNamespace(accelerate=lambda model: model),
+)
+
+
+def volumes(device):
+    """Logits and class indices."""
+    return torch.randn(2, 3, 6, 7, 9).to(device), torch.randint(3, (2, 1, 6, 7, 9)).float().to(device)
+
+
+def masks(device):
+    return [monai.networks.one_hot(volumes(device)[1], 3) for _ in range(2)]
+
+
+def with_gradients(value, *inputs):
+    return value, torch.autograd.grad(value.square().sum(), inputs)
+
+
+def dice(library, device):
+    logits, label = volumes(device)
+    criterion = library.losses.DiceCELoss(to_onehot_y=True, softmax=True)
+    return with_gradients(criterion(logits.requires_grad_(), label), logits)
+
+
+def steps(name, **options):
+    def call(library, device):
+        params = [torch.randn(size).to(device).requires_grad_() for size in (5, 300)]
+        optimizer = getattr(library.optim, name)(params, lr=0.1, weight_decay=0.1, **options)
+        for _ in range(3):
+            for param in params:
+                param.grad = torch.randn(param.shape).to(device)
+            optimizer.step()
+        return params
+
+    return call
+
+
+def blend(library, device):
+    return library.inferers.sliding_window_inference(volumes(device)[0], 4, 3, torch.cos, mode="gaussian")
+
+
+def box_convert(library, device):
+    return library.boxes.convert_box_mode(corners(9).to(device), "xyxy", "ccwh")
+
+
+def box_overlap(library, device):
+    first, second = (corners(9, extent=20).to(device).requires_grad_() for _ in range(2))
+    return with_gradients(library.boxes.box_giou(first, second), first, second)
+
+
+def nms(library, device):
+    return library.boxes.non_max_suppression(corners(40, extent=20).to(device), torch.rand(40).to(device), 0.2)
+
+
+def channels(library, device):
+    post, logits = library.transforms, volumes(device)[0][0]
+    chain = [post.Activations(softmax=True), post.AsDiscrete(argmax=True, to_onehot=3), post.AsDiscrete(threshold=0.5)]
+    chain += [post.Activations(sigmoid=True)]
+    cleaning = [post.KeepLargestConnectedComponent(), post.FillHoles()]
+    return [each(logits) for each in chain], [each(logits.argmax(0, keepdim=True).float()) for each in cleaning]
+
+
+def layers(*makers):
+    def call(library, device):
+        model = library.nn.accelerate(torch.nn.Sequential(*(make() for make in makers)).to(device))
+        image = volumes(device)[0].requires_grad_()
+        weights = torch.rand(model(image).shape).to(device)
+        return with_gradients(model(image) * weights, image, *model.parameters()), list(model.buffers())
+
+    return call
+
+
+def batches(*makers, cached=()):
+    def call(library, device):
+        items = [{"image": torch.rand(1, 21, 22, 23), "label": torch.rand(1, 21, 22, 23).round()} for _ in range(2)]
+        chain = [T.EnsureTyped(KEYS, device=device), *(make() for make in (*cached, *makers))]
+        dataset = library.data.CacheDataset(items, T.Compose(chain).set_random_state(0), progress=False)
+        return [[batch[key].as_tensor() for key in KEYS] for batch in library.data.DataLoader(dataset, batch_size=2)]
+
+    return call
+
+
+def surface(library, device):
+    kinds = library.metrics.HausdorffDistanceMetric(percentile=95), library.metrics.SurfaceDistanceMetric()
+    pair = masks(device)
+    return [metric(*pair) for metric in (*kinds, library.metrics.SurfaceDiceMetric([1.0, 1.0]))]
+
+
+CALLS = {
+    "adam": steps("AdamW"),
+    "blend": blend,
+    "box_convert": box_convert,
+    "box_overlap": box_overlap,
+    "channels": channels,
+    "convolution": layers(lambda: torch.nn.Conv3d(3, 8, 3), lambda: torch.nn.ConvTranspose3d(8, 2, 2, 2)),
+    "dice": dice,
+    "dice_metric": lambda library, device: library.metrics.DiceMetric()(*masks(device)),
+    "gather": batches(
+        lambda: T.RandCropByPosNegLabeld(KEYS, "label", (8, 8, 8), num_samples=2),
+        lambda: T.RandFlipd(KEYS, 0.5),
+        lambda: T.RandAffined(KEYS, prob=1.0, rotate_range=np.pi / 9, padding_mode="border"),
+        lambda: T.RandStdShiftIntensityd("image", 0.5, prob=1.0),
+        cached=[lambda: T.Spacingd(KEYS, (1.0, 1.0, 1.3), mode=("bilinear", "nearest"))],
+    ),
+    "iou": lambda library, device: library.metrics.MeanIoU()(*masks(device)),
+    "narrow": batches(lambda: T.RandFlipd(KEYS, 0.5)),
+    "nms": nms,
+    "norm": layers(
+        lambda: torch.nn.InstanceNorm3d(3, affine=True), torch.nn.PReLU, lambda: torch.nn.BatchNorm3d(3), torch.nn.ReLU
+    ),
+    "normal": batches(lambda: T.RandGaussianNoised("image", 1.0)),
+    "sgd": steps("SGD", momentum=0.9),
+    "surface": surface,
+}
+
+
+def results(op, device, library=fastcore):
+    torch.manual_seed(0)
+    return CALLS[op](library, device)
