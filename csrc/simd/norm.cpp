@@ -24,6 +24,8 @@ struct Access {
   static constexpr int64_t kSize = sizeof(typename Codec::Item);
 
   static FASTCORE_INLINE Vec read(const char* data, int64_t at, int lanes) {
+    // The CPU's own prefetcher stops at the end of each page.
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + at * kSize + 4096));
     if (kFull) return Codec::read(data + at * kSize);
     char padded[kLanes * kSize] = {};
     __builtin_memcpy(padded, data + at * kSize, lanes * kSize);

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -72,13 +72,14 @@ class _Copier:
 
 def _is_watched() -> bool:
     """Whether anything, in the whole program, expects to see torch's own modules and functions run."""
-    modes = (torch._C._get_function_stack_at(index) for index in range(torch._C._len_torch_function_stack()))
+    modes = torch._C._len_torch_function_stack()
     return bool(
         _has_any_global_hook()
         or nn.Module.__call__ is not nn.Module._wrapped_call_impl  # torch.fx replaces it while it traces
         or is_recording()
         or is_transforming()
-        or any(not isinstance(mode, DeviceContext) for mode in modes)  # which only sets the default device
+        # A DeviceContext only sets the default device.
+        or (modes and not all(isinstance(torch._C._get_function_stack_at(i), DeviceContext) for i in range(modes)))
     )
 
 
@@ -108,7 +109,7 @@ def _is_ours(value: object) -> bool:
 
 
 def is_overridden(module: nn.Module) -> bool:
-    return _is_ours(module._compiled_call_impl)
+    return getattr(module._compiled_call_impl, "__code__", None) is _CALL_CODE
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -123,10 +124,24 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def is_customized(module: nn.Module) -> bool:
-    """Whether calling the module does anything but run its class's `forward`."""
-    return has_hooks(module) or "forward" in vars(module) or is_compiled(module)
+    """Whether it has hooks, is compiled or has a `forward` of its own. It runs for each layer, so it calls nothing."""
+    state = module.__dict__
+    return bool(
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
+        or (_CALL in state and getattr(state[_CALL], "__code__", None) is not _CALL_CODE)
+    )
 
 
-def children(module: nn.Module) -> Iterable[Any]:
-    """As `Module.children`, but quicker, with repeats, and with None for a child that was removed."""
-    return module._modules.values()
+def classes_if_uncustomized(module: nn.Module) -> set[type] | None:
+    """The classes of the module and of all modules inside it, or None if one of them `is_customized`."""
+    modules: list[Any] = [module]
+    for each in modules:
+        if each is not None:  # a child that was removed
+            if is_customized(each):
+                return None
+            modules += each._modules.values()
+    return set(map(type, modules)) - {type(None)}

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from fastcore._compat.module_calls import override_call, remove_override
 from fastcore.nn._blocks import find_block
-from fastcore.nn._chains import NormStep, run_chain, shortcut_step
+from fastcore.nn._chains import convolution_inside_shortcut, run_chain
 from fastcore.nn._convolution import run_convolution
 from fastcore.nn._known import CONVOLUTIONS, NORMS, is_known_class, is_sequential, may_start_region
-from fastcore.nn._region import Region, current, for_each_tensor, without_metadata
+from fastcore.nn._region import Region, current, for_each_tensor, is_dense_tensor, is_meta_tensor, without_metadata
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -69,9 +69,12 @@ def is_replaceable(module: nn.Module) -> bool:
 
 
 def _call(module: nn.Module, *inputs: Any) -> Any:
-    if current.region or len(inputs) != 1 or is_replaceable(module) or not may_start_region(module):
+    if current.region or len(inputs) != 1 or is_replaceable(module):
         return _forward(module, *inputs)
-    return without_metadata(functools.partial(_forward_as_region, module), inputs[0])
+    # Any other subclass of Tensor runs code of its own on each tensor.
+    if (is_dense_tensor(inputs[0]) or is_meta_tensor(inputs[0])) and may_start_region(module):
+        return without_metadata(functools.partial(_forward_as_region, module), inputs[0])
+    return _forward(module, *inputs)
 
 
 def _forward_as_region(module: nn.Module, input: Any) -> Any:
@@ -87,15 +90,13 @@ def _forward_as_region(module: nn.Module, input: Any) -> Any:
 
 def _forward(module: Any, *inputs: Any) -> Any:
     kind = type(module)
-    if len(inputs) == 1 and is_known_class(kind):
+    if len(inputs) == 1 and (current.region or is_known_class(kind)):
         if kind in CONVOLUTIONS:
-            return run_convolution(module, *inputs)
-        if kind in NORMS:
-            return NormStep(module)(*inputs)
+            return without_metadata(functools.partial(run_convolution, module), *inputs)
         if is_sequential(kind):
             return run_chain(module, *inputs)
-        if step := shortcut_step(module):
-            return step(*inputs)
+        if kind in NORMS or convolution_inside_shortcut(module):
+            return run_chain([module], *inputs)
     if (block := find_block(kind)) and len(inputs) == block.inputs:
         return block.forward(module, functools.partial(run_chain, block.layers(module)), *inputs)
     return module.forward(*inputs)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,18 +11,20 @@ from fastcore._compat.saved_tensors import recomputing, version
 from fastcore._ops import convolution as op
 from fastcore._ops.norm import recomputation
 from fastcore.nn._known import CONVOLUTIONS
-from fastcore.nn._region import current, is_dense_tensor, without_metadata
+from fastcore.nn._region import current, is_dense_tensor
+
+MIN_MULTIPLICATIONS = 1 << 21  # below this, even choosing a kernel would slow the layer
 
 
-def unsupported_options(layer: Any) -> str | None:
+def unsupported_options(layer: Any, weight: Tensor) -> str | None:
     """Why torch runs this convolution whatever its input is, or None."""
-    if not layer.weight.is_cpu:
+    if not weight.is_cpu:
         return "convolutions are replaced only on the CPU"
     if layer.padding_mode != "zeros":
         return f"its padding mode is {layer.padding_mode!r}"
     if _padding(layer) is None:
         return "it pads one side more than the other"
-    if type(layer.weight) not in (Tensor, nn.Parameter):
+    if type(weight) not in (Tensor, nn.Parameter):
         return "its weight is a tensor subclass"
     return None
 
@@ -39,31 +39,38 @@ def _padding(layer: Any) -> tuple[int, ...] | None:
     return None if any(total % 2 for total in totals) else tuple(total // 2 for total in totals)
 
 
-def _unsupported_input(layer: Any, input: Any) -> str | None:
+def _fallback_reason(layer: Any, weight: Tensor, input: Any) -> str | None:
     if not is_dense_tensor(input) or not input.is_cpu:
         return "its input is not a plain CPU tensor"
+    if input.numel() * weight.numel() < MIN_MULTIPLICATIONS * layer.in_channels:
+        return "its input is small, so torch's layer is faster"
     if torch.is_autocast_enabled("cpu"):
         return "autocast is on"
     if input.dim() != CONVOLUTIONS[type(layer)] + 2:
         return "its input has no batch axis"
     # torch would return a channels-last tensor, on which the caller may rely.
-    if current.region is None and any(not t.is_contiguous() and t.stride(1) == 1 for t in (input, layer.weight)):
+    if current.region is None and any(not t.is_contiguous() and t.stride(1) == 1 for t in (input, weight)):
         return "it is channels-last, and its caller's forward is not known"
-    return None
+    return unsupported_options(layer, weight)
 
 
-def run_convolution(layer: Any, input: Any) -> Tensor:
-    """Run the layer on a tensor or a MetaTensor."""
-    return without_metadata(functools.partial(_convolve, layer, layer.weight), input)
+def run_convolution(layer: Any, input: Any, weight: Tensor | None = None) -> Tensor:
+    """Run the layer. If its input is the latest norm's output, the backward pass recomputes it instead of keeping it."""
+    weight, region = layer.weight if weight is None else weight, current.region
+    unchanged = region and input is region.norm_output and version(input) == region.norm_output_version
+    if unchanged and (recompute := recomputation(input)):
+        with recomputing(input, recompute):
+            return _convolve(layer, weight, input)
+    return _convolve(layer, weight, input)
 
 
 def run_with_shortcut(layer: Any, input: Any) -> Tensor:
     """`layer(input) + input`. Adding the identity to the kernel saves a pass over the image in each direction."""
-    if not _takes_identity(layer) or unsupported_options(layer) or _unsupported_input(layer, input):
+    if _fallback_reason(layer, layer.weight, input) or not _takes_identity(layer):
         return run_convolution(layer, input) + input
     identity = torch.zeros_like(layer.weight)
     identity[(..., *layer.padding)].fill_diagonal_(1)
-    return _convolve(layer, layer.weight + identity, input)
+    return run_convolution(layer, input, layer.weight + identity)
 
 
 def _takes_identity(layer: Any) -> bool:
@@ -79,18 +86,14 @@ def _takes_identity(layer: Any) -> bool:
 
 
 def _convolve(layer: Any, weight: Tensor, input: Tensor) -> Tensor:
-    reason = unsupported_options(layer) or _unsupported_input(layer, input)
+    note = current.note
+    if reason := _fallback_reason(layer, weight, input):
+        if note:
+            note(layer, False, reason)
+        return layer.forward(input)
     geometry = (layer.stride, _padding(layer), layer.dilation, layer.transposed, layer.output_padding, layer.groups)
     arguments: tuple[Any, ...] = (input, weight, layer.bias, *geometry)
-    if current.note:
-        route = reason or op.route(*arguments)
-        current.note(layer, route.startswith("fastcore"), route)
-    with _saving_less(input):
-        return layer.forward(input) if reason else op.convolution(*arguments)
-
-
-def _saving_less(input: Tensor) -> AbstractContextManager[object]:
-    """If the input is the output of the latest norm, the backward pass recomputes it instead of keeping it."""
-    region = current.region
-    unchanged = region and input is region.norm_output and version(input) == region.norm_output_version
-    return recomputing(input, recompute) if unchanged and (recompute := recomputation(input)) else nullcontext()
+    if note:
+        route = op.route(*arguments)
+        note(layer, route.startswith("fastcore"), route)
+    return op.convolution(*arguments)

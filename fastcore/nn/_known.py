@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from fastcore._compat.module_calls import children, is_customized
+from fastcore._compat.module_calls import classes_if_uncustomized, is_customized
 
 CONVOLUTIONS = {nn.Conv2d: 2, nn.Conv3d: 3, nn.ConvTranspose2d: 2, nn.ConvTranspose3d: 3}  # with their spatial axes
 INSTANCE_NORMS = {nn.InstanceNorm1d: 1, nn.InstanceNorm2d: 2, nn.InstanceNorm3d: 3}
@@ -29,7 +29,7 @@ _MONAI_CLASSES = {
     "layers.simplelayers": {"SkipConnection"},
     "nets.attentionunet": {"AttentionBlock", "AttentionLayer", "AttentionUnet", "ConvBlock", "UpConv"},
     "nets.basic_unet": {"BasicUNet", "UpCat"},
-    "nets.densenet": {"_DenseLayer"},
+    "nets.densenet": {"DenseNet", "DenseNet121", "DenseNet169", "DenseNet201", "DenseNet264", "_DenseLayer"},
     "nets.dynunet": {"DynUNet", "DynUNetSkipLayer"},
     "nets.segresnet": {"SegResNet"},
     "nets.segresnet_ds": {"SegResBlock"},
@@ -43,14 +43,13 @@ def is_known(module: nn.Module) -> bool:
     return is_known_class(type(module)) and not is_customized(module)
 
 
-def is_known_throughout(module: nn.Module) -> bool:
-    return is_known(module) and all(child is None or is_known_throughout(child) for child in children(module))
-
-
 def may_start_region(module: nn.Module) -> bool:
     """Whether no code but known `forward`s can see a tensor that is made in a call of it, other than its result."""
     # A skip layer of DynUNet also hands its deep supervision's outputs to the network, through a list.
-    return type(module).__name__ != "DynUNetSkipLayer" and is_known_throughout(module)
+    if type(module).__name__ == "DynUNetSkipLayer" or not is_known_class(type(module)):
+        return False
+    kinds = classes_if_uncustomized(module)
+    return kinds is not None and all(map(is_known_class, kinds))
 
 
 def is_sequential(kind: Any) -> bool:

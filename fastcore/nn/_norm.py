@@ -17,9 +17,15 @@ from fastcore._ops.volume import FLOATS
 from fastcore.nn._known import BATCH_NORMS, INSTANCE_NORMS
 from fastcore.nn._region import current, is_dense_tensor
 
-# Below these sizes torch's layers are faster, since a call from Python costs more than the passes that it saves.
-MIN_ELEMENTS = {"cpu": 1 << 15, "cuda": 1 << 20}
-MIN_VOXELS = 64
+# Below these sizes torch's layers are faster, since a call from Python costs more than the passes that it saves. Each
+# has the fewest elements on the CPU, the fewest on a CUDA device, and the fewest voxels in an image.
+MIN_SIZES = {
+    "instance": (1 << 15, 1 << 20, 128),
+    "batch": (1 << 17, 1 << 22, 256),
+    "group": (1 << 18, 1 << 20, 1024),
+    "running statistics": (1 << 20, 1 << 22, 1024),
+}
+_LANES = 16  # of the widest vectors, which channels-last input fills with channels
 
 _ACTIVATIONS = {type(None): NO_ACTIVATION, nn.ReLU: RELU, nn.LeakyReLU: LEAKY, nn.PReLU: LEAKY}
 
@@ -27,9 +33,9 @@ _ACTIVATIONS = {type(None): NO_ACTIVATION, nn.ReLU: RELU, nn.LeakyReLU: LEAKY, n
 class Neighbours(NamedTuple):
     """What is known about the layers on either side of a norm and its activation."""
 
-    follows_convolution: bool = False  # whose output nothing else reads
-    feeds_convolution: bool = False  # and nothing else
-    feeds_shortcut: bool = False  # a convolution and the sum around it, and nothing else
+    owns_input: bool  # whether nothing else reads it, since a convolution has just made it
+    owns_gradient: bool  # the same for the output's gradient
+    feeds_convolution: bool  # and nothing else
 
 
 def _parameters(layer: Any, activation: Any) -> Parameters:
@@ -59,17 +65,29 @@ def unsupported_options(layer: Any, activation: Any, device: torch.device | None
 
 
 def _unsupported_input(layer: Any, input: Any) -> str | None:
-    if not is_dense_tensor(input) or input.dtype not in FLOATS or input.device.type not in MIN_ELEMENTS:
+    if not is_dense_tensor(input) or input.dtype not in FLOATS or not (input.is_cpu or input.is_cuda):
         return "its input is not a plain float32, float16 or bfloat16 tensor on the CPU or a CUDA device"
-    kind, shape = type(layer), input.shape
-    spatial_axes = INSTANCE_NORMS.get(kind) or BATCH_NORMS.get(kind) or max(len(shape) - 2, 1)
-    if len(shape) != spatial_axes + 2 or shape[1] != (
-        layer.num_channels if kind is nn.GroupNorm else layer.num_features
-    ):
-        return "its input is not a batch of images with the layer's channels"
-    if input.numel() < MIN_ELEMENTS[input.device.type] or math.prod(shape[2:]) < MIN_VOXELS:
+    kind = type(layer)
+    family = "instance" if kind in INSTANCE_NORMS else "group" if kind is nn.GroupNorm else "batch"
+    is_fixed = family == "batch" and not layer.training and layer.track_running_stats
+    on_cpu, on_cuda, voxels = MIN_SIZES["running statistics" if is_fixed else family]
+    if input.numel() < (on_cpu if input.is_cpu else on_cuda) or math.prod(input.shape[2:]) < voxels:
         return "its input is small, so torch's layer is faster"
+    shape, channels = input.shape, layer.num_channels if kind is nn.GroupNorm else layer.num_features
+    spatial_axes = INSTANCE_NORMS.get(kind) or BATCH_NORMS.get(kind) or max(len(shape) - 2, 1)
+    if len(shape) != spatial_axes + 2 or shape[1] != channels:
+        return "its input is not a batch of images with the layer's channels"
+    if _torch_keeps_layout(layer, input) and not input.is_contiguous():
+        if input.dim() not in (4, 5) or not input.movedim(1, -1).is_contiguous():
+            return "its input is neither contiguous nor channels-last"
+        if input.is_cpu and channels % _LANES:
+            return f"torch's layer is faster on channels-last input, unless the channels are a multiple of {_LANES}"
     return None
+
+
+def _torch_keeps_layout(layer: Any, input: Tensor) -> bool:
+    """Whether torch's layer gives channels-last input a channels-last output, and not a contiguous one."""
+    return type(layer) in BATCH_NORMS or (type(layer) is nn.GroupNorm and input.is_cpu)
 
 
 def _statistics(layer: Any) -> tuple[tuple[int, bool, bool], Running]:
@@ -105,15 +123,16 @@ def _keeps_its_input(activation: Any) -> bool:
     return type(activation) is nn.PReLU or (type(activation) is nn.LeakyReLU and not activation.inplace)
 
 
-def run_norm(layer: Any, activation: Any, neighbours: Neighbours, input: Any) -> Tensor:
-    """Run the norm, and the activation unless it is None."""
+def run_norm(layer: Any, activation: Any, known: tuple[bool, bool, bool], input: Any) -> Tensor:
+    """Run the norm, and the activation unless it is None. `known` has the fields of `Neighbours`."""
     reason = _unsupported_input(layer, input) or unsupported_options(layer, activation, input.device)
     backend = None if reason else select_if_compiled("norm", input.device)
     if current.note:
         current.note(layer, backend is not None, reason or (f"{backend} backend" if backend else "no compiled backend"))
     if backend is None:
         output = layer.forward(input)
-        return output if activation is None else activation(output)
+        return output if activation is None else activation.forward(output)
+    neighbours = Neighbours(*known)
     grouping, running = _statistics(layer)
     dtype = _output_dtype(layer, activation, neighbours.feeds_convolution, input.device.type)
     spec = NormSpec(
@@ -122,13 +141,13 @@ def run_norm(layer: Any, activation: Any, neighbours: Neighbours, input: Any) ->
         _ACTIVATIONS[type(activation)],
         getattr(activation, "negative_slope", 0.0),
         dtype,
-        may_overwrite_input=neighbours.follows_convolution and not torch.is_grad_enabled(),
-        may_overwrite_gradient=neighbours.feeds_convolution or neighbours.feeds_shortcut,
+        may_overwrite_input=neighbours.owns_input and not torch.is_grad_enabled(),
+        may_overwrite_gradient=neighbours.owns_gradient,
     )
     region = current.region
-    if type(layer) not in BATCH_NORMS and not input.is_contiguous():
+    if not input.is_contiguous() and not _torch_keeps_layout(layer, input):
         # The caller may view the result, since torch's would be contiguous. In a region that is left to its end.
-        if region:
+        if region and not (input.is_cpu and input.shape[1] % _LANES):
             region.is_channels_last = True
         else:
             input = input.contiguous()

@@ -13,7 +13,7 @@ from fastcore._compat.module_calls import has_hooks, is_compiled, is_overridden
 from fastcore.nn import _convolution, _norm
 from fastcore.nn._accelerate import checked, is_replaceable
 from fastcore.nn._blocks import find_block
-from fastcore.nn._chains import NormStep, steps
+from fastcore.nn._chains import steps
 from fastcore.nn._known import ACTIVATIONS, CONVOLUTIONS, NORMS, is_known, is_known_class, is_sequential
 from fastcore.nn._region import current
 
@@ -106,9 +106,7 @@ def _fused_activations(model: nn.Module) -> dict[nn.Module, nn.Module]:
         if is_overridden(module) and is_known(module):
             block = find_block(type(module))
             chain: Any = block.layers(module) if block else module if is_sequential(type(module)) else ()
-            pairs |= {
-                step.norm: step.activation for step in steps(chain) if isinstance(step, NormStep) and step.activation
-            }
+            pairs |= {step[0]: step[1] for function, step in steps(chain) if function is _norm.run_norm and step[1]}
     return pairs
 
 
@@ -133,9 +131,9 @@ def _observe(model: nn.Module, inputs: tuple[Any, ...]) -> dict[str, tuple[bool,
     return observed
 
 
-def _unsupported_options(layer: nn.Module, activation: nn.Module | None) -> str | None:
+def _unsupported_options(layer: Any, activation: nn.Module | None) -> str | None:
     if type(layer) in CONVOLUTIONS:
-        return _convolution.unsupported_options(layer)
+        return _convolution.unsupported_options(layer, layer.weight)
     return _norm.unsupported_options(layer, activation)
 
 

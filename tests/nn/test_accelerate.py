@@ -380,6 +380,18 @@ def test_bad_input_gets_torchs_error(calls, shape):
     assert messages[0] == messages[1]
 
 
+@pytest.mark.parametrize("norm", [nn.InstanceNorm2d(4), nn.BatchNorm2d(4), nn.GroupNorm(2, 4)], ids=str)
+@pytest.mark.parametrize(
+    "lay", [lambda x: x.contiguous(memory_format=torch.channels_last), lambda x: x.mT, lambda x: x[..., ::2]]
+)
+@pytest.mark.parametrize(
+    "wrap", [lambda norm: norm, lambda norm: nn.Sequential(norm, nn.ReLU())], ids=["alone", "fused"]
+)
+def test_the_output_has_torchs_strides(norm, lay, wrap):
+    stock, input = wrap(copy.deepcopy(norm)), lay(torch.randn(2, 4, 6, 6))
+    torch.testing.assert_close(accelerated_copy(stock)(input), stock(input), check_stride=True)
+
+
 def test_small_inputs_are_left_to_torch(calls, default_sizes):
     assert_like_stock(chain(), calls, 0)
     accelerate(chain())(torch.randn(1, 2, 24, 24, 24))

@@ -44,9 +44,7 @@ def test_an_activation_in_an_unknown_forward_is_not_fused(calls):
 
 def test_an_example_shows_what_depends_on_the_input(default_sizes):
     found = reasons(explain(accelerate(chain()), image()))
-    assert found["1"] == (False, "its input is small, so torch's layer is faster")
-    assert found["0"][0] is False
-    assert found["0"][1].startswith("torch's convolution, since ")
+    assert found["0"] == found["1"] == (False, "its input is small, so torch's layer is faster")
     assert not found["2"][0]
 
 

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from fastcore._ops.norm import norm, recomputation
 from fastcore._ops.norm.spec import LEAKY, NO_ACTIVATION, RELU, NormSpec, Parameters, Running
+from fastcore._ops.select import implementation
 from tests.faults.case import FaultCase
 from tests.faults.memory import FLOATS, layouts, lengths, on_each_isa, split
 from tests.support import using_threads
@@ -131,7 +132,9 @@ def test_the_dtypes_of_autocast(backend, given_dtype, dtype):
 )
 def test_a_mean_far_from_zero_costs_no_accuracy(backend, kind, layout, monkeypatch):
     if backend.name == "cuda":
-        monkeypatch.setattr("fastcore._ops.norm.cuda._TARGET_PROGRAMS", 6)  # several blocks for each program
+        cuda = implementation("norm", "cuda")
+        monkeypatch.setattr(cuda, "_TARGET_PROGRAMS", 6)  # several blocks for each program
+        monkeypatch.setattr(cuda, "_cached_grid", cuda._Grid)
     case = Case((2, 2, 2100 if backend.name == "cuda" else 40_001), kind, "leaky", mean=1e4)
     case.sources[0][:, :, 0] = 0  # the first value, about which sums are taken, is an outlier
     case.grad_output *= case.torch_norm(*case.copies(torch.float64)).abs() > 1e-4
@@ -182,3 +185,19 @@ def test_only_the_input_is_saved_and_the_output_can_be_recomputed(backend):
     assert [tensor.data_ptr() for tensor in saved if tensor.numel() > 9] == [sources[0].data_ptr()]
     assert torch.equal(recomputation(output)(), output)
     assert recomputation(output + 1) is None
+
+
+@on_each_isa
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+def test_overwriting_changes_no_bit(backend, layout):
+    input, grad_output = layout(torch.randn(2, 5, 1100)), layout(torch.randn(2, 5, 1100))
+    spec = NormSpec(5, False, activation=RELU)
+    expected = norm(input.requires_grad_(), spec, Parameters(), Running())
+    (gradient,) = torch.autograd.grad(expected, input, grad_output)
+    torch.autograd.grad(
+        norm(input, spec._replace(may_overwrite_gradient=True), Parameters(), Running()), input, grad_output
+    )
+    assert torch.equal(grad_output, gradient)
+    with torch.no_grad():
+        assert norm(input, spec._replace(may_overwrite_input=True), Parameters(), Running()) is input
+    assert torch.equal(input, expected)

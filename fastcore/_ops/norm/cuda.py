@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,30 +27,36 @@ class _Grid:
     A kernel that sums gives each row of tiles `splits` programs. The others have one program for each tile.
     """
 
-    def __init__(self, input: Tensor, spec: NormSpec) -> None:
-        batch, channels = input.shape[:2]
-        voxels = input.numel() // (batch * channels)
-        tile_channels = 1 if input.is_contiguous() else min(triton.next_power_of_2(channels), _MAX_TILE_CHANNELS)
+    def __init__(self, shape: torch.Size, is_contiguous: bool, groups: int, over_batch: bool) -> None:
+        batch, channels, voxels = shape[0], shape[1], shape[2:].numel()
+        tile_channels = 1 if is_contiguous else min(triton.next_power_of_2(channels), _MAX_TILE_CHANNELS)
         block = _TILE // tile_channels
         self.rows, self.blocks = batch * triton.cdiv(channels, tile_channels), triton.cdiv(voxels, block)
         self.blocks_per_program = min(triton.cdiv(self.rows * self.blocks, _TARGET_PROGRAMS), _MAX_BLOCKS_PER_PROGRAM)
         self.splits = triton.cdiv(self.blocks, self.blocks_per_program)
         self.shape = (channels, voxels)
         self.options: dict[str, Any] = {"CHANNELS": tile_channels, "BLOCK": block, **LAUNCH}
-        self.group_size, self.samples = channels // spec.groups, batch if spec.over_batch else 1
+        self.group_size, self.samples = channels // groups, batch if over_batch else 1
         self.count = self.samples * self.group_size * voxels  # of the values that share statistics
-        self.members = (self.samples, spec.groups, self.group_size, self.splits)
+        self.members = (self.samples, groups, self.group_size, self.splits)
+
+
+_cached_grid = functools.lru_cache(maxsize=256)(_Grid)  # a network has few shapes, and the host must keep ahead
+
+
+def _grid(input: Tensor, spec: NormSpec) -> _Grid:
+    return _cached_grid(input.shape, input.is_contiguous(), spec.groups, spec.over_batch)
 
 
 def measure(input: Tensor, spec: NormSpec, running: Running) -> Tensor:
     statistics = empty_statistics(input, spec)
     with on(input.device):
         if spec.fixed:
-            kernels.norm_fixed_statistics_kernel[(triton.cdiv(spec.groups, 128),)](
+            kernels.norm_fixed_statistics_kernel[(-(-spec.groups // 128),)](
                 running.mean, running.var, statistics, spec.groups, spec.eps, BLOCK=128, **LAUNCH
             )
             return statistics
-        grid = _Grid(input, spec)
+        grid = _grid(input, spec)
         parts = statistics.new_empty((*input.shape[:2], grid.splits, 4))
         kernels.norm_moments_kernel[(grid.rows * grid.splits,)](
             input, parts, *grid.shape, grid.splits, grid.blocks_per_program, **grid.options
@@ -76,25 +83,18 @@ def measure(input: Tensor, spec: NormSpec, running: Running) -> Tensor:
     return statistics
 
 
-def _layer(statistics: Tensor, spec: NormSpec, parameters: Parameters, grid: _Grid) -> dict[str, Any]:
-    slope = parameters.slope
-    return {
-        "statistics": statistics,
-        **parameters._asdict(),
-        "negative_slope": float(spec.negative_slope),
-        "slope_stride": int(slope is not None and slope.numel() > 1),
-        "sample_stride": 0 if spec.over_batch else spec.groups,
-        "group_size": grid.group_size,
-        "ACTIVATION": spec.activation,
-        **grid.options,
-    }
+def _layer(statistics: Tensor, spec: NormSpec, parameters: Parameters, grid: _Grid) -> tuple[Any, ...]:
+    """The arguments from `statistics` to `ACTIVATION`, which three kernels share."""
+    slope_stride = int(parameters.slope is not None and parameters.slope.numel() > 1)
+    strides = (slope_stride, 0 if spec.over_batch else spec.groups)
+    return statistics, *parameters, float(spec.negative_slope), *strides, grid.group_size, spec.activation
 
 
 def normalize(input: Tensor, statistics: Tensor, spec: NormSpec, parameters: Parameters) -> Tensor:
-    grid, output = _Grid(input, spec), torch.empty_like(input, dtype=spec.dtype)
+    grid, output = _grid(input, spec), torch.empty_like(input, dtype=spec.dtype)
     with on(input.device):
         kernels.norm_forward_kernel[(grid.rows * grid.blocks,)](
-            input, output, *grid.shape, grid.blocks, **_layer(statistics, spec, parameters, grid)
+            input, output, *grid.shape, grid.blocks, *_layer(statistics, spec, parameters, grid), **grid.options
         )
     return output
 
@@ -107,14 +107,22 @@ def backward(
     grad_output: Tensor,
     needed: Sequence[bool],
 ) -> list[Tensor | None]:
-    grid = _Grid(input, spec)
+    grid = _grid(input, spec)
     layer = _layer(statistics, spec, parameters, grid)
     gradients: list[Tensor | None] = [None] * 4
     parts = statistics.new_empty((3, *input.shape[:2], grid.splits))
     with on(input.device):
         if not spec.fixed or any(needed[1:]):
             kernels.norm_gradient_sums_kernel[(grid.rows * grid.splits,)](
-                input, grad_output, parts, parts.stride(0), *grid.shape, grid.splits, grid.blocks_per_program, **layer
+                input,
+                grad_output,
+                parts,
+                parts.stride(0),
+                *grid.shape,
+                grid.splits,
+                grid.blocks_per_program,
+                *layer,
+                **grid.options,
             )
         if needed[0]:
             means = None if spec.fixed else statistics.new_empty((*statistics.shape[:2], 2))
@@ -131,12 +139,12 @@ def backward(
                 )
             gradients[0] = torch.empty_like(input)
             kernels.norm_backward_kernel[(grid.rows * grid.blocks,)](
-                input, grad_output, gradients[0], means, *grid.shape, grid.blocks, **layer
+                input, grad_output, gradients[0], means, *grid.shape, grid.blocks, *layer, **grid.options
             )
     if any(needed[1:]):
         totals = parts.sum((1, 3))
         gradients[1:] = [total if is_needed else None for total, is_needed in zip(totals, needed[1:], strict=True)]
-        if needed[3] and not layer["slope_stride"]:
+        if needed[3] and parameters.slope is not None and parameters.slope.numel() == 1:
             gradients[3] = totals[2].sum(0, keepdim=True)
     return gradients
 
