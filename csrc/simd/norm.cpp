@@ -24,8 +24,6 @@ struct Access {
   static constexpr int64_t kSize = sizeof(typename Codec::Item);
 
   static FASTCORE_INLINE Vec read(const char* data, int64_t at, int lanes) {
-    // The CPU's own prefetcher stops at the end of each page.
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + at * kSize + 4096));
     if (kFull) return Codec::read(data + at * kSize);
     char padded[kLanes * kSize] = {};
     __builtin_memcpy(padded, data + at * kSize, lanes * kSize);
@@ -131,6 +129,9 @@ struct Moments {
       Vec pivot{}, sum{}, squares{};
       for (int i = 0; i < 8; ++i) pivot += at(i * strip.length / 8) * 0.125f;
       for (int i = 0; i < strip.length; ++i) {
+        // The pivot's reads are out of order, so the CPU does not fetch the next strip by itself.
+        const int64_t ahead = (strip.start + (i + kStripLength) * strip.step) * sizeof(typename Codec::Item);
+        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(chunk.input) + ahead));
         const Vec difference = at(i) - pivot;
         sum += difference, squares += difference * difference;
       }

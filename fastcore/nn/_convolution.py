@@ -55,7 +55,7 @@ def _fallback_reason(layer: Any, weight: Tensor, input: Any) -> str | None:
 
 
 def run_convolution(layer: Any, input: Any, weight: Tensor | None = None) -> Tensor:
-    """Run the layer. If its input is the latest norm's output, the backward pass recomputes it instead of keeping it."""
+    """Run the layer. If its input is the latest norm's output, the backward pass recomputes that to save memory."""
     weight, region = layer.weight if weight is None else weight, current.region
     unchanged = region and input is region.norm_output and version(input) == region.norm_output_version
     if unchanged and (recompute := recomputation(input)):
