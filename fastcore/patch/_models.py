@@ -25,7 +25,7 @@ from fastcore._compat.tracing import is_recording, is_transforming
 from fastcore._tree import as_plain_tensor, leaves
 from fastcore.nn import accelerate, explain, restore
 from fastcore.nn._accelerate import is_replaceable
-from fastcore.nn._known import is_known_throughout
+from fastcore.nn._known import may_start_region
 from fastcore.patch._compare import compare, copies, isolated
 from fastcore.patch._log import Entry
 from fastcore.patch._redirect import Redirect
@@ -124,7 +124,7 @@ class _Models:
         """Checks each largest part that runs none of the program's own code, since that must not run twice."""
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if kwargs or is_dynamo_watching() or not (is_overridden(module) and is_known_throughout(module)):
+            if kwargs or is_dynamo_watching() or not (is_overridden(module) and may_start_region(module)):
                 return self.original(module, *args, **kwargs)
             self.hook.call = self.original
             try:
