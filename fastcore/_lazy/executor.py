@@ -48,6 +48,7 @@ def flush(images: Iterable[LazyImage]) -> None:
     """Apply the pending stages, and make each result its image's source. It may be narrower than the image's dtype."""
     images = list(images)
     for image in images:
+        image.upload()
         image.close_pass()
     _run_passes([image.source for image in images if isinstance(image.source, Pass)])
     for image in images:

@@ -15,10 +15,13 @@ from fastcore._lazy.compact import CompactArray
 from fastcore._lazy.metadata import Metadata
 from fastcore._lazy.stages import (
     POSITIONAL_OPCODES,
+    UNCHANGED_ORIENTATION,
     Pass,
     Program,
     Reduce,
     Resample,
+    replaced,
+    upload_window,
     with_boxes_permuted,
     with_boxes_taken,
 )
@@ -40,6 +43,8 @@ class LazyImage:
 
     Each method adds to that pass where it can, and otherwise closes it and starts another on its result. The methods
     change voxels only, and take one entry for each spatial axis. A rule changes `metadata` to match.
+
+    A cached source may wait in host memory while `device` is a GPU. It stays there through crops, flips and pads.
     """
 
     cached: CompactArray | None = None  # what the source belongs to, if it does
@@ -61,6 +66,12 @@ class LazyImage:
         self.program: Program = ()
         self.is_identity = True  # the open pass changes nothing
         self.is_borrowed, self.cached = False, None
+        self.orientation = UNCHANGED_ORIENTATION  # the open pass's flips and permutations
+
+    def upload(self) -> None:
+        """If the source waits in host memory, copy the part of it that is still in view to the image's device."""
+        if isinstance(self.source, Tensor) and self.source.device != self.device:
+            self.source = upload_window(self.source, self.resample, self.device)
 
     def replace_values(self, values: Tensor) -> None:
         """Let the image be a new tensor that nobody else holds, with as many axes and on the same device."""
@@ -100,6 +111,7 @@ class LazyImage:
 
     def open_pass(self, dtype: torch.dtype) -> Pass:
         """The pass that makes this image, in `dtype`. It is valid until the image next changes."""
+        self.upload()
         program = self.program
         if program and isinstance(last := program[-1], Instruction) and last.opcode == CAST and last.a == dtype:
             program = program[:-1]  # storing does it
@@ -118,8 +130,11 @@ class LazyImage:
                 self._take(axis, start, size, 1)
 
     def flip(self, spatial_axis: int) -> None:
-        length = self.resample.size[spatial_axis + self._lead]
-        self._take(spatial_axis + self._lead, length - 1, length, -1)
+        axis = spatial_axis + self._lead
+        length = self.resample.size[axis]
+        self._take(axis, length - 1, length, -1)
+        source_axis, is_flipped = self.orientation[axis]
+        self.orientation = replaced(self.orientation, axis, (source_axis, not is_flipped))
         self.is_borrowed = True  # two flips leave the window as it was, but MONAI's result is a copy
 
     def permute(self, order: Sequence[int]) -> None:
@@ -127,6 +142,7 @@ class LazyImage:
         self._close_if_dense()
         permuted = itemgetter(*order) if self.ndim == 4 else itemgetter(0, order[0] + 1, order[1] + 1)
         self.resample.permute(permuted)
+        self.orientation = permuted(self.orientation)
         self.program, self.is_identity = self.program and with_boxes_permuted(self.program, permuted), False
 
     def pad(self, widths: Sequence[Sequence[int]], value: float = 0.0) -> None:
@@ -154,6 +170,7 @@ class LazyImage:
         is_padded = self.resample.mode == COPY and not self.resample.is_window
         if is_padded or self.resample.displacement is not None or self._program_is_positional():
             self.close_pass()
+        self.upload()  # now, so that the crops that follow share one copy
         for axis, chosen in zip(range(self._lead, 3), indices, strict=True):
             if chosen is not None:
                 self.resample.look_up(axis, chosen)
@@ -163,6 +180,7 @@ class LazyImage:
         """Resample or filter along each axis in turn. The result is float32."""
         if not (self.resample.is_window or self.is_zero_padded) or self._program_is_positional():
             self.close_pass()
+        self.upload()  # now, so that the crops that follow share one copy
         resample = self.resample
         resample.taps = (*(None,) * self._lead, *taps)
         if not resample.is_window:
@@ -181,6 +199,7 @@ class LazyImage:
         """
         if not self.resample.is_window or self.program:
             self.close_pass()
+        self.upload()  # now, so that the crops that follow share one copy
         resample = self.resample
         if self._lead:
             steps = [np.zeros((3, 1)), *(np.concatenate([np.zeros_like(axis[:1]), axis]) for axis in steps)]
@@ -209,6 +228,7 @@ class LazyImage:
         # Measuring reads the open pass once, and the result reads it again. Only cheap work is worth doing twice.
         if self.resample.mode != COPY or any(entry.opcode == POWER for entry in self.program):
             self.close_pass()
+        self.upload()
         fields = (self.source_program, self.program, self.shape, self.dtype, self.device, self.backend)
         return Reduce(Pass(self.source, self.resample.copy(), *fields), nonzero, derive)
 

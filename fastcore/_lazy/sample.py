@@ -131,9 +131,8 @@ def lazy_image(value: Any, is_borrowed: bool, backends: Backends) -> LazyImage |
         return None
     if kind is MetaTensor and not is_ordinary_metadata(attributes, source.dim() - 1):
         return None
-    source = source if source.device == device else source.to(device)
     image = LazyImage(source, dtype, Metadata(kind, attributes, is_borrowed), backends[device], is_borrowed)
-    image.cached = compact
+    image.cached, image.device = compact, device
     return image
 
 

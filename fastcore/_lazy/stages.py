@@ -33,6 +33,9 @@ _OUT_OF_REACH = 2**20  # an origin from which no later padding brings the window
 BOX_OPCODES = (FILL_BOX, FILL_OUTSIDE_BOX)
 POSITIONAL_OPCODES = (*BOX_OPCODES, ADD_BUFFER)
 
+Orientation = tuple[tuple[int, bool], ...]  # for each output axis, the source's axis and whether it is reversed
+UNCHANGED_ORIENTATION: Orientation = ((0, False), (1, False), (2, False))
+
 
 class Resample:
     """Which source voxels each output voxel reads. The fields are those of the gather's `Plan`.
@@ -130,6 +133,23 @@ class Resample:
         self.window = replaced(self.window, axis, count)
         if step == -1:
             self.strides = replaced(self.strides, axis, -self.strides[axis])
+
+
+def upload_window(source: Tensor, resample: Resample, device: torch.device) -> Tensor:
+    """Copy the window's voxels from the host to `device`, with no sync, and point `resample` at the returned copy."""
+    lead = 4 - source.dim()
+    window, strides = resample.window[lead:], resample.strides[lead:]
+
+    def reversed_extent(steps: Sequence[int]) -> int:
+        """The elements from the window's lowest address to its first voxel."""
+        return sum((1 - length) * step for length, step in zip(window, steps, strict=True) if step < 0)
+
+    lowest = source.storage_offset() + resample.offset - reversed_extent(strides)
+    view = source.as_strided((len(source), *window), (source.stride(0), *map(abs, strides)), lowest)
+    uploaded = torch.empty_like(view, pin_memory=device.type == "cuda").copy_(view).to(device, non_blocking=True)
+    strides = tuple(-new if old < 0 else new for old, new in zip(strides, uploaded.stride()[1:], strict=True))
+    resample.offset, resample.strides = reversed_extent(strides), (0,) * lead + strides
+    return uploaded
 
 
 class Reduce:

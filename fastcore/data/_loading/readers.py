@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from monai import transforms as T
 
 from fastcore._compat import dataset_reading as stock
 from fastcore._compat.dataset_reading import applies_transforms_like, first_random, reads_like
@@ -24,6 +25,9 @@ from fastcore.data._caching.packed_list import Packed, PackedList, packed_sample
 from fastcore.data._caching.transforms import fallback_reason
 from fastcore.data._persistent import PersistentDataset
 from fastcore.data._storage import Fresh
+
+# A label's index of its voxels stays valid through these.
+_REORIENTATIONS = (T.Flipd, T.RandFlipd, T.RandAxisFlipd, T.Rotate90d, T.RandRotate90d)
 
 
 class Reader:
@@ -104,7 +108,8 @@ class _StockCacheReader(_DatasetReader):
 
     def prepare(self) -> None:
         transforms = () if self.fallback_reason else self.dataset.transform.transforms[self.start :]
-        if not transforms or type(crop := transforms[0]) not in LABEL_CROPS:
+        crop: Any = next((transform for transform in transforms if type(transform) not in _REORIENTATIONS), None)
+        if type(crop) not in LABEL_CROPS:
             return
         for sample in samples_in([self.pipeline.borrow(packed) for packed in self._packed_samples()]):
             with suppress(Exception):  # the sample's own turn raises it, or runs the crop as written
