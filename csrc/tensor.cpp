@@ -4,6 +4,7 @@
 #include <string>
 
 #ifdef __linux__
+#include <dlfcn.h>
 #include <sys/mman.h>
 #endif
 
@@ -53,14 +54,42 @@ py::object call_method(py::handle descriptor, py::handle self) {
   return py::reinterpret_steal<py::object>(result);
 }
 
+// Two functions of libtorch's stable C interface. They take the address of an at::Tensor, and return 0 on success.
+using TensorQuery = int32_t (*)(const void* tensor, int64_t* answer);
+TensorQuery query_storage_offset = nullptr, query_storage_bytes = nullptr;
+
+const void* at_tensor(py::handle tensor) { return tensor.ptr() + 1; }  // it follows the Python object's header
+
+// The methods that give the same answers take most of the time of a step over many small tensors. They remain in use
+// wherever the functions are missing, or a Python tensor is laid out in another way.
+void find_storage_queries() {
+#ifdef __linux__
+  const py::object probe = py::module_::import("torch").attr("Tensor")();
+  if (*static_cast<const uintptr_t*>(at_tensor(probe)) != py::getattr(probe, "_cdata", py::int_(0)).cast<uintptr_t>())
+    return;
+  if (void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD)) {
+    query_storage_offset = reinterpret_cast<TensorQuery>(dlsym(library, "aoti_torch_get_storage_offset"));
+    query_storage_bytes = reinterpret_cast<TensorQuery>(dlsym(library, "aoti_torch_get_storage_size"));
+  }
+#endif
+}
+
+bool has_storage_queries() { return query_storage_offset && query_storage_bytes; }
+
 // Whether the storage holds the last element. A storage can be freed or shrunk under its tensors, and DLPack does not
 // give its size. torch has no negative strides, and refuses extents that overflow.
 bool fits_in_storage(const DLTensor& d, py::handle tensor) {
-  int64_t last = call_method(storage_offset, tensor).cast<int64_t>();
+  int64_t last, bytes;
+  if (!has_storage_queries() || query_storage_offset(at_tensor(tensor), &last) ||
+      query_storage_bytes(at_tensor(tensor), &bytes)) {
+    last = call_method(storage_offset, tensor).cast<int64_t>();
+    bytes = call_method(storage_nbytes, call_method(untyped_storage, tensor)).cast<int64_t>();
+  }
   for (int i = 0; i < d.ndim; ++i) last += (d.shape[i] - 1) * d.strides[i];
-  const auto bytes = call_method(storage_nbytes, call_method(untyped_storage, tensor)).cast<int64_t>();
   return (last + 1) * (d.type_bits * d.type_lanes / 8) <= bytes;
 }
+
+const Binding binding([](py::module_& m) { m.def("has_storage_queries", has_storage_queries); });
 
 }  // namespace
 
@@ -75,6 +104,7 @@ void connect_to_torch() {
   untyped_storage = py::getattr(type, "untyped_storage").release();
   storage_offset = py::getattr(type, "storage_offset").release();
   storage_nbytes = py::getattr(py::module_::import("torch").attr("UntypedStorage"), "nbytes").release();
+  find_storage_queries();
   tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
   py::object parameter = py::module_::import("torch.nn").attr("Parameter");
   parameter_type = reinterpret_cast<PyTypeObject*>(parameter.release().ptr());
