@@ -13,13 +13,14 @@ constexpr int64_t kChunk = 8192;  // elements per task
 
 int64_t bytes(const StepSlice& slice, int64_t elements) { return elements * kItemSize[static_cast<int>(slice.dtype)]; }
 
-// Parameters that share memory must be updated one after the other, as torch does.
+// Whether a parameter is listed twice, or shares memory with another. torch updates those one after the other.
 bool params_overlap(const std::vector<ParamItem>& items) {
   std::vector<std::pair<uintptr_t, int64_t>> spans;
   spans.reserve(items.size());
-  for (const ParamItem& item : items)
-    if (item.slice.length)
-      spans.emplace_back(reinterpret_cast<uintptr_t>(item.slice.param), bytes(item.slice, item.slice.length));
+  for (const ParamItem& item : items)  // an empty parameter still has its step count to update
+    if (item.slice.length || item.step)
+      spans.emplace_back(reinterpret_cast<uintptr_t>(item.slice.length ? item.slice.param : item.step),
+                         std::max<int64_t>(1, bytes(item.slice, item.slice.length)));
   std::sort(spans.begin(), spans.end());
   for (size_t i = 1; i < spans.size(); ++i)
     if (spans[i - 1].first + spans[i - 1].second > spans[i].first) return true;
@@ -94,11 +95,14 @@ void mark_written(const py::list& tensors) {
   increment(tensors);
 }
 
-// Returns false, having changed nothing, if `ParamItems::collect` rejects the tensors.
+// Returns false, having changed nothing, if `ParamItems::collect` rejects the tensors, or if a gradient could be
+// rescaled more than once.
 bool step(const py::list& groups, py::handle state, py::handle schedule_source, double grad_scale, bool skip,
           double max_norm, py::handle norm_out, int threads) {
   ParamItems all;
   if (!all.collect(groups, state, -1)) return false;
+  const bool overlap = params_overlap(all.items);
+  if (overlap && (grad_scale != 1 || !norm_out.is_none())) return false;
   std::optional<Schedule> schedule;
   if (!schedule_source.is_none()) schedule.emplace(schedule_source);
   std::vector<double> lrs;
@@ -120,7 +124,7 @@ bool step(const py::list& groups, py::handle state, py::handle schedule_source, 
     }
     if (skip) return true;
     const std::vector<StepScalars> scalars = count_step(all, lrs, grad_scale);
-    chunks.for_each(params_overlap(all.items) ? 1 : threads,
+    chunks.for_each(overlap ? 1 : threads,
                     [&](const StepSlice& slice, size_t item, int64_t) { loops.update(slice, scalars[item]); });
   }
   mark_written(all.written);
@@ -133,8 +137,9 @@ bool step(const py::list& groups, py::handle state, py::handle schedule_source, 
 // fastcore/_ops/step/tables.py has the Python equivalent.
 py::object tables(const py::list& groups, py::handle state, int device) {
   ParamItems all;
-  if (!all.collect(groups, state, device)) return py::none();
+  if (!all.collect(groups, state, device) || params_overlap(all.items)) return py::none();
   std::vector<int64_t> rows, sizes;
+  rows.reserve(9 * all.items.size()), sizes.reserve(2 * all.items.size());
   for (const ParamItem& item : all.items) {
     const StepSlice& r = item.slice;
     for (const void* data : {r.param, r.grad, r.moments[0], r.moments[1], r.moments[2]})

@@ -60,6 +60,7 @@ def dice_sums_kernel(
     DENSE: tl.constexpr,
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     """Add up `blocks_per_program` blocks of one row, and write the partial sums to `parts`."""
     b, c, split, row = locate_program(channels, splits, voxels, CHANNELS, DENSE)
@@ -69,7 +70,7 @@ def dice_sums_kernel(
     mismatch, term, label_sum = intersection, intersection, intersection
     block, last = block_range(row, split, blocks_per_program, BLOCK)
     while block < last:
-        tile, inside = locate_tile(row, block, BLOCK)
+        tile, inside = locate_tile(row, block, BLOCK, RUN)
         x = load_tile(logits, logit_strides, tile, c, channels, False, DENSE)
         t = load_tile(labels, label_strides, tile, c, channels, INDICES, DENSE)
         t, keep = label_masks(t, c, channels, ignore_index, INDICES)
@@ -213,11 +214,12 @@ def dice_backward_kernel(
     DENSE: tl.constexpr,
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     """Write one tile of the gradient."""
     b, c, block, row = locate_program(channels, blocks, voxels, CHANNELS, DENSE)
     valid = c < channels
-    tile, _inside = locate_tile(row, block, BLOCK)
+    tile, _inside = locate_tile(row, block, BLOCK, RUN)
     x = load_tile(logits, logit_strides, tile, c, channels, False, DENSE)
     t = load_tile(labels, label_strides, tile, c, channels, INDICES, DENSE)
     t, keep = label_masks(t, c, channels, ignore_index, INDICES)

@@ -34,6 +34,7 @@ def dice_metric_kernel(
     DENSE: tl.constexpr,
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     """Count the intersection, the predicted and the labelled voxels in `blocks_per_program` blocks of one row."""
     b, c, split, row = locate_program(channels, splits, voxels, CHANNELS, DENSE)
@@ -42,7 +43,7 @@ def dice_metric_kernel(
     predicted, labelled = intersection, intersection
     block, last = block_range(row, split, blocks_per_program, BLOCK)
     while block < last:
-        tile, inside = locate_tile(row, block, BLOCK)
+        tile, inside = locate_tile(row, block, BLOCK, RUN)
         x = load_tile(prediction, prediction_strides, tile, c, channels, KIND == INDICES, DENSE)
         y = load_tile(labels, label_strides, tile, c, channels, LABEL_INDICES, DENSE)
         if KIND == ARGMAX:

@@ -43,11 +43,17 @@ def block_range(row: tl.tuple, split: tl.tensor, blocks_per_program: tl.tensor, 
 
 
 @triton.jit
-def locate_tile(row: tl.tuple, block: tl.tensor, BLOCK: tl.constexpr) -> tuple:
-    """Return one block's position, for `load_tile` and `store_tile`, and a mask of its voxels inside the row."""
+def locate_tile(row: tl.tuple, block: tl.tensor, BLOCK: tl.constexpr, RUN: tl.constexpr) -> tuple:
+    """Return one block's position, for `load_tile` and `store_tile`, and a mask of its voxels inside the row.
+
+    Unless RUN is 0, a thread takes no more than that many neighbouring voxels. Triton would otherwise widen the loads
+    until the voxels no longer fill the program, and then spread the channels over the warps.
+    """
     b, origin, padding, end = row
     start = block * BLOCK
     i = start + tl.arange(0, BLOCK)[None, :]
+    if RUN > 0:
+        i = tl.multiple_of(i, [1, RUN])
     inside = (i >= padding) & (i < end)
     return (b, origin, i, inside, (start >= padding) & (start + BLOCK <= end)), inside
 

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import sys
 
 import pytest
@@ -17,6 +18,11 @@ pytestmark = pytest.mark.slow
 NARROW_CASES = {
     "Dice: channels last",
     "Dice: one voxel",
+    "softmax: 14 classes, weighted",
+    "softmax: 14 classes, fp16, one-hot",
+    "softmax: 14 classes, focal",
+    "softmax: focal",
+    "softmax: ignored index",
     "softmax: odd length",
     "softmax: 32 classes, bf16, channels last",
     "metric: indices of 100 classes",
@@ -51,7 +57,7 @@ def test_every_kernel_compiles(rows):
     modules = [importlib.import_module(f"fastcore.kernels.{path.stem}") for path in (ROOT / "kernels").glob("_*.py")]
     functions = [f.fn for m in modules for f in vars(m).values() if isinstance(f, triton.runtime.KernelInterface)]
     launches = "".join(path.read_text() for path in (ROOT / "fastcore/_ops").rglob("*.py"))
-    launched = {function.__name__ for function in functions if f"kernels.{function.__name__}[" in launches}
+    launched = {function.__name__ for function in functions if re.search(rf"kernels\.{function.__name__}\b", launches)}
     assert {row["kernel"] for row in rows} == launched | {"gather_batch"}
 
 
@@ -84,6 +90,12 @@ def test_an_odd_length_leaves_every_tensor_wide(rows, case, kernel, read, writte
     (row,) = (row for row in rows if (row["case"], row["kernel"]) == (case, kernel))
     assert 16 * row["loads"].count(128) >= read
     assert 16 * row["stores"].count(128) >= written
+
+
+def test_a_thread_holds_all_channels_of_its_voxels_up_to_16_classes(rows):
+    # The kernel that sums has the same tiles, and must exchange its totals at the end.
+    few = [row for row in rows if row["case"].startswith("softmax") and not re.search("32|128", row["case"])]
+    assert {row["exchanges"] for row in few if row["kernel"] == "dice_backward_kernel"} == {0}
 
 
 def test_the_table_has_a_line_for_each_kernel_of_each_case(report):

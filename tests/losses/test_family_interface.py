@@ -334,6 +334,7 @@ def test_three_launches(backend, monkeypatch):
     from fastcore.kernels import _dice as kernels
 
     launches, kernel = [], type(kernels.dice_finalize_kernel)
+    monkeypatch.setattr("fastcore._compat.triton_launch.can_launch_directly", lambda: False)  # or `run` is passed by
     run = kernel.run
     monkeypatch.setattr(kernel, "run", lambda self, *a, **k: launches.append(self.fn.__name__) or run(self, *a, **k))
     with_gradient(DiceCELoss(**CLASSES, weight=torch.rand(3)), *sample((2, 3, 9), "indices", backend.device))

@@ -166,9 +166,11 @@ def test_parameters_that_share_memory_are_both_applied(calls):
         params = [memory.detach().requires_grad_() for _ in range(2)]
         for param in params:
             param.grad = torch.ones_like(param)
-        kind(params, lr=0.1, weight_decay=0.5).step()
+        optimizer = kind(params, lr=0.1, weight_decay=0.5)
+        optimizer.step()
+        optimizer.step()
         results.append(memory)
-    assert calls == [("cpp", "step")]
+    assert calls == [("cpp", "step")] * 3  # the first step, which creates the state, takes one for each
     torch.testing.assert_close(*results)
 
 

@@ -116,6 +116,32 @@ def test_a_tied_parameters_gradient_is_unscaled_and_clipped_once(backend, option
     pair.check()
 
 
+@kinds
+@pytest.mark.parametrize("extension", [True, False], ids=["", "without the extension"])
+@pytest.mark.parametrize("max_norm", [None, 0.5])
+def test_parameters_that_share_memory_are_updated_in_order(backend, monkeypatch, options, extension, max_norm):
+    if backend.name == "cuda" and not extension:
+        monkeypatch.setattr("fastcore._ops.step.tables.extension", lambda: None)
+    views = slice(600, 1500), slice(1100), slice(1500, None), slice(1, 9)  # only the third is apart from the others
+    memory = torch.randn(1600, device=backend.device)
+    exact = memory.cpu().double()
+    params, copies = ([whole[view].requires_grad_() for view in views] for whole in (memory, exact))
+    options = {"lr": 0.1, "weight_decay": 0.5} | options
+    kind = options.pop("kind")
+    ours = getattr(fastcore.optim, kind)(params, **options, max_grad_norm=max_norm)
+    theirs = getattr(torch.optim, kind)(copies, **options, foreach=False)
+    for _ in range(2):
+        for param, twin in zip(params, copies, strict=True):
+            param.grad = torch.randn_like(param)
+            twin.grad = param.grad.cpu().double()
+        torch.nn.utils.clip_grad_norm_(copies, max_norm or torch.inf)
+        ours.step()
+        theirs.step()
+        launches = len(backend.ran())
+    torch.testing.assert_close(memory.cpu(), exact.float())
+    assert launches == (1 if backend.name == "cpp" and not max_norm else 3)  # the interpreter would hide a race
+
+
 def test_a_step_with_no_groups_does_nothing():
     optimizer = SGD([torch.ones(1)])
     optimizer.param_groups = []
@@ -205,6 +231,7 @@ def test_launches_depend_on_the_dtypes_alone(cuda_backend, monkeypatch, max_grad
     params = tensors(cuda_backend, [(3,)] * 5) + tensors(cuda_backend, [(3,)] * 5, torch.float64)
     pair = Pair(params, lambda p: [{"params": [t]} for t in p], max_grad_norm=max_grad_norm)
     launches, kernel = [], type(kernels.step_update_kernel)
+    monkeypatch.setattr("fastcore._compat.triton_launch.can_launch_directly", lambda: False)  # or `run` is passed by
     run = kernel.run
     monkeypatch.setattr(kernel, "run", lambda self, *a, **k: launches.append(self.fn.__name__) or run(self, *a, **k))
     pair.step(scale=2.0)

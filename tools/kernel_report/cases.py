@@ -92,8 +92,12 @@ CASES: dict[str, Callable[[], object]] = {
     "Dice: one voxel": partial(_dice_on_masks, _odd[:, :, :1], _odd[:, :, :1]),
     "softmax: 2 classes": partial(_dice_on_indices, _volume(2)),
     "softmax: 14 classes, weighted": partial(_dice_on_indices, _volume(14), weighted=True, weighted_mean=True),
+    "softmax: 14 classes, fp16, one-hot": partial(
+        _dice_on_masks, _volume(14, torch.float16), _volume(14), activation=op.SOFTMAX, term=op.CATEGORICAL
+    ),
     "softmax: 128 classes, fp16": partial(_dice_on_indices, _volume(128, torch.float16)),
     "softmax: focal": partial(_dice_on_indices, _volume(5), term=op.FOCAL),
+    "softmax: 14 classes, focal": partial(_dice_on_indices, _volume(14), weighted=True, term=op.FOCAL),
     "softmax: ignored index": partial(_dice_on_indices, _volume(5), term=op.NO_TERM, ignore_index=255),
     "softmax: odd length": partial(_dice_on_indices, _odd),
     "softmax: 32 classes, bf16, channels last": partial(

@@ -19,6 +19,7 @@ class Usage(NamedTuple):
     spilled: int  # bytes
     loads: list[int]  # the bits of each instruction that reads global memory
     stores: list[int]
+    exchanges: int  # shuffles and barriers, by which threads pass values to each other
 
 
 def usage(binary: Binary) -> Usage:
@@ -29,7 +30,9 @@ def usage(binary: Binary) -> Usage:
     found = {name: int(number) for name, number in re.findall(r"(REG|STACK):(\d+)", text)}
     # The stack also holds any array that the code itself declares, as the fp64 cosine does.
     declared = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", binary.ptx)))
-    return Usage(found["REG"], found["STACK"] - declared, _widths("ld", binary.ptx), _widths("st", binary.ptx))
+    loads, stores = _widths("ld", binary.ptx), _widths("st", binary.ptx)
+    exchanges = re.findall(r"\b(?:shfl|bar|redux)\.sync", binary.ptx)
+    return Usage(found["REG"], found["STACK"] - declared, loads, stores, len(exchanges))
 
 
 def _widths(instruction: str, ptx: str) -> list[int]:

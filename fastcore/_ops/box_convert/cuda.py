@@ -5,12 +5,11 @@ from __future__ import annotations
 import struct
 
 import torch
-import triton
 from torch import Tensor
 
 from fastcore._ops.box_convert import reference
 from fastcore._ops.box_convert.spec import Plan
-from fastcore._ops.launch import LAUNCH, on
+from fastcore._ops.launch import ceil_div, launch
 from fastcore._ops.memory import in_memory
 from fastcore.kernels import _box_convert as kernels
 
@@ -20,16 +19,17 @@ _ROWS = 256
 def convert(boxes: Tensor, plan: Plan) -> tuple[Tensor, bool]:
     rows = in_memory(boxes.detach()).reshape(-1, boxes.shape[-1]).contiguous()
     result = torch.empty_like(boxes, memory_format=torch.contiguous_format)
-    if len(rows):
-        with on(boxes.device):
-            kernels.box_convert_kernel[(triton.cdiv(len(rows), _ROWS),)](
-                *(rows, result, len(rows), *map(_fp64_bits, plan[2:4] + plan[5:])),
-                FIRST=plan.first,
-                SECOND=plan.second,
-                COLUMNS=rows.shape[1],
-                ROWS=_ROWS,
-                **LAUNCH,
-            )
+    count, columns = rows.shape
+    if count:
+        launch(
+            kernels.box_convert_kernel,
+            ceil_div(count, _ROWS),
+            *(rows, result, count, *map(_fp64_bits, plan[2:4] + plan[5:])),
+            FIRST=plan.first,
+            SECOND=plan.second,
+            COLUMNS=columns,
+            ROWS=_ROWS,
+        )
     return result, False
 
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from fastcore._ops.box_overlap import reference
 from fastcore._ops.box_overlap.spec import AREA, GIOU
-from fastcore._ops.launch import LAUNCH, on
+from fastcore._ops.launch import ceil_div, launch
 from fastcore._ops.memory import in_memory
 from fastcore.kernels import _box_overlap as kernels
 
@@ -22,15 +21,13 @@ def overlap(first: Tensor, second: Tensor, measure: int, paired: bool) -> Tensor
     if not values.numel():
         return values
     (batch, rows, columns), boxes, options = values.shape, _boxes(first, second, measure), _options(first, measure)
-    with on(first.device):
-        if paired:
-            kernels.paired_overlap_kernel[(triton.cdiv(batch * rows, _ROWS),)](
-                *boxes, values, batch * rows, ROWS=_ROWS, **options
-            )
-        else:
-            tile = _tile(columns, 4096 // values.itemsize)  # 1024 pairs in fp64 would take nearly every register
-            tiles = batch * triton.cdiv(rows, tile["ROWS"]) * triton.cdiv(columns, tile["COLUMNS"])
-            kernels.all_pairs_overlap_kernel[(tiles,)](*boxes, values, rows, columns, **tile, **options)
+    if paired:
+        count = batch * rows
+        launch(kernels.paired_overlap_kernel, ceil_div(count, _ROWS), *boxes, values, count, ROWS=_ROWS, **options)
+    else:
+        tile = _tile(columns, 4096 // values.itemsize)  # 1024 pairs in fp64 would take nearly every register
+        tiles = batch * ceil_div(rows, tile["ROWS"]) * ceil_div(columns, tile["COLUMNS"])
+        launch(kernels.all_pairs_overlap_kernel, tiles, *boxes, values, rows, columns, **tile, **options)
     return values
 
 
@@ -39,17 +36,19 @@ def gradient(first: Tensor, second: Tensor, measure: int, paired: bool, grad_out
         return torch.zeros_like(first)
     (batch, rows, columns), boxes, options = grad_output.shape, _boxes(first, second, measure), _options(first, measure)
     result, grad_output = first.new_empty(first.shape), in_memory(grad_output)
-    with on(first.device):
-        if paired:
-            flat_grad = grad_output.reshape(-1)
-            kernels.paired_overlap_backward_kernel[(triton.cdiv(len(flat_grad), _ROWS),)](
-                *boxes, flat_grad, flat_grad.stride(0), result, len(flat_grad), ROWS=_ROWS, **options
-            )
-        else:
-            tile = _tile(columns, 128)
-            kernels.all_pairs_overlap_backward_kernel[(batch * triton.cdiv(rows, tile["ROWS"]),)](
-                *boxes, grad_output, grad_output.stride(), result, rows, columns, **tile, **options
-            )
+    if paired:
+        flat_grad, count = grad_output.reshape(-1), batch * rows
+        arguments = (*boxes, flat_grad, flat_grad.stride(0), result, count)
+        launch(kernels.paired_overlap_backward_kernel, ceil_div(count, _ROWS), *arguments, ROWS=_ROWS, **options)
+    else:
+        tile = _tile(columns, 128)
+        launch(
+            kernels.all_pairs_overlap_backward_kernel,
+            batch * ceil_div(rows, tile["ROWS"]),
+            *(*boxes, grad_output, grad_output.stride(), result, rows, columns),
+            **tile,
+            **options,
+        )
     return result
 
 
@@ -59,7 +58,7 @@ def _boxes(first: Tensor, second: Tensor, measure: int) -> tuple[Tensor, Tensor 
 
 def _options(boxes: Tensor, measure: int) -> dict[str, Any]:
     # Without fused multiply-adds the values equal the CPU's, so a threshold gives the same verdict on both.
-    return {"MEASURE": measure, "AXES": boxes.shape[2] // 2, **LAUNCH, "enable_fp_fusion": False}
+    return {"MEASURE": measure, "AXES": boxes.shape[2] // 2, "enable_fp_fusion": False}
 
 
 def _tile(columns: int, pairs: int) -> dict[str, int]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fastcore._ops.dice import reference
-from fastcore._ops.dice.spec import BINARY, CATEGORICAL, SOFTMAX, SQUARED, DiceSpec, Weights
-from fastcore._ops.launch import LAUNCH, on
+from fastcore._ops.dice.spec import BINARY, CATEGORICAL, FOCAL, SOFTMAX, SQUARED, DiceSpec, Weights
+from fastcore._ops.launch import launch
 from fastcore._ops.memory import in_memory
 from fastcore._ops.tiling import Tiling
 from fastcore.kernels import _dice as kernels
@@ -27,33 +27,34 @@ def _accumulate(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec:
     logits, labels = in_memory(logits), in_memory(labels)
     tiling = Tiling(channels, spec.needs_all_channels, logits, labels)
     parts = logits.new_empty((4, channels, batch, tiling.splits), dtype=torch.float32)
-    with on(logits.device):
-        kernels.dice_sums_kernel[(tiling.rows * tiling.splits,)](
-            *_inputs(tiling, logits, labels, pos_weight, spec),
-            *(parts, batch, channels, voxels, tiling.splits, tiling.blocks_per_program),
-            WEIGHTED_MEAN=spec.weighted_mean,
-            maxnreg=128,  # left to itself, ptxas spills to raise the occupancy
-            **_options(tiling, spec),
-        )
+    launch(
+        kernels.dice_sums_kernel,
+        tiling.rows * tiling.splits,
+        *_inputs(tiling, logits, labels, pos_weight, spec),
+        *(parts, batch, channels, voxels, tiling.splits, tiling.blocks_per_program),
+        WEIGHTED_MEAN=spec.weighted_mean,
+        maxnreg=255 if spec.term == FOCAL and tiling.max_registers > 128 else tiling.max_registers,  # or it spills
+        **_options(tiling, spec),
+    )
     return parts
 
 
 def forward(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec, loss: Tensor, sum_grads: Tensor) -> float:
-    parts, rows = _accumulate(logits, labels, weights.positive, spec), len(sum_grads)
+    parts, rows = _accumulate(logits, labels, weights.positive, spec), sum_grads.shape[0]
     _, channels, batch, splits = parts.shape
-    with on(logits.device):
-        kernels.dice_finalize_kernel[(1,)](
-            *(parts, *_with_stride(weights.dice), spec.first_channel),
-            *(*_with_stride(weights.term), spec.first_term_channel),
-            *(loss, sum_grads, rows, channels, batch // rows * splits),
-            *(spec.smooth_nr, spec.smooth_dr, spec.smooth_dr - spec.smooth_nr, *spec.scales),
-            WEIGHTED_MEAN=spec.weighted_mean,
-            REDUCE=spec.reduce,
-            CELLS=16,  # one for each warp
-            num_warps=16,
-            maxnreg=128,
-            **LAUNCH,
-        )
+    launch(
+        kernels.dice_finalize_kernel,
+        1,
+        *(parts, *_with_stride(weights.dice), spec.first_channel),
+        *(*_with_stride(weights.term), spec.first_term_channel),
+        *(loss, sum_grads, rows, channels, batch // rows * splits),
+        *(spec.smooth_nr, spec.smooth_dr, spec.smooth_dr - spec.smooth_nr, *spec.scales),
+        WEIGHTED_MEAN=spec.weighted_mean,
+        REDUCE=spec.reduce,
+        CELLS=16,  # one for each warp
+        num_warps=16,
+        maxnreg=128,
+    )
     return 0.0
 
 
@@ -69,14 +70,15 @@ def backward(
     _, channels, voxels = logits.shape
     logits, labels, grad_output = in_memory(logits), in_memory(labels), in_memory(grad_output)
     tiling = Tiling(channels, spec.needs_all_channels, logits, labels, gradient)
-    with on(logits.device):
-        kernels.dice_backward_kernel[(tiling.rows * tiling.blocks,)](
-            *_inputs(tiling, logits, labels, pos_weight, spec),
-            *tiling.with_strides(gradient),
-            *(sum_grads, 0 if spec.batch else channels, grad_output, int(not spec.reduce)),
-            *(channels, voxels, tiling.blocks),
-            **_options(tiling, spec),
-        )
+    launch(
+        kernels.dice_backward_kernel,
+        tiling.rows * tiling.blocks,
+        *_inputs(tiling, logits, labels, pos_weight, spec),
+        *tiling.with_strides(gradient),
+        *(sum_grads, 0 if spec.batch else channels, grad_output, int(not spec.reduce)),
+        *(channels, voxels, tiling.blocks),
+        **_options(tiling, spec),
+    )
 
 
 def _with_stride(weights: Tensor | None) -> tuple[Tensor | None, int]:

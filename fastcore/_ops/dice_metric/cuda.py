@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastcore._ops.dice_metric import reference
 from fastcore._ops.dice_metric.spec import ARGMAX, INDICES
-from fastcore._ops.launch import on
+from fastcore._ops.launch import launch
 from fastcore._ops.memory import in_memory
 from fastcore._ops.tiling import Tiling
 from fastcore.kernels import _dice_metric as kernels
@@ -19,15 +19,16 @@ def count(prediction: Tensor, labels: Tensor, kind: int, classes: int, ignore_in
     needs_all_channels = kind in (INDICES, ARGMAX) or channels == 1 or ignore_index is not None
     tiling = Tiling(classes, needs_all_channels, prediction, labels)
     parts = labels.new_empty((batch, tiling.splits, classes, 3), dtype=torch.float32)
-    with on(labels.device):
-        kernels.dice_metric_kernel[(tiling.rows * tiling.splits,)](
-            *(*tiling.with_strides(prediction), *tiling.with_strides(labels), ignore_index, parts),
-            *(classes, voxels, tiling.splits, tiling.blocks_per_program),
-            KIND=kind,
-            LABEL_INDICES=channels == 1,
-            maxnreg=128,  # left to itself, ptxas spills a register or two
-            **tiling.options,
-        )
+    launch(
+        kernels.dice_metric_kernel,
+        tiling.rows * tiling.splits,
+        *(*tiling.with_strides(prediction), *tiling.with_strides(labels), ignore_index, parts),
+        *(classes, voxels, tiling.splits, tiling.blocks_per_program),
+        KIND=kind,
+        LABEL_INDICES=channels == 1,
+        maxnreg=tiling.max_registers,
+        **tiling.options,
+    )
     return parts.sum(1, dtype=torch.float64)
 
 

@@ -3,12 +3,12 @@
 A backend's `step(groups, state, schedule, scaling, device)` updates every parameter that has a gradient. If there is a
 schedule, it takes the rates from it and advances it. A compiled backend treats a parameter, its gradient and its
 moments as flat arrays. If state is missing, or their types, dtypes, devices or strides do not allow that, it changes
-nothing and returns False. So the usual step inspects no tensor in Python, and `_general_step` handles the others.
+nothing and returns False. It does the same where parameters overlap in memory and it cannot update them in order. So
+the usual step inspects no tensor in Python, and `_general_step` handles the others.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fastcore._backends.schedule import Schedule
 from fastcore._ops.select import implementation, select
+from fastcore._ops.step.overlap import disjoint_parts, has_overlaps
 from fastcore._ops.step.spec import DTYPES, PLAIN_TENSOR_TYPES, GradientScaling, Group, State
 
 
@@ -30,20 +31,11 @@ def take_step(groups: list[Group], state: State, schedule: Schedule | None, scal
         )
     if first is not None and not any(group.differentiable for group in groups):
         backend = select(op, first.device)
-        # C++ updates a repeated parameter once per entry, as torch does, but would rescale its gradient each time too.
-        allows_repeats = backend == "cpp" and not scaling.rescales
-        is_compiled = backend != "reference" and (allows_repeats or not _has_repeats(groups))
-        if is_compiled and implementation(op, backend).step(groups, state, schedule, scaling, first.device):
+        if backend != "reference" and implementation(op, backend).step(groups, state, schedule, scaling, first.device):
             return scaling.norm
     with torch.set_grad_enabled(any(group.differentiable for group in groups)):
         _general_step(op, groups, state, schedule, scaling)
     return scaling.norm
-
-
-def _has_repeats(groups: list[Group]) -> bool:
-    """Whether a parameter is listed twice, as a tied weight is when the parameter lists of two modules are joined."""
-    ids = [id(param) for group in groups for param in group.params]
-    return len(set(ids)) < len(ids)
 
 
 def _general_step(
@@ -54,8 +46,8 @@ def _general_step(
     backends = {
         device: select(op, device, fallback_reason) for device in {p.device for group in groups for p in group.params}
     }
-    has_repeats = _has_repeats(groups)
-    if len(backends) == 1 and not has_repeats:
+    overlaps = has_overlaps([param for group in groups for param in group.params])
+    if len(backends) == 1 and not overlaps:
         ((device, backend),) = backends.items()
         _step_on_device(op, backend, device, groups, state, schedule, scaling)
         return
@@ -65,7 +57,7 @@ def _general_step(
     if schedule:
         schedule.seek(schedule.position)
         groups = [group._replace(lr=rate) for group, rate in zip(groups, schedule.rates(), strict=True)]
-    for part in _parts_without_repeats(groups, state) if has_repeats else [groups]:
+    for part in _parts_without_overlaps(groups, state) if overlaps else [groups]:
         for device, backend in backends.items():
             local = [group._replace(params=[p for p in group.params if p.device == device]) for group in part]
             if any(group.params for group in local):
@@ -74,17 +66,15 @@ def _general_step(
         schedule.seek(schedule.position + 1)
 
 
-def _parts_without_repeats(groups: list[Group], state: State) -> Iterator[list[Group]]:
-    """Split each group so that a parameter is in as many parts as it has entries. Step each part before the next."""
+def _parts_without_overlaps(groups: list[Group], state: State) -> Iterator[list[Group]]:
+    """Split each group so that no two parameters of a part share memory. Step each part before the next."""
     for group in groups:
-        counts = Counter(group.params)
         # torch's SGD reads all of a group's buffers before it updates any, so each entry starts a missing one anew.
-        unstarted = [p for p in counts if not group.adam and state.get(p, {}).get("momentum_buffer") is None]
-        for repeat in range(max(counts.values(), default=0)):
-            for param in unstarted:
-                if counts[param] > repeat:
-                    state.get(param, {}).pop("momentum_buffer", None)
-            yield [group._replace(params=[param for param, count in counts.items() if count > repeat])]
+        unstarted = {p for p in group.params if not group.adam and state.get(p, {}).get("momentum_buffer") is None}
+        for params in disjoint_parts(group.params):
+            for param in unstarted.intersection(params):
+                state.get(param, {}).pop("momentum_buffer", None)
+            yield [group._replace(params=params)]
 
 
 def _fallback_reason(groups: list[Group]) -> str | None:

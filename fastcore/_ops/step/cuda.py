@@ -7,7 +7,7 @@ from collections import defaultdict
 import torch
 
 from fastcore._backends.schedule import Schedule
-from fastcore._ops.launch import LAUNCH, capturing, on
+from fastcore._ops.launch import capturing, launch, on
 from fastcore._ops.step import reference, tables
 from fastcore._ops.step.spec import GradientScaling, Group, State
 from fastcore.kernels import _step as kernels
@@ -27,28 +27,30 @@ def step(
                 "the fused schedule has taken no step since it was built, loaded or changed, so a CUDA graph could "
                 "not advance it; call optimizer.step() once before capturing"
             )
-        table, launches = tables.table(rows, device), tables.blocks(sizes, device)
+        uploads = tables.Uploads(device)
+        table, launches = uploads.table(rows), uploads.blocks(sizes)
         scale, found_inf = (t if t is None else t.to(device, non_blocking=True) for t in scaling[:2])
-        parts, count = None, 0
+        parts, count, adam = None, 0, groups[0].adam
         if scaling.norm is not None:
-            parts = table.new_empty(sum(len(blocks) for _, blocks in launches) + 1, dtype=torch.float64)
-            for dtype, blocks in launches:
-                options = {"DTYPE": kernels.DTYPES[dtype], "BLOCK": tables.BLOCK, **LAUNCH}
-                kernels.grad_norm_kernel[(len(blocks),)](table, blocks, scale, parts, count, **options)
-                count += len(blocks)
-        scalars = table.new_empty((len(grads), kernels.SCALARS.value), dtype=torch.float64)
+            parts = table.new_empty(sum(programs for _, programs, _ in launches) + 1, dtype=torch.float64)
+            for dtype, programs, blocks in launches:
+                options = {"DTYPE": kernels.DTYPES[dtype], "BLOCK": tables.BLOCK}
+                launch(kernels.grad_norm_kernel, programs, table, blocks, scale, parts, count, **options)
+                count += programs
+        settings = uploads.settings(groups, schedule, scaling.max_norm)
+        scalars = settings.new_empty(len(grads) * kernels.SCALARS.value)
         counter = schedule.device_state(device) if schedule else None
         if counter is not None:
-            tables.keep_if_captured(counter)
-        kernels.step_scalars_kernel[(1,)](
-            *(table, tables.settings(groups, schedule, scaling.max_norm, device), scalars, counter),
-            *(scale, found_inf, parts, scaling.norm, len(grads), len(groups), count),
-            ADAM=groups[0].adam,
-            **LAUNCH,
+            uploads.keep_if_captured(counter)
+        launch(
+            kernels.step_scalars_kernel,
+            1,
+            *(table, settings, scalars, counter, scale, found_inf, parts, scaling.norm, len(grads), len(groups), count),
+            ADAM=adam,
         )
-        for dtype, blocks in launches:
-            options = {"ADAM": groups[0].adam, "DTYPE": kernels.DTYPES[dtype], "BLOCK": tables.BLOCK, **LAUNCH}
-            kernels.step_update_kernel[(len(blocks),)](table, scalars, blocks, found_inf, **options)
+        for dtype, programs, blocks in launches:
+            options = {"ADAM": adam, "DTYPE": kernels.DTYPES[dtype], "BLOCK": tables.BLOCK}
+            launch(kernels.step_update_kernel, programs, table, scalars, blocks, found_inf, **options)
     # Autograd cannot see a raw write. Without this, a stale backward pass gives wrong gradients silently.
     torch.autograd.graph.increment_version(written + grads if scaling.rescales else written)
     return True

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from fastcore._backends.schedule import Schedule
-from fastcore._ops.launch import capturing
+from fastcore._ops.launch import capturing, current_stream
 from fastcore._ops.memory import in_memory
 from fastcore._ops.select import extension
+from fastcore._ops.step.overlap import has_overlaps
 from fastcore._ops.step.spec import DTYPES, PLAIN_TENSOR_TYPES, Group, State
 
 BLOCK = 1024  # eight elements for each thread of four warps: at least one 128-bit load of any dtype
@@ -25,7 +26,7 @@ Tables = tuple[bytes, bytes, list[Tensor], list[Tensor]]
 
 
 def collect(groups: list[Group], state: State, device: torch.device) -> Tables | None:
-    """Walk the optimizer's tensors. Returns None unless the kernels can treat them all as flat arrays.
+    """Walk the optimizer's tensors. Returns None unless the kernels can treat them all as flat arrays, at once.
 
     Otherwise it returns the rows for `table`, each row's dtype and length for `blocks`, the tensors that the step
     writes, and the gradients.
@@ -36,6 +37,8 @@ def collect(groups: list[Group], state: State, device: torch.device) -> Tables |
 
 
 def _tables(groups: list[Group], state: State, device: torch.device) -> Tables | None:
+    if has_overlaps([param for group in groups for param in group.params if param.grad is not None]):
+        return None
     rows, sizes = array("q"), array("q")
     written, grads = [], []
     for index, group in enumerate(groups):
@@ -71,36 +74,48 @@ def _are_flat_arrays(tensors: list[Any], step_count: list[Any], device: torch.de
     return all((t.dtype, t.shape) == (param.dtype, param.shape) and t.permute(order).is_contiguous() for t in tensors)
 
 
-def table(rows: bytes, device: torch.device) -> Tensor:
-    """One int64 row per parameter, with the addresses of its tensors. kernels/_step.py lists the columns."""
-    return _upload(_tensor, device, rows, torch.int64)
+class Uploads:
+    """Puts one step's tables on the current device, without a sync."""
 
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.is_captured, self.stream = device, capturing(device), current_stream(device)
 
-def settings(groups: list[Group], schedule: Schedule | None, max_norm: float, device: torch.device) -> Tensor:
-    """The curve, `max_norm`, and one row per group, in fp64. As kernel arguments, Triton would round them to fp32."""
-    values = array("d", schedule.curve if schedule else [0.0] * 8)
-    values.append(max_norm)
-    for index, group in enumerate(groups):
-        rate = schedule.bases[index] if schedule else group.lr
-        if isinstance(rate, Tensor) and rate.device == device and rate.dtype in (torch.float32, torch.float64):
-            values.extend((0.0, rate.data_ptr(), rate.dtype == torch.float64))  # an address is exact in fp64
-        else:
-            values.extend((float(rate), 0.0, 0.0))
-        beta1, beta2, decay = float(group.beta1), float(group.beta2), float(group.weight_decay)
-        values.extend((beta1, beta2, math.log(max(beta1, 1e-300)), math.log(max(beta2, 1e-300)), group.eps))
-        values.extend((-1.0 if group.maximize else 1.0, *((0.0, decay) if group.decoupled else (decay, 0.0))))
-        values.extend((1 - (beta1 if group.adam else group.dampening), group.nesterov))
-    return _upload(_tensor, device, values.tobytes(), torch.float64)
+    def table(self, rows: bytes) -> Tensor:
+        """One int64 row per parameter, with the addresses of its tensors. kernels/_step.py lists the columns."""
+        return self._upload(_tensor, rows, torch.int64)
 
+    def settings(self, groups: list[Group], schedule: Schedule | None, max_norm: float) -> Tensor:
+        """The curve, `max_norm`, and one row per group, in fp64. Triton would round kernel arguments to fp32."""
+        values = array("d", schedule.curve if schedule else [0.0] * 8)
+        values.append(max_norm)
+        for index, group in enumerate(groups):
+            rate = schedule.bases[index] if schedule else group.lr
+            if isinstance(rate, Tensor) and rate.device == self.device and rate.dtype in (torch.float32, torch.float64):
+                values.extend((0.0, rate.data_ptr(), rate.dtype == torch.float64))  # an address is exact in fp64
+            else:
+                values.extend((float(rate), 0.0, 0.0))
+            beta1, beta2, decay = float(group.beta1), float(group.beta2), float(group.weight_decay)
+            values.extend((beta1, beta2, math.log(max(beta1, 1e-300)), math.log(max(beta2, 1e-300)), group.eps))
+            values.extend((-1.0 if group.maximize else 1.0, *((0.0, decay) if group.decoupled else (decay, 0.0))))
+            values.extend((1 - (beta1 if group.adam else group.dampening), group.nesterov))
+        return self._upload(_tensor, values.tobytes(), torch.float64)
 
-def blocks(sizes: bytes, device: torch.device) -> list[tuple[torch.dtype, Tensor]]:
-    """Per dtype, a (programs, 2) tensor: each program's row in `table`, and its block within that row's tensor."""
-    return [(DTYPES[code], _upload(_blocks, device, sizes, code)) for code in _dtype_codes(sizes)]
+    def blocks(self, sizes: bytes) -> list[tuple[torch.dtype, int, Tensor]]:
+        """Per dtype, the number of programs, and each one's row in `table` and its block within that row's tensor."""
+        uploaded = ((DTYPES[code], self._upload(_blocks, sizes, code)) for code in _dtype_codes(sizes))
+        return [(dtype, blocks.shape[0], blocks) for dtype, blocks in uploaded]
 
+    def keep_if_captured(self, *tensors: Tensor) -> None:
+        if self.is_captured:
+            _captured.extend(tensors)
 
-def keep_if_captured(*tensors: Tensor) -> None:
-    if capturing(tensors[0].device):
-        _captured.extend(tensors)
+    def _upload(self, build: Callable[..., Tensor], *contents: Any) -> Tensor:
+        if not self.is_captured:
+            return _cached(build, self.device, self.stream, *contents)
+        pinned = build(*contents).pin_memory()
+        uploaded = pinned.to(self.device, non_blocking=True)
+        self.keep_if_captured(uploaded, pinned)
+        return uploaded
 
 
 @functools.lru_cache(maxsize=32)
@@ -118,17 +133,6 @@ def _blocks(sizes: bytes, code: int) -> Tensor:
     counts = (lengths + BLOCK - 1) // BLOCK * (codes == code)
     owners, firsts = torch.repeat_interleave(counts), (counts.cumsum(0) - counts).repeat_interleave(counts)
     return torch.stack([owners, torch.arange(len(owners), device="cpu") - firsts], dim=1).int()
-
-
-def _upload(build: Callable[..., Tensor], device: torch.device, *contents: Any) -> Tensor:
-    """`build(*contents)` on the device, without a sync."""
-    if not capturing(device):
-        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
-        return _cached(build, device, stream, *contents)
-    pinned = build(*contents).pin_memory()
-    uploaded = pinned.to(device, non_blocking=True)
-    keep_if_captured(uploaded, pinned)
-    return uploaded
 
 
 @functools.lru_cache(maxsize=32)
