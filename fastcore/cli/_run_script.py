@@ -77,6 +77,7 @@ def _end_of_flags(argv: Sequence[str]) -> int:
 def _run_as_main(program: list[str]) -> None:
     # Not `runpy.run_path`: it puts the old `__main__` back while threads and exit handlers may still pickle by it.
     main = sys.modules["__main__"] = ModuleType("__main__")
+    sys.modules["__mp_main__"] = main  # its name in a spawned child, and so in the pickles that come from one
     vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
     sys.argv[:] = ["-m", *program[2:]] if program[0] == "-m" else program
     if program[0] == "-m":

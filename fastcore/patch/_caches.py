@@ -5,9 +5,12 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from fastcore._compat import monai_patch_points as stock
 from fastcore._compat.dataset_reading import applies_transforms_like, cache_slot, first_random, inherits
-from fastcore._compat.datasets import CACHE_ATTRIBUTE, CacheDataset
+from fastcore._compat.datasets import CACHE_ATTRIBUTE, CacheDataset, TorchDataset
 from fastcore._lazy.compose import call_fused
 from fastcore._tree import leaves
 from fastcore.data._caching.callers_arrays import CallersArrays
@@ -20,6 +23,8 @@ from fastcore.patch._log import Entry
 from fastcore.patch._replacement import Replacement, Unsupported, checking
 from fastcore.patch._session import Session
 from fastcore.patch._transforms import note_unfused, pipeline_name
+
+_SEARCHABLE = (list, tuple, range, np.ndarray, Tensor, TorchDataset)  # where `CallersArrays` finds every array
 
 
 def apply(session: Session) -> None:
@@ -47,6 +52,8 @@ class _Fill(Replacement):
             raise Unsupported("the subclass fills or reads the cache in its own way")
         if not dataset.as_contiguous:
             raise Unsupported("as_contiguous=False")
+        if not isinstance(dataset.data, _SEARCHABLE):
+            raise Unsupported(f"its data is a {type(dataset.data).__name__}, whose arrays may change unnoticed")
         callers_arrays = CallersArrays(dataset)
 
         def packed(item: Any) -> Any:

@@ -20,7 +20,7 @@ from fastcore.patch._lightning import launcher_actions
 from fastcore.patch._options import DEFAULT_CHECKED_CALLS, PARTS, Options
 from fastcore.patch._redirect import Redirect
 from fastcore.patch._report import Report, make_report, text_at_exit
-from fastcore.patch._session import Session
+from fastcore.patch._session import Inheritance, Session
 
 # The modules of this package that have an `apply(session)`, under the library whose import they wait for.
 _MODULES = {
@@ -127,15 +127,17 @@ class _CallWhenUnpickled:
 def _for_child(session: Session) -> tuple[_CallWhenUnpickled, ...]:
     """Installs the patch in a spawned child, before that imports the main module. The child then sets its own path."""
     path = [*sys.path, str(Path(__file__).parents[2])]
-    folder = session.before_starting_child()
+    session.before_starting_child()
     return (
         _CallWhenUnpickled(multiprocessing.spawn.prepare, {"sys_path": path}),
-        _CallWhenUnpickled(_start_in_child, session.options, folder),
+        _CallWhenUnpickled(_start_in_child, session.options, session.inheritance()),
     )
 
 
-def _start_in_child(options: Options, folder: Path | None) -> None:
-    _start(Session(options, is_child=True, children_folder=folder))
+def _start_in_child(options: Options, inheritance: Inheritance) -> None:
+    session = Session(options)
+    session.become_child(inheritance)
+    _start(session)
 
 
 def _if_installed(action: Callable[[Session], Any]) -> Callable[[], Any]:
@@ -144,5 +146,6 @@ def _if_installed(action: Callable[[Session], Any]) -> Callable[[], Any]:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_if_installed(Session.before_starting_child), after_in_child=_if_installed(Session.after_fork_in_child)
+        before=_if_installed(Session.before_starting_child),
+        after_in_child=_if_installed(lambda session: session.become_child(session.inheritance())),
     )

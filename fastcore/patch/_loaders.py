@@ -15,7 +15,7 @@ from fastcore.data._loading.fusing import Fuser, sources
 from fastcore.data._loading.readers import reader_for
 from fastcore.patch._compare import compare, copies
 from fastcore.patch._log import Entry
-from fastcore.patch._replacement import Replacement, Unsupported, checking
+from fastcore.patch._replacement import Replacement, Unsupported, checking, copied_for_check
 from fastcore.patch._session import Session
 from fastcore.patch._transforms import (
     is_wholly_fused,
@@ -65,10 +65,10 @@ class _Fetch(Replacement):
             entry.checks += 1
             return self.original(fetcher, indices)
         spare, shared_state = copy.copy(fetcher), Randomizable.R.get_state()
-        spare.dataset = _with_own_transforms(fetcher.dataset, {})
+        dataset = copied_for_check(lambda: _with_own_transforms(fetcher.dataset, {}))
         batch = self.run(entry, fetcher, indices)
         with checking(self.session, entry) as record, shared_generator_at(shared_state):
-            spare.collate_fn = lambda items: fetcher.collate_fn(copies(items))
+            spare.dataset = dataset.result()
             record(compare(batch, self.original(spare, indices)))
         return batch
 
@@ -87,6 +87,19 @@ def _runs_only_rules(reader: Any) -> bool:
     return reader.only_looks_up() and getattr(dataset, "copy_cache", True) is True and all(map(is_wholly_fused, steps))
 
 
+class _CopiedItems:
+    """A data set's items, copied as they are read, since some of MONAI's transforms write into their input."""
+
+    def __init__(self, items: Any) -> None:
+        self._items = items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, index: int) -> Any:
+        return copies(self._items[index])
+
+
 def _with_own_transforms(dataset: Any, composes: dict[int, Any]) -> Any:
     """A shallow copy that draws the same numbers from its own generators. `composes` keeps shared ones shared."""
     spare = object.__new__(type(dataset))
@@ -98,5 +111,5 @@ def _with_own_transforms(dataset: Any, composes: dict[int, Any]) -> Any:
     else:
         if id(dataset.transform) not in composes:
             composes[id(dataset.transform)] = with_own_random_states([dataset.transform])[0]
-        spare.transform = composes[id(dataset.transform)]
+        spare.transform, spare.data = composes[id(dataset.transform)], _CopiedItems(dataset.data)
     return spare

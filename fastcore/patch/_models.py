@@ -101,14 +101,14 @@ class _Models:
             seen = self.seen[key] = _Seen(weakref.ref(module, lambda _: self.seen.pop(key, None)))
         seen.calls += 1
         if not seen.calls & (seen.calls - 1):  # at calls 1, 2, 4, 8 and so on, for lazy layers and for added ones
-            layers = tuple(id(layer) for layer in module.modules() if is_replaceable(layer))
+            layers = tuple(id(layer) for _, layer in module.named_modules() if is_replaceable(layer))
             if layers and hash(layers) != seen.layers:
                 seen.layers, seen.is_accelerated = hash(layers), self._accelerate_now(module)
         return self.session.log.entry("models", type(module).__name__) if seen.is_accelerated else None
 
     def _accelerate_now(self, model: nn.Module) -> bool:
         entry = self.session.log.entry("models", type(model).__name__)
-        stock_modules = [module for module in model.modules() if not is_overridden(module)]
+        stock_modules = [module for _, module in model.named_modules() if not is_overridden(module)]
         self.changed.update({id(module): module for module in stock_modules})
         try:
             layers = explain(accelerate(model)).layers

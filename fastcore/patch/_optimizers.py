@@ -17,7 +17,7 @@ from fastcore.optim._base import with_step_counts_on_host
 from fastcore.patch._compare import compare, copies
 from fastcore.patch._drop_ins import check_unchanged
 from fastcore.patch._log import Entry
-from fastcore.patch._replacement import Replacement, Unsupported, checking
+from fastcore.patch._replacement import Replacement, Unsupported, checking, copied_for_check
 from fastcore.patch._session import Session
 
 _DTYPES = (torch.float32, torch.float64)
@@ -55,11 +55,11 @@ class _Step(Replacement):
 
     def run_checked(self, entry: Entry, optimizer: Any, /, closure: None) -> None:
         self._check_supported(optimizer)
-        spare = _copy(optimizer)
+        spare = copied_for_check(lambda: _copy(optimizer))
         self._step(optimizer)
         with checking(self.session, entry) as record:
-            self.original(spare)
-            record(compare(_values(optimizer), _values(spare)))
+            self.original(spare.result())
+            record(compare(_values(optimizer), _values(spare.result())))
 
     def _step(self, optimizer: Any) -> None:
         found_inf = getattr(optimizer, "found_inf", None)  # GradScaler's, and the int 0 if there are no gradients

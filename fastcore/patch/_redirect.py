@@ -45,11 +45,12 @@ class Redirect:
 
     def start(self, hook: Any) -> None:
         function, template = self.function, _with_cell(None) if self.function.__closure__ else _trampoline
-        function.__wrapped__ = self.original  # where `inspect` and TorchScript find the signature and the source
+        # Where `inspect` and TorchScript find the source and the signature.
+        vars(function).update(__wrapped__=self.original, __signature__=inspect.signature(self.original))
         function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), _HOOK: hook}
         function.__code__ = template.__code__.replace(co_name=function.__name__)
 
     def stop(self) -> None:
         self.function.__code__ = self.original.__code__
         self.function.__kwdefaults__ = self.original.__kwdefaults__
-        del self.function.__wrapped__
+        del self.function.__wrapped__, self.function.__signature__

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
@@ -45,9 +46,10 @@ class Replacement:
 
     def run_checked(self, entry: Entry, /, *args: Any, **kwargs: Any) -> Any:
         """`run`, with its result compared to the stock code's."""
-        spare_args, spare_kwargs = copies((args, kwargs))
+        spare = copied_for_check(lambda: copies((args, kwargs)))
         result = self.run(entry, *args, **kwargs)
         with checking(self.session, entry) as record:
+            spare_args, spare_kwargs = spare.result()
             record(compare(result, self.original(*spare_args, **spare_kwargs)))
         return result
 
@@ -98,6 +100,16 @@ def checking(session: Session, entry: Entry) -> Iterator[Callable[[Difference], 
         entry.note(f"a check could not run: {summary(error)}")
     finally:
         session.log.switch_to(before)
+
+
+def copied_for_check(make_copies: Callable[[], Any]) -> Future[Any]:
+    """Makes them now, before the call changes the originals. If that fails, `result()` raises, within `checking`."""
+    spare: Future[Any] = Future()
+    try:
+        spare.set_result(make_copies())
+    except Exception as error:
+        spare.set_exception(error)
+    return spare
 
 
 def summary(error: BaseException) -> str:

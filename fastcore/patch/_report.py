@@ -66,7 +66,7 @@ def make_report(log: Log, options: Options) -> Report:
 
 def text_at_exit(report: Report) -> str:
     """Of several ranks, the first prints its report, and another only one that needs attention."""
-    rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or "0"
+    rank = next(filter(None, map(os.environ.get, ("RANK", "LOCAL_RANK", "SLURM_PROCID"))), "0")
     if rank == "0":
         return str(report)
     return f"rank {rank}: {report}" if report.warnings or report.beyond_rounding else ""

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,17 +19,19 @@ from fastcore.patch._options import Options
 
 _SAVE_INTERVAL = 1.0  # seconds. A worker may be killed, so it does not save only when it ends
 
+Inheritance = tuple[Path | None, dict[tuple[str, str], int]]  # the folder for a child's log, and the checks so far
+
 
 class _ThreadState(threading.local):
     runs_stock = False
 
 
 class Session:
-    def __init__(self, options: Options, is_child: bool = False, children_folder: Path | None = None) -> None:
+    def __init__(self, options: Options) -> None:
         self.options, self.log, self.undo, self.thread = options, Log(), ExitStack(), _ThreadState()
-        self.is_child = is_child
-        self._children_folder = children_folder  # where each child process keeps a copy of its log
-        self._earlier_checks: dict[tuple[str, str], int] = {}  # those of the process that this one was forked from
+        self.is_child = False
+        self._children_folder: Path | None = None  # where each child process keeps a copy of its log
+        self._earlier_checks: dict[tuple[str, str], int] = {}  # those of the parent, and of its earlier children
         self._file_stem: str | None = None
         self._saved_at, self._saved_findings = 0.0, 0
 
@@ -48,17 +51,18 @@ class Session:
         finally:
             self.thread.runs_stock = before
 
-    def before_starting_child(self) -> Path | None:
-        """Returns the folder for its log, or None if no folder can be written."""
+    def before_starting_child(self) -> None:
         if not self.is_child:
-            with suppress(OSError):
+            with suppress(OSError):  # the report then lacks the children
                 self._children_folder = self._children_folder or Path(tempfile.mkdtemp(prefix="fastcore-run-"))
             self._take_ended_children()
-        return self._children_folder
 
-    def after_fork_in_child(self) -> None:
-        for key, entry in self.log.entries.items():
-            self._earlier_checks[key] = self._earlier_checks.get(key, 0) + entry.checks
+    def inheritance(self) -> Inheritance:
+        checks = Counter(self._earlier_checks) + Counter({key: e.checks for key, e in list(self.log.entries.items())})
+        return self._children_folder, dict(checks)
+
+    def become_child(self, inheritance: Inheritance) -> None:
+        self._children_folder, self._earlier_checks = inheritance
         self.log, self.is_child = Log(), True
         self._file_stem, self._saved_at, self._saved_findings = None, 0.0, 0
 

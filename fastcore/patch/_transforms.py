@@ -18,7 +18,7 @@ from fastcore._lazy.planning import PlannedStep, flattened, plan_steps, unsuppor
 from fastcore.patch._compare import compare, copies
 from fastcore.patch._drop_ins import is_drop_in
 from fastcore.patch._log import Entry
-from fastcore.patch._replacement import Replacement, Unsupported, checking
+from fastcore.patch._replacement import Replacement, Unsupported, checking, copied_for_check
 from fastcore.patch._session import Session
 
 
@@ -59,17 +59,21 @@ class _ComposeCall(Replacement):
         for is_fused, group in itertools.groupby(plan_steps(compose.transforms[start:end], start), is_wholly_fused):
             positions = [step.position[0] for step in group]
             first, stop = positions[0], positions[-1] + 1
-            if not is_fused:
+            if is_fused:
+                item = self._run_fused_checked(entry, compose, item, first, stop, threading)
+            else:
                 item = call_fused(compose, item, first, stop, threading)
-                continue
-            spare_transforms, spare_item = with_own_random_states(compose.transforms[first:stop]), copies(item)
-            shared_state = Randomizable.R.get_state()
-            item = call_fused(compose, item, first, stop, threading)
-            with checking(self.session, entry) as record, shared_generator_at(shared_state):
-                record(compare(item, execute_compose(spare_item, spare_transforms, threading=threading)))
         entry.checks = checks
         note_unfused(entry, compose, start, end)
         return item
+
+    def _run_fused_checked(self, entry: Entry, compose: Any, item: Any, start: int, end: int, threading: bool) -> Any:
+        spare = copied_for_check(lambda: (copies(item), with_own_random_states(compose.transforms[start:end])))
+        shared_state = Randomizable.R.get_state()
+        result = call_fused(compose, item, start, end, threading)
+        with checking(self.session, entry) as record, shared_generator_at(shared_state):
+            record(compare(result, execute_compose(*spare.result(), threading=threading)))
+        return result
 
 
 def _check_supported(compose: Any, lazy: bool | None) -> None:
