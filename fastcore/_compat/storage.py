@@ -27,3 +27,9 @@ def write_count(tensor: Tensor) -> int | None:
     if tensor.is_inference() or (tensor.is_cpu and (memory.is_shared() or not memory.resizable())):
         return None
     return tensor._version
+
+
+def write_counts(values: Sequence[object]) -> list[int]:
+    """How often torch has written to each tensor among the values. Writes through NumPy go uncounted."""
+    with without_subclass_dispatch():
+        return [value._version for value in values if isinstance(value, Tensor) and not value.is_inference()]

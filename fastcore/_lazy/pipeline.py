@@ -11,6 +11,7 @@ from monai.transforms import Lambdad, RandLambdad, apply_transform
 from monai.transforms.lazy.functional import apply_pending_transforms
 from monai.utils import TraceKeys
 
+from fastcore._compat.storage import write_counts
 from fastcore._compat.transforms import Compose, OneOf, RandomOrder, SomeOf, inner_compose_gets_lists, stock_class
 from fastcore._lazy.compact import CompactArray
 from fastcore._lazy.image import LazyImage
@@ -21,6 +22,8 @@ from fastcore._lazy.sample import ARRAY, Backends, Sample, materialize, material
 
 # Why a sample did not fit a rule, by the step's position and name.
 Fallbacks = dict[tuple[tuple[int, ...], str], str]
+
+WRITES_IN_PLACE = "it writes in place"  # in `Fallbacks`, for a step that runs as written on several samples
 
 _READ_ONLY_THEIR_KEYS = (Lambdad, RandLambdad)
 
@@ -43,7 +46,8 @@ class Pipeline:
         """Apply the steps. `materialize` turns the result into MONAI's."""
         for step in steps:
             if step.fallback_reason:
-                data = self._run_as_written(step.transform, data)
+                is_several = type(data) is list and len(data) > 1
+                data = self._run_noting_writes(step, data) if is_several else self._run_as_written(step.transform, data)
                 continue
             try:
                 data = self._run_fused(step, data)
@@ -54,6 +58,17 @@ class Pipeline:
     def compute_input(self, transform: Any, items: list[Any]) -> None:
         """Compute at once, for several items, what a transform that runs as written will be given."""
         materialize_keys(samples_in(items), transform.keys if type(transform) in _READ_ONLY_THEIR_KEYS else None)
+
+    def _run_noting_writes(self, step: PlannedStep, items: list[Any]) -> Any:
+        """MONAI's crops of one image would share memory, so a write into one is worth telling `fastcore.patch` of."""
+        self.compute_input(step.transform, items)
+        samples = [item.values if type(item) is Sample else item for item in items]
+        values = [value for sample in samples for value in (sample.values() if type(sample) is dict else [sample])]
+        before = write_counts(values)
+        result = self._run_as_written(step.transform, items)
+        if write_counts(values) != before:
+            self.fallbacks[step.position, step.name] = WRITES_IN_PLACE
+        return result
 
     def _run_as_written(self, transform: Any, data: Any) -> Any:
         samples = data if type(data) is list else [data]

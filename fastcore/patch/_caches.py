@@ -11,7 +11,7 @@ from torch import Tensor
 from fastcore._compat import monai_patch_points as stock
 from fastcore._compat.dataset_reading import applies_transforms_like, cache_slot, first_random, inherits
 from fastcore._compat.datasets import CACHE_ATTRIBUTE, CacheDataset, TorchDataset
-from fastcore._lazy.compose import call_fused
+from fastcore._compat.transforms import Compose
 from fastcore._tree import leaves
 from fastcore.data._caching.callers_arrays import CallersArrays
 from fastcore.data._caching.packed_list import Packed, PackedList, packed_sample
@@ -22,7 +22,6 @@ from fastcore.patch._drop_ins import is_drop_in
 from fastcore.patch._log import Entry
 from fastcore.patch._replacement import Replacement, Unsupported, checking
 from fastcore.patch._session import Session
-from fastcore.patch._transforms import note_unfused, pipeline_name
 
 _SEARCHABLE = (list, tuple, range, np.ndarray, Tensor, TorchDataset)  # where `CallersArrays` finds every array
 
@@ -78,8 +77,7 @@ class _Fill(Replacement):
 
 
 class _Read(Replacement):
-    part = "transforms"
-    is_repeatable = False
+    """Gives the random transforms a packed item, in place of MONAI's deep copy of an ordinary one."""
 
     def call(self, dataset: Any, /, index: Any) -> Any:
         cache = getattr(dataset, CACHE_ATTRIBUTE, None)
@@ -87,20 +85,6 @@ class _Read(Replacement):
         start = None if sample is None else first_random(dataset.transform)
         if start is None or dataset.copy_cache is not True:
             return self.original(dataset, index)
-        session = self.session
-        if session.is_enabled("transforms") and not session.thread.runs_stock and not fallback_reason(dataset):
-            entry = session.log.entry(self.part, pipeline_name("Compose", dataset.transform.transforms[start:]))
-            if not session.is_check_due(entry):
-                return self._run_borrowed(entry, dataset.transform, sample, start)
-        return dataset.transform(unpack(sample), start=start)
-
-    def _run_borrowed(self, entry: Entry, compose: Any, sample: Any, start: int) -> Any:
-        before = self.session.log.switch_to(self.part)
-        try:
-            return call_fused(compose, sample, start, is_borrowed=True)
-        finally:
-            note_unfused(entry, compose, start, None)
-            entry.calls += 1
-            self.session.log.switch_to(before)
-            if self.session.is_child:
-                self.session.save_for_parent()
+        is_replaced = self.session.is_enabled("transforms") and not self.session.thread.runs_stock
+        can_borrow = is_replaced and type(dataset.transform) is Compose and not fallback_reason(dataset)
+        return dataset.transform(Packed(sample) if can_borrow else unpack(sample), start=start)

@@ -15,6 +15,7 @@ from fastcore.data._loading.fusing import Fuser, sources
 from fastcore.data._loading.readers import reader_for
 from fastcore.patch._compare import compare, copies
 from fastcore.patch._log import Entry
+from fastcore.patch._overlapping_crops import check_crops_are_not_overwritten
 from fastcore.patch._replacement import Replacement, Unsupported, checking, copied_for_check
 from fastcore.patch._session import Session
 from fastcore.patch._transforms import (
@@ -55,7 +56,7 @@ class _Fetch(Replacement):
             return Fuser(fetcher.dataset, True).batch(indices, fetcher.collate_fn)
         finally:
             for reader in readers:
-                note_unfused(entry, reader.dataset.transform, reader.start, None)
+                note_unfused(self.session.log, entry, reader.dataset.transform, reader.start, None)
 
     def run_checked(self, entry: Entry, fetcher: Any, indices: Any, /) -> Any:
         readers = self._readers(fetcher)
@@ -76,6 +77,8 @@ class _Fetch(Replacement):
         """Those of the data sets that can be fused."""
         readers = [reader_for(source) for source in sources(fetcher.dataset)]
         if fusable := [reader for reader in readers if not reader.fallback_reason]:
+            for reader in fusable:
+                check_crops_are_not_overwritten(self.session.log, reader.dataset.transform.transforms)
             return fusable
         raise Unsupported(readers[0].fallback_reason)
 

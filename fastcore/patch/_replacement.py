@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +19,10 @@ from fastcore.patch._session import Session
 
 class Unsupported(Exception):
     """Raised, with the reason, before anything has changed. The stock code then runs."""
+
+
+class UnsupportedThroughout(Unsupported):
+    """The stock code then also runs for everything that the call calls."""
 
 
 class Replacement:
@@ -67,16 +71,17 @@ class Replacement:
                     raise Unsupported("torch is tracing or transforming the call")
                 result = (self.run_checked if session.is_check_due(entry) else self.run)(entry, *args, **kwargs)
             except Unsupported as unsupported:
-                reason = str(unsupported)
+                reason, is_throughout = str(unsupported), isinstance(unsupported, UnsupportedThroughout)
             except Exception as error:
                 if not self.is_repeatable or isinstance(error, BackendError):
                     raise
-                reason = f"fastcore's version raised {summary(error)}"
+                reason, is_throughout = f"fastcore's version raised {summary(error)}", False
             else:
                 entry.calls += 1
                 return result
             entry.fall_back(reason)
-            return self.original(*args, **kwargs)
+            with session.running_stock() if is_throughout else nullcontext():
+                return self.original(*args, **kwargs)
         finally:
             session.log.switch_to(before)
             if session.is_child:

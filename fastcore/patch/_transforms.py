@@ -14,22 +14,32 @@ from monai.transforms.compose import execute_compose
 from fastcore._compat.transforms import Compose
 from fastcore._lazy.compose import call_fused, fallbacks_of
 from fastcore._lazy.explain import missing_backend
+from fastcore._lazy.pipeline import WRITES_IN_PLACE
 from fastcore._lazy.planning import PlannedStep, flattened, plan_steps, unsupported_compose_options
+from fastcore.data._caching.packed_list import Packed
+from fastcore.data._storage import unpack
 from fastcore.patch._compare import compare, copies
 from fastcore.patch._drop_ins import is_drop_in
-from fastcore.patch._log import Entry
+from fastcore.patch._log import Entry, Log
+from fastcore.patch._overlapping_crops import check_crops_are_not_overwritten, makes_several_crops
 from fastcore.patch._replacement import Replacement, Unsupported, checking, copied_for_check
 from fastcore.patch._session import Session
 
 
 def apply(session: Session) -> None:
     if session.is_enabled("transforms"):
-        _ComposeCall(session, Compose.__call__).start()
+        _ComposeCall(session).start()
 
 
 class _ComposeCall(Replacement):
     part = "transforms"
     is_repeatable = False  # the transforms have drawn numbers, and may have written files
+
+    def __init__(self, session: Session) -> None:
+        """A call's item may be `Packed`, from the patch of `CacheDataset`. Only `run` reads that where it lies."""
+        super().__init__(session, Compose.__call__)
+        stock_call = self.original
+        self.original = lambda compose, item, *options: stock_call(compose, _unpacked(item), *options)
 
     def call(
         self, compose: Any, /, input_: Any, start: Any = 0, end: Any = None, threading: bool = False, lazy: Any = None
@@ -44,18 +54,19 @@ class _ComposeCall(Replacement):
         return pipeline_name("Compose", compose.transforms[start:end])
 
     def run(self, entry: Entry, compose: Any, item: Any, start: int, end: Any, threading: bool, lazy: Any, /) -> Any:
-        _check_supported(compose, lazy)
+        self._check_supported(compose, start, end, lazy)
         try:
-            return call_fused(compose, item, start, end, threading)
+            is_packed = type(item) is Packed
+            return call_fused(compose, item.sample if is_packed else item, start, end, threading, is_packed)
         finally:
-            note_unfused(entry, compose, start, end)
+            note_unfused(self.session.log, entry, compose, start, end)
 
     def run_checked(
         self, entry: Entry, compose: Any, item: Any, start: int, end: Any, threading: bool, lazy: Any, /
     ) -> Any:
         """Each run of fused transforms is checked apart, so that no other, which may have side effects, runs twice."""
-        _check_supported(compose, lazy)
-        checks = entry.checks + 1
+        self._check_supported(compose, start, end, lazy)
+        item, checks = _unpacked(item), entry.checks + 1
         for is_fused, group in itertools.groupby(plan_steps(compose.transforms[start:end], start), is_wholly_fused):
             positions = [step.position[0] for step in group]
             first, stop = positions[0], positions[-1] + 1
@@ -64,7 +75,7 @@ class _ComposeCall(Replacement):
             else:
                 item = call_fused(compose, item, first, stop, threading)
         entry.checks = checks
-        note_unfused(entry, compose, start, end)
+        note_unfused(self.session.log, entry, compose, start, end)
         return item
 
     def _run_fused_checked(self, entry: Entry, compose: Any, item: Any, start: int, end: int, threading: bool) -> Any:
@@ -75,10 +86,14 @@ class _ComposeCall(Replacement):
             record(compare(result, execute_compose(*spare.result(), threading=threading)))
         return result
 
+    def _check_supported(self, compose: Any, start: int, end: int | None, lazy: bool | None) -> None:
+        if reason := unsupported_compose_options(compose, compose.lazy if lazy is None else lazy) or missing_backend():
+            raise Unsupported(reason)
+        check_crops_are_not_overwritten(self.session.log, compose.transforms[start:end])
 
-def _check_supported(compose: Any, lazy: bool | None) -> None:
-    if reason := unsupported_compose_options(compose, compose.lazy if lazy is None else lazy) or missing_backend():
-        raise Unsupported(reason)
+
+def _unpacked(item: Any) -> Any:
+    return unpack(item.sample) if type(item) is Packed else item
 
 
 def pipeline_name(kind: str, transforms: Sequence[Any]) -> str:
@@ -88,14 +103,20 @@ def pipeline_name(kind: str, transforms: Sequence[Any]) -> str:
     return f"{kind}({(' ... ' if len(transforms) > 2 else ', ').join(names)})"
 
 
-def note_unfused(entry: Entry, compose: Any, start: int, end: int | None) -> None:
+def note_unfused(log: Log, entry: Entry, compose: Any, start: int, end: int | None) -> None:
     """Note the transforms that run as written. Planning again takes time, so it is done ever less often."""
     if entry.calls & (entry.calls - 1):
         return
-    met = fallbacks_of(compose)
+    met, has_crops = fallbacks_of(compose), False
     for step in flattened(plan_steps(compose.transforms[start:end], start)):
         if reason := step.fallback_reason or met.get((step.position, step.name)):
             entry.note(f"{step.name} is not fused, as {reason}")
+        if has_crops and met.get((step.position, step.name)) == WRITES_IN_PLACE:
+            log.warn(
+                f"{step.name} writes in place after a crop with several samples. Each crop now has its own memory, "
+                "where MONAI would apply it to an overlap several times. --no-transforms does as MONAI"
+            )
+        has_crops = has_crops or makes_several_crops(step.transform)
 
 
 def is_wholly_fused(step: PlannedStep) -> bool:

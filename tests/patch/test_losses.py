@@ -1,0 +1,150 @@
+import copy
+import inspect
+import pickle
+
+import monai.losses as L
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from monai.data import MetaTensor, list_data_collate
+
+import fastcore.losses
+from fastcore import backend, patch
+from tests.patch.comparing import patched, same_as_stock
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:single channel")
+OPTIONS = {"softmax": True, "to_onehot_y": True}
+
+
+def pair(dtype=torch.float32):
+    return torch.randn(2, 3, 8, 8, dtype=dtype, requires_grad=True), torch.randint(3, (2, 1, 8, 8)).to(dtype)
+
+
+def step(build, dtype=torch.float32, wrap=lambda tensor: tensor):
+    def program():
+        logits, labels = pair(dtype)
+        loss = build()(wrap(logits), wrap(labels))
+        loss.sum().backward()
+        return loss, logits.grad
+
+    return program
+
+
+class Doubled(L.DiceCELoss):
+    def forward(self, input, target):
+        return 2 * super().forward(input, target)
+
+
+class OwnEntropy(L.DiceCELoss):
+    def ce(self, input, target):
+        return input.square().mean()
+
+
+class Scheduled(L.DiceCELoss):
+    lambda_ce = property(lambda self: 0.25, lambda self, value: None)
+
+
+@given(
+    kind=st.sampled_from([L.DiceLoss, L.DiceCELoss, L.DiceFocalLoss, L.TverskyLoss]),
+    options=st.fixed_dictionaries(
+        {"include_background": st.booleans(), "batch": st.booleans(), "reduction": st.sampled_from(["mean", "sum"])}
+    ),
+    is_meta=st.booleans(),
+)
+def test_a_loss_gives_monais_value_gradient_and_type(calls, kind, options, is_meta):
+    calls.clear()
+    wrap = (lambda batch: list_data_collate([MetaTensor(x) for x in batch])) if is_meta else lambda batch: batch
+    assert same_as_stock(step(lambda: kind(**OPTIONS, **options), wrap=wrap)).replaced == {kind.__name__: 1}
+    assert {name for name, _ in calls} == {"cpp"}
+
+
+@pytest.mark.parametrize(
+    ("build", "replaced"),
+    [
+        (lambda: Doubled(**OPTIONS), {"Doubled": 1}),
+        (lambda: L.MaskedLoss(L.DiceLoss, **OPTIONS), {"DiceLoss": 1}),
+        (lambda: L.DeepSupervisionLoss(L.DiceCELoss(**OPTIONS)), {"DiceCELoss": 1}),
+        (lambda: L.GeneralizedDiceFocalLoss(**OPTIONS), {}),
+        (lambda: fastcore.losses.DiceLoss(**OPTIONS), {}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:No mask value")
+def test_subclasses_and_wrappers(build, replaced):
+    assert same_as_stock(step(build)).replaced == replaced
+
+
+@pytest.mark.parametrize(
+    ("program", "name", "reason"),
+    [
+        (step(lambda: OwnEntropy(**OPTIONS)), "OwnEntropy", "the subclass overrides ce"),
+        (step(lambda: Scheduled(**OPTIONS)), "Scheduled", "the subclass overrides lambda_ce"),
+        (step(lambda: L.TverskyLoss(**OPTIONS, alpha=torch.tensor(0.3))), "TverskyLoss", "options given as tensors"),
+        (step(lambda: L.DiceLoss(**OPTIONS), torch.bfloat16), "DiceLoss", "torch.bfloat16 input outside autocast"),
+    ],
+)
+def test_what_is_unsupported_runs_monais_code(program, name, reason):
+    report = same_as_stock(program)
+    assert report.fallbacks == {name: [reason]}
+    assert name not in report.replaced
+
+
+def test_every_loss_of_monais_that_takes_a_prediction_and_a_mask():
+    def program():
+        results = {}
+        for name, kind in vars(L).items():
+            if inspect.isclass(kind) and issubclass(kind, torch.nn.Module) and "Perceptual" not in name:
+                logits = torch.rand(2, 2, 16, 16, requires_grad=True)
+                try:
+                    value = kind()(logits, torch.rand(2, 2, 16, 16).round())
+                    results[name] = value, torch.autograd.grad(value.sum(), logits)
+                except Exception as error:
+                    results[name] = type(error).__name__
+        assert sum(type(result) is tuple for result in results.values()) > 15
+        return results
+
+    with pytest.warns(UserWarning, match="mask"):
+        same_as_stock(program)
+
+
+def test_bad_input_raises_monais_own_error():
+    def message():
+        with pytest.raises(AssertionError) as raised:
+            L.DiceLoss()(*pair())
+        assert raised.value.__context__ is None
+        return str(raised.value)
+
+    assert "fastcore's version raised AssertionError" in same_as_stock(message).fallbacks["DiceLoss"][0]
+
+
+def test_the_labels_may_be_overwritten_before_the_backward_pass():
+    def program():
+        logits, labels = pair()
+        loss = L.DiceLoss(**OPTIONS)(logits, labels)
+        labels.zero_()
+        return torch.autograd.grad(loss, logits)
+
+    assert same_as_stock(program).replaced == {"DiceLoss": 1}
+
+
+def test_a_forced_backend_that_cannot_run_still_raises():
+    with backend.use("cuda"), pytest.raises(backend.BackendError):
+        patched(step(lambda: L.DiceLoss(**OPTIONS), torch.float64))
+
+
+def test_a_loss_keeps_its_class_attributes_signature_and_pickle():
+    loss = L.DiceCELoss(**OPTIONS)
+    before = pickle.dumps(loss), inspect.signature(loss.forward), inspect.getfullargspec(loss.forward)
+    patch.install()
+    loss(*pair())
+    assert (pickle.dumps(loss), inspect.signature(loss.forward), inspect.getfullargspec(loss.forward)) == before
+    assert type(copy.deepcopy(loss)) is L.DiceCELoss
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [torch.jit.script, lambda loss: torch.compile(loss, backend="eager", fullgraph=True)],
+    ids=["script", "compile"],
+)
+def test_torchscript_and_the_compiler_get_monais_code(convert):
+    assert same_as_stock(step(lambda: convert(L.DiceLoss(**OPTIONS)))).replaced == {}
