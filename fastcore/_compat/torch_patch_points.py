@@ -25,15 +25,18 @@ def is_replica(module: torch.nn.Module) -> bool:
     return "_is_replica" in vars(module)
 
 
-def is_dynamo_watching() -> bool:
-    """Whether torch.compile would compile a function that is called now."""
-    return bool(eval_frame.get_eval_frame_callback())
-
-
 def never_compile(function: Callable[..., Any]) -> None:
     """Keep torch.compile from starting a graph at this function. It still compiles those that the function calls."""
     strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+def is_compiler_active() -> bool:
+    """Whether torch.compile is tracing this call, or would compile a function that is called now."""
+    return torch.compiler.is_compiling() or bool(eval_frame.get_eval_frame_callback())
+
+
+never_compile(is_compiler_active)
 
 
 def default_store() -> torch.distributed.Store:

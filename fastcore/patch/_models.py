@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fastcore._compat.module_calls import is_overridden, remove_override
 from fastcore._compat.torch_patch_points import (
     call_module,
-    is_dynamo_watching,
+    is_compiler_active,
     is_in_backward,
     is_replica,
     never_compile,
@@ -32,6 +32,7 @@ from fastcore.patch._redirect import Redirect
 from fastcore.patch._replacement import checking, summary
 from fastcore.patch._session import Session
 
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _GRADIENT_ROUNDING = 2e-2  # rounding moves a few values across an activation's kink, and each changes the gradient
 
 
@@ -54,7 +55,7 @@ class _Seen:
     reference: Any
     calls: int = 0
     layers: int = 0  # a hash of its replaceable layers when it was last accelerated, or 0 without any
-    is_accelerated: bool = False
+    name: str | None = None  # in the report, if it is accelerated
 
 
 class _Models:
@@ -67,8 +68,8 @@ class _Models:
     def start(self) -> None:
         self.redirect.start(self.hook)
         self.session.undo.callback(self.stop)
-        never_compile(call_module)
-        never_compile(_Models.call_outermost)
+        for function in (call_module, _Models.call_outermost, _Hook.__init__):
+            never_compile(function)
 
     def stop(self) -> None:
         self.redirect.stop()
@@ -77,7 +78,7 @@ class _Models:
 
     def call_outermost(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         session = self.session
-        if torch.compiler.is_compiling() or is_dynamo_watching() or session.thread.runs_stock:
+        if is_compiler_active() or session.thread.runs_stock:
             return self.original(module, *args, **kwargs)
         # What a checkpoint recomputes in the backward pass must run as it did the first time.
         entry = None if is_in_backward() or is_replica(module) else self._accelerate(module)
@@ -103,11 +104,15 @@ class _Models:
         if not seen.calls & (seen.calls - 1):  # at calls 1, 2, 4, 8 and so on, for lazy layers and for added ones
             layers = tuple(id(layer) for _, layer in module.named_modules() if is_replaceable(layer))
             if layers and hash(layers) != seen.layers:
-                seen.layers, seen.is_accelerated = hash(layers), self._accelerate_now(module)
-        return self.session.log.entry("models", type(module).__name__) if seen.is_accelerated else None
+                # A network may be called both by itself and through a wrapper, and is listed once.
+                network = module.module if isinstance(module, _WRAPPERS) else module
+                name = next((s.name for s in list(self.seen.values()) if s.layers == hash(layers)), None)
+                name = name or type(network).__name__
+                seen.layers, seen.name = hash(layers), name if self._accelerate_now(module, name) else None
+        return self.session.log.entry("models", seen.name) if seen.name else None
 
-    def _accelerate_now(self, model: nn.Module) -> bool:
-        entry = self.session.log.entry("models", type(model).__name__)
+    def _accelerate_now(self, model: nn.Module, name: str) -> bool:
+        entry = self.session.log.entry("models", name)
         stock_modules = [module for _, module in model.named_modules() if not is_overridden(module)]
         self.changed.update({id(module): module for module in stock_modules})
         try:
@@ -124,7 +129,9 @@ class _Models:
         """Checks each largest part that runs none of the program's own code, since that must not run twice."""
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if kwargs or is_dynamo_watching() or not (is_overridden(module) and may_start_region(module)):
+            if is_compiler_active() or kwargs or not all(isinstance(arg, Tensor) for arg in args):
+                return self.original(module, *args, **kwargs)
+            if not (is_overridden(module) and is_known_throughout(module)):
                 return self.original(module, *args, **kwargs)
             self.hook.call = self.original
             try:

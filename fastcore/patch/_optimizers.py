@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastcore import optim
 from fastcore._compat import optimizers as stock
+from fastcore._compat.torch_patch_points import is_compiler_active
 from fastcore._ops.select import select
 from fastcore._ops.step import take_step
 from fastcore._ops.step.spec import PLAIN_TENSOR_TYPES, GradientScaling
@@ -39,7 +40,7 @@ class _Step(Replacement):
         self.kind, self.group_spec, self.op = kind, drop_in._group_spec, op
 
     def call(self, optimizer: Any, /, closure: Any = None) -> Any:
-        if closure is None or torch.compiler.is_compiling():
+        if closure is None or is_compiler_active():
             return super().call(optimizer, closure)
         with torch.enable_grad():  # first, since its gradients decide whether torch's code runs
             loss = closure()
@@ -69,7 +70,7 @@ class _Step(Replacement):
         take_step([self.group_spec(group) for group in optimizer.param_groups], optimizer.state, None, scaling)
 
     def _check_supported(self, optimizer: Any) -> None:
-        check_unchanged(optimizer, self.kind, "step")
+        check_unchanged(optimizer, stock.AdamW if isinstance(optimizer, stock.AdamW) else self.kind, "step")
         if torch.get_default_dtype() != torch.float32:
             raise Unsupported("the default dtype is not float32")
         first = None

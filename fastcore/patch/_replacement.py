@@ -7,8 +7,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch
-
+from fastcore._compat.torch_patch_points import is_compiler_active, never_compile
 from fastcore._compat.tracing import is_recording, is_transforming
 from fastcore.backend import BackendError
 from fastcore.patch._compare import compare, copies
@@ -39,6 +38,10 @@ class Replacement:
     def start(self) -> None:
         self._redirect.start(self)
         self.session.undo.callback(self._redirect.stop)
+        # torch.compile should start its graphs where it would without the patch: in the stock function.
+        calls = [vars(kind)["call"] for kind in type(self).__mro__ if "call" in vars(kind)]
+        for function in (self._redirect.function, *calls):
+            never_compile(function)
 
     def name(self, /, *args: Any, **kwargs: Any) -> str | None:
         """The call's name in the report, or None for a call that is none of our business."""
@@ -58,7 +61,7 @@ class Replacement:
         return result
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_compiler_active():
             return self.original(*args, **kwargs)
         session = self.session
         name = None if session.thread.runs_stock else self.name(*args, **kwargs)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from monai.transforms import Randomizable
 from torch.utils.data import DistributedSampler
 
-from fastcore._compat.torch_patch_points import default_store, start_pass
+from fastcore._compat.torch_patch_points import default_store, is_compiler_active, start_pass
 from fastcore._compat.transforms import Compose
 from fastcore._lazy.planning import flattened, plan_steps
 from fastcore.data._loading.fusing import Fuser, sources
@@ -44,7 +44,7 @@ class _StartPass(Replacement):
         self._has_compared_ranks = False
 
     def call(self, loader: Any, /) -> Any:
-        if not torch.compiler.is_compiling() and not is_drop_in(loader):
+        if not is_compiler_active() and not is_drop_in(loader):
             self._look_at_samplers(loader)
             if transform := _first_random_transform(loader.dataset):
                 self._look_at_seeds(loader, transform)

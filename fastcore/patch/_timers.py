@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fastcore._compat.torch_patch_points import next_batch
+from fastcore._compat.torch_patch_points import is_compiler_active, next_batch
 from fastcore.patch._replacement import Replacement
 from fastcore.patch._session import Session
 
@@ -23,7 +23,7 @@ class _Timer(Replacement):
         self.part = activity
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_compiler_active():
             return self.original(*args, **kwargs)
         before = self.session.log.switch_to(self.part)
         try:

@@ -11,6 +11,7 @@ from typing import Any
 from monai.transforms import Randomizable
 from monai.transforms.compose import execute_compose
 
+from fastcore._compat import post_transforms as post
 from fastcore._compat.transforms import Compose
 from fastcore._lazy.compose import call_fused, fallbacks_of
 from fastcore._lazy.explain import missing_backend
@@ -24,6 +25,12 @@ from fastcore.patch._log import Entry, Log
 from fastcore.patch._overlapping_crops import check_crops_are_not_overwritten, makes_several_crops
 from fastcore.patch._replacement import Replacement, Unsupported, checking, copied_for_check
 from fastcore.patch._session import Session
+
+# These have no rule, and are replaced as post-processing.
+_REPORTED_APART = (
+    *(post.FillHoles, post.KeepLargestConnectedComponent, post.RemoveSmallObjects),
+    *(post.FillHolesd, post.KeepLargestConnectedComponentd, post.RemoveSmallObjectsd),
+)
 
 
 def apply(session: Session) -> None:
@@ -109,7 +116,8 @@ def note_unfused(log: Log, entry: Entry, compose: Any, start: int, end: int | No
         return
     met, has_crops = fallbacks_of(compose), False
     for step in flattened(plan_steps(compose.transforms[start:end], start)):
-        if reason := step.fallback_reason or met.get((step.position, step.name)):
+        reason = step.fallback_reason or met.get((step.position, step.name))
+        if reason and type(step.transform) not in _REPORTED_APART:
             entry.note(f"{step.name} is not fused, as {reason}")
         if has_crops and met.get((step.position, step.name)) == WRITES_IN_PLACE:
             log.warn(

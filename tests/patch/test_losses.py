@@ -143,7 +143,7 @@ def test_a_loss_keeps_its_class_attributes_signature_and_pickle():
 
 @pytest.mark.parametrize(
     "convert",
-    [torch.jit.script, lambda loss: torch.compile(loss, backend="eager", fullgraph=True)],
+    [torch.jit.script, lambda loss: torch.compile(loss, backend="eager")],
     ids=["script", "compile"],
 )
 def test_torchscript_and_the_compiler_get_monais_code(convert):

@@ -6,12 +6,14 @@ import weakref
 import pytest
 import torch
 from monai.data import MetaTensor
+from monai.losses import DiceLoss
 from monai.networks import nets
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fastcore import patch
 from fastcore._compat.module_calls import is_overridden
+from fastcore.nn import _convolution, _norm
 from tests.patch.comparing import patched, same_as_stock
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -24,14 +26,20 @@ NETWORKS = {
     "DynUNet": (2, 1, 2, [3, 3, 3], [1, 2, 2], [2, 2], [4, 8, 8]),
     "HighResNet": (2, 1, 2),
     "MedNeXt": (2, 4, 1, 2),
-    "Regressor": ((1, 64, 64), (3,), (4, 8), (2, 2)),
+    "Regressor": ((1, 32, 32), (3,), (4, 8), (2, 2)),
     "ResNet": ("basic", [1, 1, 1, 1], [4, 4, 8, 8], 2, 1),
     "SegResNet": (2, 8, 1, 2, 0.1),
     "SegResNetDS": (2, 4, 1, 2),
-    "UNETR": (1, 2, 64, 4, 12, 12, 2, "conv", "instance", True, True, 0.0, 2),
+    "UNETR": (1, 2, 32, 4, 12, 12, 2, "conv", "instance", True, True, 0.0, 2),
     "UNet": (2, 1, 2, (4, 8, 8), (2, 2), 3, 3, 2),
-    "VarAutoEncoder": (2, (1, 64, 64), 1, 2, (4, 8), (2, 2)),
+    "VarAutoEncoder": (2, (1, 32, 32), 1, 2, (4, 8), (2, 2)),
 }
+
+
+@pytest.fixture(autouse=True)
+def small_layers_are_replaced_too(monkeypatch):
+    monkeypatch.setattr(_convolution, "MIN_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(_norm, "MIN_SIZES", dict.fromkeys(_norm.MIN_SIZES, (0, 0, 2)))
 
 
 class Handwritten(nn.Module):
@@ -61,7 +69,7 @@ def training(build, shape=(2, 1, 6, 6, 6), wrap=torch.clone):
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_monais_networks(calls, name):
-    program = training(lambda: getattr(nets, name)(*NETWORKS[name]), (2, 1, 64, 64), MetaTensor)
+    program = training(lambda: getattr(nets, name)(*NETWORKS[name]), (2, 1, 32, 32), MetaTensor)
     assert same_as_stock(program, 5e-3).replaced == {name: 2}
     assert "cpp" in {backend for backend, _ in calls}
 
@@ -93,6 +101,32 @@ def test_a_network_that_has_run_can_be_converted(convert):
         return model(image), convert(model)(image)
 
     same_as_stock(program, 1e-4, check=True)
+
+
+def test_a_compiled_training_step_has_the_graphs_that_it_has_without_the_patch():
+    def program():
+        model, graphs = Handwritten().eval(), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @torch.compile(backend=lambda graph, inputs: graphs.append(len(graph.graph.nodes)) or graph)
+        def step(image):
+            DiceLoss(sigmoid=True)(model(image), torch.ones(2, 4, 6, 6, 6)).backward()
+            optimizer.step()
+
+        torch.compiler.reset()
+        step(torch.rand(2, 1, 6, 6, 6))
+        return graphs, dict(model.state_dict())
+
+    assert same_as_stock(program).replaced == {}
+
+
+def test_a_network_in_a_wrapper_is_listed_once():
+    def program():
+        model, image = Handwritten(), torch.rand(2, 1, 6, 6, 6)
+        for outermost in (nn.DataParallel(model), model, nn.Sequential(model)):
+            outermost(image)
+
+    assert patched(program)[1].replaced == {"Handwritten": 3}
 
 
 def test_lazy_and_added_layers_are_found():

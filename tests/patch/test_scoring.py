@@ -90,6 +90,11 @@ def test_post_processing_in_both_forms(name, options):
     assert same_as_stock(program, check=True).replaced == {name: 2}
 
 
+def test_post_processing_in_a_compose_is_not_reported_as_a_fallback():
+    report = same_as_stock(lambda: T.Compose([T.AsDiscrete(argmax=True), T.FillHoles()])(torch.rand(2, 6, 6)))
+    assert (report.replaced["FillHoles"], report.fallbacks) == (1, {})
+
+
 def test_post_processing_falls_back():
     report = same_as_stock(lambda: T.Activations(other=torch.tanh)(torch.rand(2, 4, 4)), 0)
     assert (report.replaced, list(report.fallbacks)) == ({}, ["Activations"])
