@@ -131,7 +131,7 @@ class _Models:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiler_active() or kwargs or not all(isinstance(arg, Tensor) for arg in args):
                 return self.original(module, *args, **kwargs)
-            if not (is_overridden(module) and is_known_throughout(module)):
+            if not (is_overridden(module) and may_start_region(module)):
                 return self.original(module, *args, **kwargs)
             self.hook.call = self.original
             try:
