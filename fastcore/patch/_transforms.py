@@ -90,7 +90,8 @@ class _ComposeCall(Replacement):
         shared_state = Randomizable.R.get_state()
         result = call_fused(compose, item, start, end, threading)
         with checking(self.session, entry) as record, shared_generator_at(shared_state):
-            record(compare(result, execute_compose(*spare.result(), threading=threading)))
+            spare_item, spare_transforms = spare.result()
+            record(compare(result, execute_compose(spare_item, spare_transforms, threading=threading)))
         return result
 
     def _check_supported(self, compose: Any, start: int, end: int | None, lazy: bool | None) -> None:
