@@ -7,6 +7,7 @@ import pytest
 import torch
 from monai.networks.nets import DynUNet, SegResNet, UNet
 
+from fastcore._ops import buffers
 from fastcore.nn import accelerate
 from tests.nn.networks import saved_bytes
 
@@ -73,9 +74,12 @@ def contenders(case, device):
     return runs
 
 
-def test_network(race, entry):
+def test_network(race, entry, request):
     case, device, contender = entry
-    race(contenders(case, device)[contender])
+    run = contenders(case, device)[contender]
+    if request.node.name.endswith("-0]"):  # the first turn reads the peak memory, which idle buffers would hide
+        buffers.release()
+    race(run)
 
 
 @pytest.mark.parametrize("case", NETWORKS)

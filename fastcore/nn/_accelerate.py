@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from fastcore._compat.module_calls import override_call, remove_override
+from fastcore._ops import buffers
 from fastcore.nn._blocks import find_block
 from fastcore.nn._chains import convolution_inside_shortcut, run_chain
 from fastcore.nn._convolution import run_convolution
@@ -44,7 +45,7 @@ def accelerate(model: Model) -> Model:
 
 
 def restore(model: Model) -> Model:
-    """Undo :func:`accelerate`. The weights stay as they are now.
+    """Undo :func:`accelerate`. The weights stay as they are now, and memory that was kept for reuse is freed.
 
     Args:
         model: an accelerated module, or any part of one. It is changed in place.
@@ -54,6 +55,7 @@ def restore(model: Model) -> Model:
     """
     for module in checked(model).modules():
         remove_override(module)
+    buffers.release()
     return model
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
+from fastcore._ops.buffers import empty_like
 from fastcore._ops.norm.spec import NormSpec, Parameters, Running, empty_statistics
 from fastcore._ops.select import extension, threads
 
@@ -20,7 +20,7 @@ def measure(input: Tensor, spec: NormSpec, running: Running) -> Tensor:
 def normalize(input: Tensor, statistics: Tensor, spec: NormSpec, parameters: Parameters) -> Tensor:
     if spec.dtype not in (None, input.dtype):
         return normalize(input.float(), statistics, spec._replace(dtype=None), parameters).to(spec.dtype)
-    output = input if spec.may_overwrite_input else torch.empty_like(input)
+    output = input if spec.may_overwrite_input else empty_like(input)
     extension().norm_normalize(input, statistics, spec, parameters, output, threads())
     return output
 
@@ -38,6 +38,6 @@ def backward(
     gradients: list[Tensor | None] = [None] * 4
     for index, source in enumerate((input, *parameters)):
         if needed[index] and source is not None:
-            gradients[index] = grad_output if index == 0 and spec.may_overwrite_gradient else torch.empty_like(source)
+            gradients[index] = grad_output if index == 0 and spec.may_overwrite_gradient else empty_like(source)
     extension().norm_backward(input, statistics, spec, parameters, grad_output, tuple(gradients), threads())
     return gradients

@@ -1,0 +1,64 @@
+"""The pool of large CPU buffers."""
+
+import copy
+import io
+import sys
+
+import pytest
+import torch
+
+from fastcore._ops import buffers
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the pool")
+
+LIKE, COUNT = torch.empty(0), buffers.MIN_BYTES // 4
+
+
+@pytest.fixture(autouse=True)
+def empty_pool():
+    buffers.release()
+    yield
+    buffers.release()
+
+
+def idle_sizes():
+    return [len(block) // buffers.MIN_BYTES for block in buffers._idle]
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda t: t[1:], torch.Tensor.detach, torch.Tensor.numpy, torch.Tensor.untyped_storage]
+)
+def test_memory_is_reused_only_when_nothing_can_read_it(hold):
+    first = buffers.new_empty(LIKE, (2, COUNT))
+    address, held = first.data_ptr(), hold(first)
+    del first
+    second = buffers.new_empty(LIKE, (2, COUNT))
+    assert second.data_ptr() != address
+    del held
+    assert buffers.new_empty(LIKE, (2 * COUNT - 7,)).data_ptr() == address
+
+
+def test_the_tensors_are_ordinary():
+    like = torch.randn(2, COUNT // 2 + 3, 3).bfloat16().mT
+    tensor, file = buffers.empty_like(like).copy_(like), io.BytesIO()
+    assert (tensor._base, tensor.stride(), tensor.untyped_storage().nbytes()) == (None, like.stride(), like.nbytes)
+    torch.save(tensor, file)
+    file.seek(0)
+    twins = [torch.load(file), copy.deepcopy(tensor), tensor.share_memory_()]
+    buffers.empty_like(like).zero_()
+    assert all(torch.equal(twin, like) for twin in twins)
+
+
+def test_new_sizes_displace_idle_blocks():
+    tensors = [buffers.new_empty(LIKE, (COUNT,)) for _ in range(4)]
+    del tensors
+    assert idle_sizes() == [1, 1, 1, 1]
+    buffers.new_empty(LIKE, (3 * COUNT,))
+    assert idle_sizes() == [1, 3]
+    buffers.new_empty(LIKE, (COUNT - 1,))  # too small for the pool
+    assert idle_sizes() == [1, 3]
+
+
+def test_too_much_gets_torchs_error():
+    with pytest.raises(RuntimeError, match="allocate"):
+        buffers.new_empty(LIKE, (1 << 58,))
