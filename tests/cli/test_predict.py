@@ -19,6 +19,7 @@ from fastcore.cli import _run, _scans, main
 from fastcore.cli._labels import Labels
 from fastcore.cli._plan import WINDOW_RANGE, Plan
 from fastcore.cli._predict._steps import Steps
+from tests import support
 from tests.cli.runs import metrics_of, train
 from tests.cli.scan_files import OBLIQUE, reoriented, save_scan
 from tests.support import ROOT, decathlon
@@ -274,3 +275,14 @@ def test_from_training_to_the_score_that_training_reported(tmp_path, data):
     assert main(["evaluate", *folders, "--only-predicted"]) == 0
     assert metrics_of(tmp_path / "scores")["mean_dice"] == pytest.approx(metrics_of(run)["mean_dice"], abs=1e-3)
     assert metrics_of(run)["mean_dice"] > 0.3
+
+
+@pytest.mark.slow
+def test_two_processes_share_the_cases_and_the_exit_status(tmp_path):
+    images, out = decathlon(tmp_path / "data", shape=(16, 18), cases=4) / "imagesTr", tmp_path / "out"
+    (images / "case_1.nii.gz").write_bytes(b"junk")
+    command = ("-m", "fastcore", "predict", ROOT / "tests/formats/run_v1.pt", images, "--out", out, "--device", "cpu")
+    done = support.run(*support.torchrun(), *command, check=False)
+    assert (done.returncode, done.stderr.count("1 of 4 case(s) failed")) == (1, 1)
+    assert names_in(out) == [f"case_{number}.nii.gz" for number in (0, 2, 3)]
+    assert all(done.stdout.count(name) == 1 for name in names_in(out))
