@@ -18,6 +18,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fastcore._compat.tracing import is_plain_eager
+
 MIN_BYTES = 4 << 20
 _HUGE_PAGE = 2 << 20
 
@@ -26,15 +28,17 @@ _idle: list[mmap.mmap] = []
 
 
 def new_empty(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """`like.new_empty(shape)` for a plain CPU tensor. The storage of a large one cannot be resized."""
-    flat = _flat(math.prod(shape), like.dtype)
+    """`like.new_empty(shape)`, except that the storage of a large CPU tensor cannot be resized."""
+    flat = _flat(like, math.prod(shape))
     return like.new_empty(shape) if flat is None else flat.resize_(shape)
 
 
 def empty_like(like: Tensor) -> Tensor:
-    """`torch.empty_like` for a plain CPU tensor that has no gaps or overlaps."""
-    flat = _flat(like.numel(), like.dtype)
-    return torch.empty_like(like) if flat is None else flat.as_strided_(like.shape, like.stride())
+    """`torch.empty_like(like)`, with the same exception."""
+    flat = _flat(like, like.numel())
+    if flat is None:
+        return torch.empty_like(like)
+    return flat.as_strided_(like.shape, torch.empty_like(like, device="meta").stride())
 
 
 def release() -> None:
@@ -42,9 +46,9 @@ def release() -> None:
     _idle.clear()
 
 
-def _flat(count: int, dtype: torch.dtype) -> Tensor | None:
-    size = count * dtype.itemsize
-    if size < MIN_BYTES or sys.platform != "linux":
+def _flat(like: Tensor, count: int) -> Tensor | None:
+    size = count * like.itemsize
+    if not (like.is_cpu and is_plain_eager(like) and size >= MIN_BYTES and sys.platform == "linux"):
         return None
     try:
         block = _reused(size) or _mapped(size)
@@ -53,11 +57,11 @@ def _flat(count: int, dtype: torch.dtype) -> Tensor | None:
         return None
     lease = memoryview(block)  # which lives as long as the tensor's storage
     weakref.finalize(lease, _keep, block).atexit = False
-    return torch.frombuffer(lease, dtype=dtype, count=count)
+    return torch.frombuffer(lease, dtype=like.dtype, count=count)
 
 
 def _reused(size: int) -> mmap.mmap | None:
-    for block in sorted(reversed(_idle.copy()), key=len):
+    for block in sorted(_idle[::-1], key=len):
         if size <= len(block) <= 2 * size:
             with contextlib.suppress(ValueError):  # another thread took it
                 _idle.remove(block)

@@ -62,3 +62,11 @@ def test_new_sizes_displace_idle_blocks():
 def test_too_much_gets_torchs_error():
     with pytest.raises(RuntimeError, match="allocate"):
         buffers.new_empty(LIKE, (1 << 58,))
+
+
+@pytest.mark.parametrize(
+    "like", [torch.empty(2, 2 * COUNT)[:, ::2], torch.empty(1).expand(COUNT), torch.empty(COUNT, device="meta")]
+)
+def test_any_tensor_gets_torchs_strides_and_device(like):
+    found, expected = buffers.empty_like(like), torch.empty_like(like)
+    assert (found.stride(), found.device) == (expected.stride(), expected.device)
