@@ -8,6 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from tools import cuda_standin
+
+REHEARSED_EXAMPLES = 5  # of each Hypothesis test
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--outcomes", type=Path, help="append a line of JSON to this file as each test starts and ends")
@@ -16,6 +20,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(Outcomes(config.getoption("--outcomes")))
+    if not config.getoption("--headlines", False):
+        from hypothesis import Phase, settings
+
+        # Shrinking one failure would compile kernels until the stage's time was up.
+        examples = REHEARSED_EXAMPLES if cuda_standin.active() else settings().max_examples
+        settings.register_profile("gpu", settings(), phases=[Phase.explicit, Phase.generate], max_examples=examples)
+        settings.load_profile("gpu")
 
 
 @pytest.hookimpl(trylast=True)  # after -m and -k
