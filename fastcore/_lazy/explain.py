@@ -10,6 +10,7 @@ import torch
 from fastcore._lazy.pipeline import Fallbacks
 from fastcore._lazy.planning import PlannedStep, flattened
 from fastcore._lazy.sample import Backends
+from fastcore._ops.select import usual_device
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ class Explanation(list[Step]):
 
 
 def missing_backend(device: torch.device | None = None) -> str | None:
-    """Why nothing is fused for images on a device, by default the CPU, if the reason is the installation."""
-    return None if Backends()[device or torch.device("cpu")] else "the compiled backend is not available"
+    """Why nothing is fused for images on a device, by default the usual one, if the reason is the installation."""
+    return None if Backends()[device or usual_device()] else "the compiled backend is not available"
 
 
 def explain_steps(

@@ -87,6 +87,13 @@ def select_if_compiled(op: str, device: torch.device) -> str | None:
     return None if (name, chosen) == ("auto", "reference") else chosen
 
 
+def usual_device() -> torch.device:
+    """Where tensors that have yet to be seen are expected: on the GPU if the cuda backend is forced, else the CPU."""
+    if _requested_backend()[0] == "cuda" and _wrong_device("cuda", _CPU) and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return _CPU
+
+
 def choose(op: str, device: torch.device) -> Choice:
     """What `select` would return for ordinary tensors, with the reason and without a warning."""
     name, reason, load_error = _decide(op, device, None)
