@@ -237,7 +237,8 @@ def store(config, results):
 def pytest_terminal_summary(terminalreporter, config):
     results = list(rows())
     for row in results:
-        terminalreporter.section(f"{row['case']} on {row['device']}", sep="-")
+        place = "the stand-in (not a GPU)" if cuda_standin.active() and row["device"] == "cuda" else row["device"]
+        terminalreporter.section(f"{row['case']} on {place}", sep="-")
         for name, measured in row["contenders"].items():
             line = f"{name:<20}{measured['ms']:>10.4g} ms"
             if ours := row["contenders"].get("fastcore"):
@@ -249,7 +250,5 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.line(f"{title}: " + ", ".join(f"{name} {value}" for name, value in values.items()))
     if not select.extension():
         terminalreporter.line("Measured WITHOUT the C++ extension, which slows fastcore's rows.")
-    if cuda_standin.active():
-        terminalreporter.line("A rehearsal on the stand-in CUDA runtime: these are not a GPU's times.")
     if config.getoption("--results") and (results or figures):
         terminalreporter.line(store(config, results))

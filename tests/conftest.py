@@ -18,6 +18,7 @@ from fastcore import backend as backends
 from fastcore._ops import select
 from fastcore._ops.registry import OPS
 from tests import selection
+from tools import cuda_standin
 
 settings.register_profile(
     "quick",
@@ -45,6 +46,11 @@ class Backend:
     name: str
     device: str
     calls: list = field(default_factory=list)
+
+    @property
+    def is_interpreted(self):
+        """Whether Triton's interpreter runs the kernels, which is too slow for large tensors."""
+        return self.name == "cuda" and (self.device == "cpu" or cuda_standin.active())
 
     def ran(self):
         """The entry points called since the last look. They must all be this backend's."""

@@ -83,7 +83,8 @@ def test_any_pipeline(backend, names, shape, label_dtype, channels, wrap, tracke
     _, ours, theirs = both(items, steps, device=backend.device, batch_size=None, collate_fn=lambda item: item)
     if label_dtype == torch.int64:  # too small to be narrowed, it is left to reference
         backend.calls[:] = [call for call in backend.calls if call[0] == backend.name]
-    assert set(backend.ran()) == {"gather"}
+    stays_on_the_host = backend.device != "cpu" and wrap is np.asarray
+    assert set(backend.ran()) == (set() if stays_on_the_host else {"gather"})
     single = lambda items: [monai.data.list_data_collate([s]) for i in items for s in (i if type(i) is list else [i])]  # noqa: E731
     compare(single(ours), single(theirs), atol)
 

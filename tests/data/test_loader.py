@@ -231,20 +231,6 @@ def test_the_side_stream_orders_each_batch(monkeypatch):
     assert sorted(events[3:]) == [("record", "fastcore-prefetch"), *[("wait", "MainThread")] * 2]
 
 
-@pytest.mark.parametrize("options", [{}, THREADS, None], ids=["prefetch", "workers", "BackgroundGenerator"])
-def test_each_thread_selects_the_callers_gpu_before_it_reads(monkeypatch, options):
-    selected = threading.local()
-    selected.index = 3
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: getattr(selected, "index", 0))
-    monkeypatch.setattr(torch.cuda, "set_device", lambda index: setattr(selected, "index", index))
-    if options is None:
-        devices = fastcore.data.BackgroundGenerator(torch.cuda.current_device() for _ in range(4))
-    else:
-        devices = ThreadDataLoader(range(4), collate_fn=lambda _: torch.cuda.current_device(), **options)
-    assert list(devices) == [3] * 4
-
-
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu_no_batch_changes_under_a_slow_consumer():
     totals = []

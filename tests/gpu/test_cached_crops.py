@@ -24,10 +24,10 @@ def reorientations():
     return [T.RandFlipd(KEYS, 0.5, 0), T.RandRotate90d(KEYS, 0.7, spatial_axes=(-2, -1)), T.RandAxisFlipd(KEYS, 0.5)]
 
 
-def cached(gpu, items, steps, spilled):
-    limit = 0 if spilled and gpu.real else None
-    dataset = CacheDataset(items, steps, progress=False, device=gpu.device, cache_bytes=limit)
-    if spilled and not gpu.real:  # "cpu:0" compares as another device, and yet shows the values
+def cached(machine, items, steps, spilled):
+    limit = 0 if spilled and machine.is_cuda else None
+    dataset = CacheDataset(items, steps, progress=False, device=machine.device, cache_bytes=limit)
+    if spilled and not machine.is_cuda:  # "cpu:0" compares as another device, and yet shows the values
         for stored in arrays_of(dataset._held_samples()):
             stored.device = torch.device("cpu", 0) if stored.values.dim() > 1 else stored.device
     return dataset
@@ -61,12 +61,12 @@ def uploads(monkeypatch):
 
 @pytest.mark.parametrize("rank", [2, 3])
 @pytest.mark.parametrize("before", [list, reorientations, lambda: [T.RandFlipd(KEYS, 0.5), T.BorderPadd(KEYS, 3)]])
-def test_an_item_in_host_memory_uploads_only_its_crops(gpu, uploads, rank, before):
+def test_an_item_in_host_memory_uploads_only_its_crops(gpu_or_cpu, uploads, rank, before):
     items = [volume(SHAPES[rank], seed) for seed in range(2)]
     items[1]["image"] = items[1]["image"].movedim(0, -1).contiguous().movedim(-1, 0)
     steps = [*before(), T.RandSpatialCropSamplesd(KEYS, SIZE, 2), T.RandFlipd(KEYS, 0.5)]
-    dataset = cached(gpu, items, steps, spilled=True)
-    with gpu.no_sync() if gpu.real else nullcontext():
+    dataset = cached(gpu_or_cpu, items, steps, spilled=True)
+    with gpu_or_cpu.no_sync() if gpu_or_cpu.is_cuda else nullcontext():
         actual = epochs(dataset)
     assert_matches(actual, monais(items, steps))
     assert len(uploads) == 3 * 2 * 2 * 2
@@ -76,9 +76,9 @@ def test_an_item_in_host_memory_uploads_only_its_crops(gpu, uploads, rank, befor
 @pytest.mark.parametrize(
     "step", [T.RandRotated(KEYS, 0.4, prob=1), T.RandZoomd(KEYS, 1), T.RandStdShiftIntensityd(KEYS, 0.5, 1)], ids=type
 )
-def test_crops_share_one_upload_of_what_must_be_read_whole(gpu, uploads, step):
+def test_crops_share_one_upload_of_what_must_be_read_whole(gpu_or_cpu, uploads, step):
     items, steps = [volume(SHAPES[3])], [step, T.RandSpatialCropSamplesd(KEYS, SIZE, 4)]
-    assert_matches(epochs(cached(gpu, items, steps, spilled=True)), monais(items, steps), atol=1e-4)
+    assert_matches(epochs(cached(gpu_or_cpu, items, steps, spilled=True)), monais(items, steps), atol=1e-4)
     assert uploads == [math.prod(SHAPES[3])] * 3 * 2
 
 
@@ -93,12 +93,12 @@ def test_crops_share_one_upload_of_what_must_be_read_whole(gpu, uploads, step):
     ],
     ids=["positive and negative", "with an image", "classes"],
 )
-def test_a_label_is_searched_once_whichever_way_it_is_turned(gpu, uploads, monkeypatch, rank, spilled, crop):
+def test_a_label_is_searched_once_whichever_way_it_is_turned(gpu_or_cpu, uploads, monkeypatch, rank, spilled, crop):
     items, steps = [volume(SHAPES[rank], seed) for seed in range(2)], [*reorientations(), crop]
-    dataset = cached(gpu, items, steps, spilled)
+    dataset = cached(gpu_or_cpu, items, steps, spilled)
     epochs(dataset)
     monkeypatch.setattr(voxel_index, "_search", None)
-    with gpu.no_sync() if gpu.real else nullcontext():
+    with gpu_or_cpu.no_sync() if gpu_or_cpu.is_cuda else nullcontext():
         actual = epochs(dataset)
     assert_matches(actual, monais(items, steps))
     assert set(uploads) == ({SIZE**rank} if spilled else set())
@@ -109,10 +109,10 @@ def test_a_label_is_searched_once_whichever_way_it_is_turned(gpu, uploads, monke
     [T.RandFlipd("image", 1), T.RandShiftIntensityd("image", 0.3, prob=1), T.RandSpatialCropd(KEYS, 10)],
     ids=type,
 )
-def test_any_other_change_is_searched_afresh(gpu, step):
+def test_any_other_change_is_searched_afresh(gpu_or_cpu, step):
     items = [volume(SHAPES[3])]
     steps = [step, T.RandCropByPosNegLabeld(KEYS, "label", SIZE, 0, 1, 3, image_key="image", image_threshold=0.6)]
-    assert_matches(epochs(cached(gpu, items, steps, spilled=False)), monais(items, steps), atol=1e-6)
+    assert_matches(epochs(cached(gpu_or_cpu, items, steps, spilled=False)), monais(items, steps), atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", [VoxelIndex, np.flatnonzero])

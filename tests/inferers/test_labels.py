@@ -18,7 +18,7 @@ def argmax(values):
 
 @given(jobs())
 def test_the_labels_are_the_argmax_of_monais_result(backend, job):
-    inputs, options = job
+    inputs, options = job[0].to(backend.device), job[1]
     assert_close(sliding_window_labels(inputs, **options), argmax(stock_inference(inputs, **options)))
     assert set(backend.ran()) == {"add_windows", "argmax"}
 
@@ -26,7 +26,7 @@ def test_the_labels_are_the_argmax_of_monais_result(backend, job):
 @given(jobs(), st.integers(0, 2))
 def test_a_slab_along_any_axis_gives_the_same(backend, monkeypatch, job, axis):
     inputs, options = job
-    inputs = inputs.mul(2).round()  # whole numbers and equal weights: many ties, and sums that no order can change
+    inputs = inputs.to(backend.device).mul(2).round()  # with equal weights: many ties, and sums that no order changes
     options = options | {"mode": "constant"}
     monkeypatch.setattr(_labels, "_slab_axis", lambda grid: axis % len(grid.roi_size))
     blended = stock_inference(inputs, **options)

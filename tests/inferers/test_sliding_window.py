@@ -26,7 +26,7 @@ def compare(inputs, *args, **options):
 
 @given(jobs())
 def test_the_result_has_monais_bits(backend, job):
-    compare(job[0], **job[1])
+    compare(job[0].to(backend.device), **job[1])
     assert set(backend.ran()) == {"add_windows"}
 
 

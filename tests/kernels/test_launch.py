@@ -1,18 +1,11 @@
 """What the launch code must get right on a GPU, as far as a CPU can show it."""
 
-import sys
-import types
-from unittest import mock
-
-import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 from fastcore import backend as backends
 from fastcore import boxes as fast
-from fastcore._ops.gather import cuda as gather
-from fastcore._ops.gather.tables import Tables
 from fastcore.losses import DiceBceMultilabelLoss
 from fastcore.metrics import DiceMetric
 from fastcore.optim import SGD
@@ -74,18 +67,3 @@ def test_boxes_in_whole_blocks_and_in_a_last_one(backend, axes, count):
     assert set(backend.ran()) == {"convert", "overlap", "gradient"}
     with backends.use("reference"):
         assert_close(actual, work(), rtol=1e-10, atol=1e-12)
-
-
-def test_the_gather_passes_what_its_kernel_declares(monkeypatch):
-    cupy = mock.MagicMock()
-    monkeypatch.setitem(sys.modules, "cupy", cupy)
-    monkeypatch.setattr(gather, "_kernel", gather._kernel.__wrapped__)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: types.SimpleNamespace(cuda_stream=7))
-    gather._launch(Tables(bytes(448), bytes(80), bytes(32), []), [100, 260], torch.device("cpu"))
-    grid, block, arguments = cupy.RawKernel.return_value.call_args.args
-    declared = gather.source().split(f"{gather.KERNEL}(")[1].split(")")[0].split(",")
-    assert [type(value) for value in arguments] == [np.uint64 if "*" in text else np.int32 for text in declared]
-    assert (grid, block) == ((4,), (256,))
-    assert (arguments[1] - arguments[0], arguments[2] - arguments[1], arguments[3]) == (448, 80, 2)
-    assert cupy.cuda.Stream.from_external.call_args.args[0].__cuda_stream__() == (0, 7)

@@ -124,7 +124,7 @@ def test_a_nearly_perfect_prediction_keeps_its_digits(backend, confidence, optio
 @pytest.mark.parametrize("foreground", [0, 1])
 def test_constant_logits_over_a_nearly_empty_mask(backend, foreground):
     """Equal terms are the worst case for rounding in a long sum."""
-    side = 40 if backend.name == "cuda" and backend.device == "cpu" else 128
+    side = 40 if backend.is_interpreted else 128
     label = torch.zeros(1, 1, side, side, side, device=backend.device)
     label[0, 0, 5, 6, 7] = foreground
     check(backend, torch.full_like(label, -2.3), label)

@@ -169,7 +169,7 @@ def test_a_logit_of_minus_infinity_rules_a_class_out(backend):
 
 
 def side(backend, real):
-    return 32 if backend.name == "cuda" and backend.device == "cpu" else real
+    return 32 if backend.is_interpreted else real
 
 
 def test_float16_logits_over_many_voxels(backend):
