@@ -1,8 +1,8 @@
 // Plain and transposed convolutions. Each is also the other's gradient with respect to the input.
 //
-// A task computes one tile of a group of output channels. It takes the input channels a chunk at a time, so that the
-// chunk's weights stay in the L1 cache, and rounding errors grow with the chunk and not with the layer. Only the chunks
-// decide the order of a sum, so the tiles and groups may depend on the number of threads.
+// A task computes a run of tiles for a group of output channels. It takes the input channels a chunk at a time, so that
+// the chunk's weights stay in the L1 cache, and rounding errors grow with the chunk and not with the layer. Only the
+// chunks decide the order of a sum, so the tiles and groups may depend on the number of threads.
 #include <pybind11/stl.h>
 
 #include "convolution_tiles.h"
@@ -37,8 +37,9 @@ struct Layer {
   Axes axes;
   std::vector<Phase> phases;
   bool along_rows = false;
-  int64_t chunk = 0;  // input channels at a time
-  int64_t block = 0;  // output channels of one product
+  int64_t chunk = 0;           // input channels at a time
+  int64_t block = 0;           // output channels of one product
+  bool keeps_weights = false;  // a task packs its weights for the first tile only
 
   // Lists a chunk's steps phase by phase: where each reads the image, and which step each weight belongs to.
   void list_steps(const PaddedInput& padded, int64_t channels, Scratch& scratch) const {
@@ -52,22 +53,20 @@ struct Layer {
         }
   }
 
-  const float* pack_weights(int64_t first_input, int64_t inputs, int64_t first_output, int outputs, int width,
-                            Scratch& scratch) const {
+  void pack_weights(int64_t first_input, int64_t inputs, int64_t first_output, int outputs, int width,
+                    const int32_t* slots, float* packed) const {
     const int64_t taps = weights.voxels(), row = weights.channels * taps;
-    float* const packed = scratch.factors.reserve(inputs * taps * width);
-    const int32_t* const slots = scratch.slots.data();
     if (!transposed)
       loops.pack_weights(weights.data + first_output * row + first_input * taps, row, inputs * taps, slots, outputs,
                          width, packed);
     for (int64_t c = 0; transposed && c < inputs; ++c)
       loops.pack_weights(weights.data + (first_input + c) * row + first_output * taps, taps, taps, slots + c * taps,
                          outputs, width, packed);
-    return packed;
   }
 
   // The sums are (block, voxel, channel), or with vectors along rows (channel, phase of the column, voxel).
-  void compute(const Tile& tile, int64_t first_output, int64_t outputs, Scratch& scratch) const {
+  void compute(const Tile& tile, bool is_first, const Tile* next, int64_t first_output, int64_t outputs,
+               Scratch& scratch) const {
     const int64_t every = along_rows ? loops.lanes : 1, column_phases = axes[3].phases;
     Extent start, size;
     for (int i = 0; i < 4; ++i) {
@@ -90,6 +89,11 @@ struct Layer {
     product.starts = scratch.starts.data(), product.targets = scratch.targets.data();
     product.count = scratch.starts.size();
     product.sums_pitch = along_rows ? pitch : loops.lanes;
+    product.prefetch = scratch.lookahead.restart();
+    if (next) scratch.lookahead.add(input, PaddedInput(input, axes, *next, every).box(), {0, input.channels});
+    scratch.lookahead.add(output, output.box(start, size), {first_output, outputs});
+    float* packed = scratch.factors.reserve(
+        weights.voxels() * (keeps_weights ? input.channels * round_up(outputs, block) : chunk * block));
     for (int64_t c = 0; c < input.channels; c += chunk) {
       const int64_t inputs = std::min(chunk, input.channels - c);
       if (c == 0 || inputs < chunk) list_steps(padded, inputs, scratch);
@@ -97,13 +101,16 @@ struct Layer {
       product.is_first = c == 0;
       for (int64_t k = 0; k < outputs; k += block) {
         const int columns = std::min(block, outputs - k), width = along_rows ? columns : block;
-        product.factors = pack_weights(c, inputs, first_output + k, columns, width, scratch);
+        if (is_first || !keeps_weights)
+          pack_weights(c, inputs, first_output + k, columns, width, scratch.slots.data(), packed);
+        product.factors = packed;
+        if (keeps_weights) packed += inputs * weights.voxels() * width;
         product.offsets = scratch.offsets.data();
         for (const Phase& phase : phases) {
           product.steps = inputs * phase.taps.size();
           product.sums = sums + k * pitch;
           for (int i = 0; i < 3; ++i) product.sums += phase.index[i] * phase_pitch[i + 1];
-          (along_rows ? loops.along_rows[columns - 1] : loops.across_channels)(product);
+          (along_rows ? loops.along_rows[columns - 1] : loops.across_channels[block / loops.lanes / 2])(product);
           product.offsets += product.steps, product.factors += product.steps * width;
         }
       }
@@ -118,7 +125,7 @@ struct Layer {
     for (int64_t k = 0; k < outputs; ++k) {
       const float* values = sums + k * pitch;
       if (!along_rows) {
-        if (k % block == 0) loops.to_planar(sums + k * pitch, voxels, planar, pitch);
+        if (k % block == 0) loops.to_planar(sums + k * pitch, block, voxels, planar, pitch);
         values = planar + k % block * pitch;
       } else if (axes[3].phases == 2) {
         loops.interleave(values, values + voxels / 2, voxels / 2, planar);
@@ -129,17 +136,16 @@ struct Layer {
   }
 
   void run(int threads) {
-    const int64_t kStepsPerChunk = 128, kSumsPerTile = 32768, kImagePerTile = 32768;
+    const int64_t kStepsPerChunk = 128, kSumsPerTile = 32768, kImagePerTile = 32768, kKeptWeights = 131072;
     Extent grid;
-    int64_t inputs_per_position = 1, most_taps = 1;
+    int64_t inputs_per_position = 1;
     for (int i = 0; i < 4; ++i)
       grid[i] = ceil_div(output.size[i], axes[i].phases), inputs_per_position *= axes[i].input_stride;
-    for (const Phase& phase : phases) most_taps = std::max<int64_t>(most_taps, phase.taps.size());
-    along_rows = prefers_rows(grid[3], output.channels, loops.lanes, 0.97);
-    block = along_rows ? even_part(output.channels, kMostColumns) : 2 * loops.lanes;
-    chunk = even_part(input.channels, std::min<int64_t>(kStepsPerChunk / most_taps, 64));
-
     const int64_t phase_count = phases.size();
+    along_rows = prefers_rows(loops, grid[3], output.channels, 0.97);
+    block = along_rows ? even_part(output.channels, loops.most_columns) : channel_block(loops, output.channels);
+    chunk = even_part(input.channels, std::min<int64_t>(kStepsPerChunk * phase_count / weights.voxels(), 64));
+
     int64_t group = round_up(even_part(output.channels, std::max<int64_t>(16, 64 / phase_count)), block);
     int64_t positions = std::min(kSumsPerTile / (group * phase_count), kImagePerTile / (chunk * inputs_per_position));
     positions = std::clamp<int64_t>(positions, 128, 4096);
@@ -154,9 +160,15 @@ struct Layer {
         break;
     }
     const int64_t groups = ceil_div(output.channels, group);
-    run_tasks(tasks(), 1. * volume(grid) * weights.numel(), threads, [&](int64_t task, Scratch& scratch) {
-      const int64_t first = task % groups * group;
-      compute(tiling[task / groups], first, std::min(group, output.channels - first), scratch);
+    const int64_t runs = std::min(tiling.count(), threads * ceil_div(8, groups));
+    keeps_weights = runs < tiling.count() && input.channels * group * weights.voxels() <= kKeptWeights;
+    run_tasks(runs * groups, 1. * volume(grid) * weights.numel(), threads, [&](int64_t task, Scratch& scratch) {
+      const int64_t k = task % groups * group, run = task / groups;
+      const int64_t first = tiling.count() * run / runs, end = tiling.count() * (run + 1) / runs;
+      for (int64_t i = first; i < end; ++i) {
+        const Tile next = tiling[i + 1];
+        compute(tiling[i], i == first, i + 1 < end ? &next : nullptr, k, std::min(group, output.channels - k), scratch);
+      }
     });
   }
 };
@@ -172,9 +184,10 @@ void convolve(py::handle input_in, py::handle weights_in, py::handle bias_in, py
   prepare(input, output, weights, stride, padding);
   prepare_output(Tensor(output_in));
   const py::gil_scoped_release unlocked;
+  threads = std::max(threads, 1);
+  if (convolve_by_winograd(input, weights, bias, output, stride, padding, transposed, threads)) return;
   const Axes axes = make_axes(weights, stride, padding, transposed);
-  const ConvolutionLoops* loops = dispatch([](auto isa) { return convolution_loops(isa); });
-  Layer{*loops, input, weights, output, bias, transposed, axes, list_phases(axes)}.run(std::max(threads, 1));
+  Layer{current_loops(), input, weights, output, bias, transposed, axes, list_phases(axes)}.run(threads);
 }
 
 const Binding binding([](py::module_& m) { m.def("convolve", convolve); });

@@ -5,8 +5,6 @@
 // decide the tiles and runs, so the number of threads cannot change a result.
 #include <pybind11/stl.h>
 
-#include <memory>
-
 #include "convolution_tiles.h"
 
 namespace fastcore::convolution {
@@ -20,16 +18,13 @@ struct WeightGradient {
   bool along_rows = false;
   int64_t block = 0;  // output channels of one product
 
-  struct Channels {
-    int64_t first, count;
-  };
-
   // The sums are (block, input channel and tap, channel), or with vectors along rows (channel, ..., lane).
   int64_t sums_pitch(Channels inputs) const {
     return channel_pitch(inputs.count * result.voxels() * (along_rows ? loops.lanes : 1));
   }
 
-  void add_tile(const Tile& tile, Channels inputs, Channels outputs, float* sums, Scratch& scratch) const {
+  void add_tile(const Tile& tile, Channels inputs, Channels outputs, float* sums, Prefetch* prefetch,
+                Scratch& scratch) const {
     const int64_t every = along_rows ? loops.lanes : 1;
     const PaddedInput padded(input, axes, tile, every);
     padded.list(scratch.offsets);
@@ -42,6 +37,7 @@ struct WeightGradient {
             scratch.starts.push_back(c * padded.pitch() + padded.tap_offset(d, h, w));
           }
     Product product{};
+    product.prefetch = prefetch;
     product.image = padded.read(loops, inputs.first, inputs.count, scratch);
     product.starts = scratch.starts.data(), product.targets = scratch.targets.data();
     product.count = scratch.starts.size();
@@ -66,8 +62,8 @@ struct WeightGradient {
         product.offsets = scratch.offsets.data() + step;
         product.steps = std::min(steps_at_once, steps - step);
         product.factors = along_rows ? planar + step * every : channels_last;
-        if (!along_rows) loops.to_channels_last(planar + step, pitch, product.steps, channels_last);
-        (along_rows ? loops.row_dots[columns - 1] : loops.across_channels)(product);
+        if (!along_rows) loops.to_channels_last(planar + step, pitch, block, product.steps, channels_last);
+        (along_rows ? loops.row_dots[columns - 1] : loops.across_channels[block / loops.lanes / 2])(product);
       }
     }
   }
@@ -78,12 +74,18 @@ struct WeightGradient {
     float* const sums = scratch.sums.reserve(floats);
     std::fill_n(sums, floats, 0.f);
     for (int64_t index = first_tile; index < end_tile; ++index) {
+      Prefetch* const prefetch = scratch.lookahead.restart();
+      if (index + 1 < end_tile) {
+        const Tile next = tiling[index + 1];
+        scratch.lookahead.add(input, PaddedInput(input, axes, next, 1).box(), inputs);
+        scratch.lookahead.add(upstream, upstream.box(next.start, next.size), outputs);
+      }
       // Rows' last, partial vectors make a tile of their own, in which the same lanes count at every step.
       Tile whole = tiling[index], rest = whole;
       rest.size[3] = along_rows ? whole.size[3] % loops.lanes : 0;
       rest.start[3] += whole.size[3] -= rest.size[3];
       for (const Tile& tile : {whole, rest})
-        if (tile.size[3]) add_tile(tile, inputs, outputs, sums, scratch);
+        if (tile.size[3]) add_tile(tile, inputs, outputs, sums, prefetch, scratch);
     }
     const int64_t count = inputs.count * result.voxels();
     float* const planar = scratch.planar.reserve(block * pitch);
@@ -93,47 +95,29 @@ struct WeightGradient {
         for (int64_t i = 0; i < count; ++i) row[i] = loops.total(sums + k * pitch + i * loops.lanes, loops.lanes);
         continue;
       }
-      if (k % block == 0) loops.to_planar(sums + k * pitch, count, planar, pitch);
+      if (k % block == 0) loops.to_planar(sums + k * pitch, block, count, planar, pitch);
       std::copy_n(planar + k % block * pitch, count, row);
     }
   }
 
   void run(int threads) {
-    const int64_t kImagePerTile = 32768, kTasks = 64, kPartialFloats = 1 << 20;
-    const int64_t taps = result.voxels(), weights = result.numel();
-    along_rows = prefers_rows(upstream.size[3], upstream.channels, loops.lanes, 0.8);
-    block = along_rows ? even_part(upstream.channels, kMostColumns) : 2 * loops.lanes;
+    const int64_t kImagePerTile = 32768;
+    const int64_t taps = result.voxels();
+    along_rows = prefers_rows(loops, upstream.size[3], upstream.channels, 0.65);
+    block = along_rows ? even_part(upstream.channels, kMostDotColumns) : channel_block(loops, upstream.channels);
     const int64_t output_group = round_up(even_part(upstream.channels, along_rows ? 16 : 64), block);
     const int64_t input_group = even_part(input.channels, std::min<int64_t>((along_rows ? 256 : 512) / taps, 64));
-    const int64_t output_groups = ceil_div(upstream.channels, output_group);
-    const int64_t groups = output_groups * ceil_div(input.channels, input_group);
     const int64_t inputs_per_position = axes[1].input_stride * axes[2].input_stride * axes[3].input_stride;
-    const int64_t positions = std::clamp<int64_t>(kImagePerTile / (input_group * inputs_per_position), 256, 2048);
+    const int64_t positions = std::clamp<int64_t>(kImagePerTile / (input_group * inputs_per_position),
+                                                  volume(upstream.size) <= 512 ? 512 : 256, 2048);
     const Tiling tiling(upstream.size, positions, loops.lanes);
-    const int64_t runs = std::min({tiling.count(), ceil_div(kTasks, groups), ceil_div(kPartialFloats, weights)});
-
-    const std::unique_ptr<float[]> partial(runs > 1 ? new float[runs * weights] : nullptr);
-    run_tasks(runs * groups, 1. * volume(upstream.size) * weights, threads, [&](int64_t task, Scratch& scratch) {
-      const int64_t run = task / groups, c = task % groups / output_groups * input_group;
-      const int64_t k = task % output_groups * output_group;
-      add_run(tiling, tiling.count() * run / runs, tiling.count() * (run + 1) / runs,
-              {c, std::min(input_group, input.channels - c)}, {k, std::min(output_group, upstream.channels - k)},
-              partial ? partial.get() + run * weights : result.data, scratch);
-    });
-    constexpr int64_t kPiece = 1024;
-    parallel_for(partial ? ceil_div(weights, kPiece) : 0, runs * weights, threads, [&](int64_t piece) {
-      const int64_t first = piece * kPiece, count = std::min(kPiece, weights - first);
-      double totals[kPiece] = {};
-      for (int64_t run = 0; run < runs; ++run)
-        for (int64_t i = 0; i < count; ++i) totals[i] += partial[run * weights + first + i];
-      std::copy_n(totals, count, result.data + first);
-    });
+    sum_runs(result, input_group, output_group, tiling.count(), volume(upstream.size), threads,
+             [&](int64_t run, int64_t runs, Channels inputs, Channels outputs, float* gradient, Scratch& scratch) {
+               add_run(tiling, tiling.count() * run / runs, tiling.count() * (run + 1) / runs, inputs, outputs,
+                       gradient, scratch);
+             });
   }
 };
-
-const ConvolutionLoops& current_loops() {
-  return *dispatch([](auto isa) { return convolution_loops(isa); });
-}
 
 void weight_gradient(py::handle input_in, py::handle upstream_in, py::handle result_in, Triple stride, Triple padding,
                      int threads) {
@@ -143,6 +127,7 @@ void weight_gradient(py::handle input_in, py::handle upstream_in, py::handle res
           "a convolution's weight must match the channels of its input and output");
   prepare(input, upstream, result, stride, padding);
   const py::gil_scoped_release unlocked;
+  if (weight_gradient_by_winograd(input, upstream, result, stride, padding, threads)) return;
   WeightGradient{current_loops(), input, upstream, result, make_axes(result, stride, padding, false)}.run(threads);
 }
 

@@ -5,6 +5,7 @@
 #include <array>
 #include <atomic>
 #include <cmath>
+#include <memory>
 #include <new>
 #include <vector>
 
@@ -30,6 +31,14 @@ inline int64_t even_part(int64_t whole, int64_t most) {
 }
 // An odd number of cache lines, so that channels do not compete for the same sets of the cache.
 inline int64_t channel_pitch(int64_t floats) { return round_up(floats + 16, 16) | 16; }
+
+inline const ConvolutionLoops& current_loops() {
+  return *dispatch([](auto isa) { return convolution_loops(isa); });
+}
+
+struct Channels {
+  int64_t first, count;
+};
 
 // A contiguous float32 tensor of five axes. For weights, `size` starts with their first axis and `channels` is the
 // second.
@@ -140,10 +149,43 @@ class Buffer {
   std::vector<float> memory_;
 };
 
-// Each thread keeps its own, of about a megabyte, so that no call pays for fresh pages.
+// Lists the memory that a product should fetch while it computes.
+class Lookahead {
+ public:
+  Prefetch* restart() { return &(prefetch_ = {lines_, lines_}); }
+
+  void add(const float* row, int64_t length) {
+    const int64_t used = prefetch_.end - lines_, count = std::min(ceil_div(length, 16), kMostLines - used);
+    for (int64_t i = 0; i < count; ++i) lines_[used + i] = row + 16 * i;
+    prefetch_.end += count;
+  }
+
+  void add(const Batch& batch, const ChannelBox& box, Channels channels) {
+    if (batch.numel() < kCachedFloats) return;
+    Extent from, to;
+    for (int i = 0; i < 4; ++i)
+      from[i] = std::max<int64_t>(box.start[i], 0), to[i] = std::min(box.start[i] + box.size[i], box.limit[i]);
+    const int64_t joined = to[3] - from[3] == box.limit[3] ? to[2] - from[2] : 1;  // whole rows follow each other
+    for (int64_t c = channels.first; from[3] < to[3] && c < channels.first + channels.count; ++c)
+      for (int64_t n = from[0]; n < to[0]; ++n)
+        for (int64_t d = from[1]; d < to[1]; ++d)
+          for (int64_t h = from[2]; h < to[2]; h += joined)
+            add(batch.channel(c) + n * box.stride[0] + d * box.stride[1] + h * box.stride[2] + from[3],
+                joined * (to[3] - from[3]));
+  }
+
+ private:
+  static constexpr int64_t kMostLines = 6144, kCachedFloats = 1 << 18;
+  std::vector<const float*> memory_ = std::vector<const float*>(kMostLines);
+  const float** lines_ = memory_.data();
+  Prefetch prefetch_{};
+};
+
+// Each thread keeps its own, of a few megabytes, so that no call pays for fresh pages.
 struct Scratch {
   Buffer image, factors, sums, planar;
   Table starts, targets, offsets, slots;
+  Lookahead lookahead;
 };
 
 // Where each position of a dense box lies, for every `every`-th along the rows, given the distances along each axis.
@@ -180,6 +222,7 @@ class PaddedInput {
     part_pitch_ = channel_pitch(floats_);
   }
 
+  const ChannelBox& box() const { return box_; }
   int64_t pitch() const { return part_pitch_ << is_split_; }  // between channels
 
   // From a position to what one tap reads, with the taps counted in the weights' order.
@@ -217,9 +260,18 @@ class PaddedInput {
   int64_t floats_, part_pitch_;
 };
 
-// Whether vectors along rows of `width` would be fuller than pairs of vectors across `channels`.
-inline bool prefers_rows(int64_t width, int64_t channels, int lanes, double advantage) {
-  return advantage * width / round_up(width, lanes) > 1. * channels / round_up(channels, 2 * lanes);
+// How many output channels a product across channels takes at once.
+inline int64_t channel_block(const ConvolutionLoops& loops, int64_t channels) {
+  const int64_t pair = 2 * loops.lanes;
+  if (channels <= loops.lanes) return loops.lanes;
+  return loops.most_columns == 8 && ceil_div(channels, pair) % 2 == 0 ? 2 * pair : pair;
+}
+
+// Whether vectors along rows of `width`, which run at `relative_speed` when full, beat vectors across `channels`.
+inline bool prefers_rows(const ConvolutionLoops& loops, int64_t width, int64_t channels, double relative_speed) {
+  const int64_t block = channel_block(loops, channels);
+  const double speed_across = block == loops.lanes ? 0.53 : 1.;  // a single vector needs a load for each product
+  return relative_speed * width / round_up(width, loops.lanes) > speed_across * channels / round_up(channels, block);
 }
 
 inline Scratch& thread_scratch() {
@@ -240,5 +292,37 @@ void run_tasks(int64_t tasks, double work, int threads, F body) {
   });
   if (out_of_memory) throw std::bad_alloc();
 }
+
+// Splits a weight's gradient into groups of channels, and its sum over `positions` into runs, which it adds in float64.
+// body(run, runs, inputs, outputs, gradient, scratch) writes one run's sums to a tensor of the weight's shape.
+template <class F>
+void sum_runs(const Batch& result, int64_t input_group, int64_t output_group, int64_t most_runs, int64_t positions,
+              int threads, F body) {
+  constexpr int64_t kTasks = 64, kPartialFloats = 1 << 20, kPiece = 1024;
+  const int64_t weights = result.numel(), inputs = result.channels, outputs = result.size[0];
+  const int64_t output_groups = ceil_div(outputs, output_group), groups = output_groups * ceil_div(inputs, input_group);
+  int64_t runs = std::min({most_runs, ceil_div(kTasks, groups), ceil_div(kPartialFloats, weights)});
+  if (runs > 1 && runs * groups % 2) --runs;  // an even number of tasks shares out better
+  const std::unique_ptr<float[]> partial(runs > 1 ? new float[runs * weights] : nullptr);
+  run_tasks(runs * groups, 1. * positions * weights, threads, [&](int64_t task, Scratch& scratch) {
+    const int64_t run = task / groups, c = task % groups / output_groups * input_group;
+    const int64_t k = task % output_groups * output_group;
+    body(run, runs, Channels{c, std::min(input_group, inputs - c)}, Channels{k, std::min(output_group, outputs - k)},
+         partial ? partial.get() + run * weights : result.data, scratch);
+  });
+  parallel_for(partial ? ceil_div(weights, kPiece) : 0, runs * weights, threads, [&](int64_t piece) {
+    const int64_t first = piece * kPiece, count = std::min(kPiece, weights - first);
+    double totals[kPiece] = {};
+    for (int64_t run = 0; run < runs; ++run)
+      for (int64_t i = 0; i < count; ++i) totals[i] += partial[run * weights + first + i];
+    std::copy_n(totals, count, result.data + first);
+  });
+}
+
+// In convolution_winograd.cpp. They return false if the layer does not suit them, or if the result is not finite.
+bool convolve_by_winograd(const Batch& input, const Batch& weights, const float* bias, const Batch& output,
+                          const Triple& stride, Triple padding, bool transposed, int threads);
+bool weight_gradient_by_winograd(const Batch& input, const Batch& upstream, const Batch& result, const Triple& stride,
+                                 const Triple& padding, int threads);
 
 }  // namespace fastcore::convolution

@@ -1,75 +1,87 @@
 // The convolutions' register-blocked products, and the copies that feed them.
 #include "../convolution.h"
 
+#include "convolution_vec.h"
 #include "transpose.h"
-#include "vec.h"
 
 namespace fastcore {
 namespace {
 
-// Keeps the compiler from loading a vector again for each of its uses.
-FASTCORE_INLINE Vec in_register(Vec x) {
-#if defined(__SSE2__)
-  asm("" : "+v"(x));
-#endif
-  return x;
-}
+enum class Kind { across_channels, three_taps, along_rows, row_dots };
 
-enum class Kind { across_channels, along_rows, row_dots };
-
-// Twelve sums hide the latency of two FMA pipes, and leave four of AVX2's registers for the factors.
-template <Kind kind, int kColumns>
-void multiply(const Product& product) {
-  constexpr int kRows = kColumns == 1 ? 8 : 12 / kColumns;
+// Computes kRows rows from `first` on. Any beyond the product's count repeat the first, and are not stored.
+template <Kind kind, int kRows, int kColumns>
+FASTCORE_INLINE void multiply_block(const Product& product, int first) {
   constexpr int kFactorsPerStep = kind == Kind::row_dots ? kLanes : kColumns * (kind == Kind::along_rows ? 1 : kLanes);
-  const int64_t pitch = kind == Kind::row_dots ? product.factors_pitch : kind == Kind::along_rows ? 1 : kLanes;
-  const int32_t* const last_offset = product.offsets + product.steps;
-  for (int first = 0; first < product.count; first += kRows) {
-    const int rows = product.count - first;
-    const float* image[kRows];
+  constexpr bool kReadsVoxels = kind == Kind::across_channels || kind == Kind::three_taps;
+  const int64_t pitch = kind == Kind::row_dots ? product.factors_pitch : kLanes;
+  const int rows = product.count - first;
+  const float* image[kRows];
 #pragma GCC unroll 8
-    for (int i = 0; i < kRows; ++i) {
-      image[i] = product.image + product.starts[first + (i < rows ? i : 0)];
-      asm("" : "+r"(image[i]));  // or the compiler adds the start and the offset anew at every step
+  for (int i = 0; i < kRows; ++i) {
+    image[i] = product.image + product.starts[first + (i < rows ? i : 0)];
+    asm("" : "+r"(image[i]));  // or the compiler adds the start and the offset anew at every step
+  }
+  Vec sums[kRows][kColumns];
+#pragma GCC unroll 24
+  for (int k = 0; k < kRows * kColumns; ++k) sums[k / kColumns][k % kColumns] = Vec{};
+  const float* factors = product.factors;
+  const auto step = [&](int64_t offset) __attribute__((always_inline)) {
+    const auto left = [&](int i) { return kReadsVoxels ? splat(image[i][offset]) : load<Vec>(image[i] + offset); };
+    const auto right = [&](int j) {
+      if (kind == Kind::along_rows) return splat(factors[j]);
+      return load<Vec>(factors + (kind == Kind::three_taps ? offset - j : j) * pitch);
+    };
+    // The shorter side stays in registers, and the longer one passes through the last.
+    constexpr bool kHoldsRows = kRows < kColumns;
+    constexpr int kHeld = kHoldsRows ? kRows : kColumns, kPassed = kRows + kColumns - kHeld;
+    Vec held[kHeld];
+#pragma GCC unroll 4
+    for (int h = 0; h < kHeld; ++h) held[h] = in_register(kHoldsRows ? left(h) : right(h));
+#pragma GCC unroll 8
+    for (int p = 0; p < kPassed; ++p) {
+      const Vec passed = in_register(kHoldsRows ? right(p) : left(p));
+#pragma GCC unroll 4
+      for (int h = 0; h < kHeld; ++h) (kHoldsRows ? sums[h][p] : sums[p][h]) += held[h] * passed;
     }
-    Vec sums[kRows][kColumns];
-#pragma GCC unroll 12
-    for (int k = 0; k < kRows * kColumns; ++k) sums[k / kColumns][k % kColumns] = Vec{};
-    const float* factors = product.factors;
-#pragma GCC unroll 2
-    for (const int32_t* next = product.offsets; next != last_offset; ++next, factors += kFactorsPerStep) {
-      const int64_t offset = *next;
-      const auto left = [&](int i) {
-        return kind == Kind::across_channels ? splat(image[i][offset]) : load<Vec>(image[i] + offset);
-      };
-      const auto right = [&](int j) {
-        return kind == Kind::along_rows ? splat(factors[j]) : load<Vec>(factors + j * pitch);
-      };
-      // The shorter side stays in registers, and the longer one passes through the last.
-      constexpr bool kHoldsRows = kRows < kColumns;
-      constexpr int kHeld = kHoldsRows ? kRows : kColumns, kPassed = kRows + kColumns - kHeld;
-      Vec held[kHeld];
-#pragma GCC unroll 4
-      for (int h = 0; h < kHeld; ++h) held[h] = in_register(kHoldsRows ? left(h) : right(h));
+    if (kind != Kind::three_taps) factors += kFactorsPerStep;
+  };
+  const int32_t *next = product.offsets, *const end = next + product.steps;
+  Prefetch prefetch = *product.prefetch;
+  if (product.steps % 2) step(*next++);
+  for (; next != end; next += 2) step(next[0]), fetch_one(prefetch), step(next[1]);
+  product.prefetch->next = prefetch.next;
+
+  const int64_t sums_pitch = product.sums_pitch;
+  const bool is_first = product.is_first;
+  const Ints counted = first_lanes(product.lanes);
 #pragma GCC unroll 8
-      for (int p = 0; p < kPassed; ++p) {
-        const Vec passed = in_register(kHoldsRows ? right(p) : left(p));
-#pragma GCC unroll 4
-        for (int h = 0; h < kHeld; ++h) (kHoldsRows ? sums[h][p] : sums[p][h]) += held[h] * passed;
-      }
-    }
+  for (int i = 0; i < kRows; ++i) {
+    if (i == kRows - 1 && i >= rows) break;
+    float* const target = product.sums + product.targets[first + i];
 #pragma GCC unroll 8
-    for (int i = 0; i < kRows; ++i) {
-      if (i >= rows) break;
-      float* const target = product.sums + product.targets[first + i];
-#pragma GCC unroll 4
-      for (int j = 0; j < kColumns; ++j) {
-        float* const to = target + j * product.sums_pitch;
-        const Vec part = kind == Kind::row_dots ? only(first_lanes(product.lanes), sums[i][j]) : sums[i][j];
-        store(to, product.is_first ? part : part + load<Vec>(to));
-      }
+    for (int j = 0; j < kColumns; ++j) {
+      float* const to = target + j * sums_pitch;
+      const Vec part = kind == Kind::row_dots ? only(counted, sums[i][j]) : sums[i][j];
+      store(to, is_first ? part : part + load<Vec>(to));
     }
   }
+}
+
+// The last rows take a smaller block, of which at most one row is spare.
+template <Kind kind, int kRows, int kColumns>
+void multiply_from(const Product& product, int first) {
+  for (; first < product.count && product.count - first >= kRows - 1; first += kRows)
+    multiply_block<kind, kRows, kColumns>(product, first);
+  if constexpr (kRows > 2)
+    if (first < product.count) multiply_from<kind, kRows - 2, kColumns>(product, first);
+}
+
+// Each row needs a general register for its address, so there are at most eight.
+template <Kind kind, int kColumns>
+void multiply(const Product& product) {
+  if constexpr (kColumns <= kSums / 3)
+    multiply_from<kind, (kSums < 8 * kColumns ? kSums / kColumns : 8), kColumns>(product, 0);
 }
 
 FASTCORE_INLINE int64_t clamp(int64_t x, int64_t low, int64_t high) { return x < low ? low : x > high ? high : x; }
@@ -134,12 +146,12 @@ void interleave(const float* __restrict even, const float* __restrict odd, int64
   for (int64_t i = 0; i < whole_vectors(count); ++i) mixed[2 * i] = even[i], mixed[2 * i + 1] = odd[i];
 }
 
-void to_planar(float* channels_last, int count, float* planar, int64_t pitch) {
-  transpose<false>(channels_last, 2 * kLanes, whole_vectors(count), planar, pitch);
+void to_planar(float* channels_last, int channels, int count, float* planar, int64_t pitch) {
+  transpose<false>(channels_last, channels, whole_vectors(count), planar, pitch);
 }
 
-void to_channels_last(float* planar, int64_t pitch, int count, float* channels_last) {
-  transpose<true>(channels_last, 2 * kLanes, whole_vectors(count), planar, pitch);
+void to_channels_last(float* planar, int64_t pitch, int channels, int count, float* channels_last) {
+  transpose<true>(channels_last, channels, whole_vectors(count), planar, pitch);
 }
 
 void pack_weights(const float* weights, int64_t pitch, int count, const int32_t* slots, int columns, int width,
@@ -170,20 +182,24 @@ double total(const float* values, int64_t count) {
   return result;
 }
 
-constexpr ConvolutionLoops kLoops{kLanes,
-                                  multiply<Kind::across_channels, 2>,
-                                  {multiply<Kind::along_rows, 1>, multiply<Kind::along_rows, 2>,
-                                   multiply<Kind::along_rows, 3>, multiply<Kind::along_rows, 4>},
-                                  {multiply<Kind::row_dots, 1>, multiply<Kind::row_dots, 2>,
-                                   multiply<Kind::row_dots, 3>, multiply<Kind::row_dots, 4>},
-                                  read_box,
-                                  write_box,
-                                  deinterleave,
-                                  interleave,
-                                  to_planar,
-                                  to_channels_last,
-                                  pack_weights,
-                                  total};
+constexpr ConvolutionLoops kLoops{
+    kLanes,
+    kSums / 3,
+    {multiply<Kind::across_channels, 1>, multiply<Kind::across_channels, 2>, multiply<Kind::across_channels, 4>},
+    multiply<Kind::three_taps, 3>,
+    {multiply<Kind::along_rows, 1>, multiply<Kind::along_rows, 2>, multiply<Kind::along_rows, 3>,
+     multiply<Kind::along_rows, 4>, multiply<Kind::along_rows, 5>, multiply<Kind::along_rows, 6>,
+     multiply<Kind::along_rows, 7>, multiply<Kind::along_rows, 8>},
+    {multiply<Kind::row_dots, 1>, multiply<Kind::row_dots, 2>, multiply<Kind::row_dots, 3>,
+     multiply<Kind::row_dots, 4>},
+    read_box,
+    write_box,
+    deinterleave,
+    interleave,
+    to_planar,
+    to_channels_last,
+    pack_weights,
+    total};
 
 }  // namespace
 

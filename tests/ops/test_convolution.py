@@ -18,6 +18,7 @@ VALID = SAME._replace(padding=(0, 0, 0))
 DOWN = SAME._replace(stride=(2, 2, 2))
 UP = Geometry((2, 2, 2), (1, 1, 1), True, (1, 1, 1))
 OURS = "fastcore's convolution"
+ENTRY_POINTS = ["convolve", "convolution_weight_gradient", "convolution_bias_gradient"]
 
 needs_avx2 = pytest.mark.skipif(
     not select.extension() or "avx2" not in select.extension().supported_isas(), reason="torch runs every layer here"
@@ -46,6 +47,15 @@ def with_gradients(function, tensors, geometry):
 
 def in_float64(tensors, geometry):
     return with_gradients(by_torch, [tensor.double() for tensor in tensors], geometry)
+
+
+def spy_on(monkeypatch, names):
+    """A list that grows by the name of each of these functions of the extension when it is called."""
+    called = []
+    for name in names:
+        real = getattr(select.extension(), name)
+        monkeypatch.setattr(select.extension(), name, lambda *a, real=real, name=name: (called.append(name), real(*a)))
+    return called
 
 
 def assert_near(found, expected):
@@ -88,12 +98,46 @@ def test_any_layer_equals_torch_in_float64(backend, layer, lay, seed):
     assert_near(found, in_float64(tensors, geometry))
 
 
+@st.composite
+def winograd_layers(draw):
+    """Like `layers`, but with three taps, a stride of 1, and mostly enough voxels for Winograd's method."""
+    kernel, transposed = draw(st.sampled_from([(3, 3, 3), (3, 3, 3), (1, 3, 3), (3, 3)])), draw(st.booleans())
+    padding = tuple(draw(st.integers(0, size - 1)) for size in kernel)
+    inputs, outputs = (draw(st.sampled_from([4, 8, 9, 14, 16, 21, 35])) for _ in range(2))
+    width = draw(st.sampled_from([3, 7, 15, 16, 17, 33, 48, 195]))
+    size = [draw(st.integers(5, 8)), draw(st.integers(6, 9))] if len(kernel) == 3 else [draw(st.integers(30, 33))]
+    geometry = Geometry((1,) * len(kernel), padding, transposed, (0,) * len(kernel))
+    return (draw(st.integers(1, 2)), inputs, *size, width), outputs, kernel, geometry
+
+
+@on_each_isa
+@settings(max_examples=30)
+@given(layer=winograd_layers(), seed=st.integers(0, 2**31))
+def test_any_layer_of_three_taps_equals_torch_in_float64(backend, layer, seed):
+    torch.manual_seed(seed)
+    tensors, geometry = sample(*layer), layer[3]
+    assert_near(with_gradients(convolve, tensors, geometry), in_float64(tensors, geometry))
+    assert backend.ran() == ["forward", "backward"]
+
+
+@on_each_isa
+@pytest.mark.parametrize("value", [torch.inf, 3e38])
+def test_a_huge_value_does_not_turn_into_nan(backend, value):
+    input, weight, bias, _ = sample((2, 8, 6, 8, 16), 8, (3, 3, 3), SAME)
+    input[1, 2, 3, 2:4, 5], weight = value, weight.abs() / 100  # Winograd adds these two rows
+    found, exact = convolve(input, weight, bias, SAME), by_torch(input.double(), weight.double(), bias.double(), SAME)
+    assert backend.ran() == ["forward"]
+    assert_close(found, exact.float())
+
+
 # Large enough for several tiles, chunks of input channels and groups of output channels.
 LARGE = {
     "thin": ((2, 2, 21, 30, 43), 2, (3, 3, 3), SAME),
     "first": ((2, 1, 33, 32, 48), 16, (3, 3, 3), DOWN),
     "middle": ((1, 16, 15, 16, 24), 14, (3, 3, 3), SAME),
     "wide": ((2, 70, 6, 6, 6), 80, (3, 3, 3), SAME),
+    "wide and large": ((2, 130, 8, 8, 9), 70, (3, 3, 3), SAME),
+    "beyond the cache": ((1, 8, 21, 34, 50), 9, (3, 3, 3), SAME),
     "down": ((2, 16, 17, 16, 16), 32, (3, 3, 3), DOWN),
     "up": ((2, 40, 7, 8, 9), 32, (3, 3, 3), UP),
     "last": ((1, 32, 10, 12, 16), 2, (3, 3, 3), UP),
@@ -120,7 +164,7 @@ def test_a_large_layer_is_right_and_has_the_same_bits_on_any_number_of_threads(b
 
 @on_the_best_isa
 @pytest.mark.parametrize("mean", [0, 100])
-@pytest.mark.parametrize("name", ["thin", "middle", "wide", "down", "up"])
+@pytest.mark.parametrize("name", ["thin", "middle", "wide", "wide and large", "down", "up"])
 def test_errors_are_about_as_small_as_torchs(backend, name, mean):
     tensors, geometry = sample(*LARGE[name]), LARGE[name][3]
     tensors[0].add_(mean)
@@ -146,14 +190,11 @@ def test_a_nan_spreads_no_further_than_in_torch(backend, outputs, spoilt):
 def test_only_the_needed_gradient_is_computed_from_the_input_and_weight(backend, monkeypatch, wanted):
     tensors = sample((1, 2, 4, 4, 4), 3, (3, 3, 3), SAME)
     expected = in_float64(tensors, SAME)[1 + wanted]
-    names, called = ["convolve", "convolution_weight_gradient", "convolution_bias_gradient"], []
     output = convolve(*(tensor.requires_grad_(i == wanted) for i, tensor in enumerate(tensors[:3])), SAME)
     assert [saved.data_ptr() for saved in output.grad_fn.saved_tensors] == [t.data_ptr() for t in tensors[:2]]
-    for name in names:
-        real = getattr(select.extension(), name)
-        monkeypatch.setattr(select.extension(), name, lambda *a, real=real, name=name: (called.append(name), real(*a)))
+    called = spy_on(monkeypatch, ENTRY_POINTS)
     output.backward(tensors[3])
-    assert called == [names[wanted]]
+    assert called == [ENTRY_POINTS[wanted]]
     assert_near([tensors[wanted].grad], [expected])
 
 
@@ -223,15 +264,31 @@ def test_wrong_shapes_get_torchs_error(weight, bias):
 
 
 @pytest.mark.parametrize(
-    ("isa", "shape", "is_ours"),
+    ("isa", "shape", "kernel", "threads", "is_ours"),
     [
-        ("baseline", (2, 2, 48, 48, 48), False),
-        ("neon", (2, 2, 48, 48, 48), False),
-        ("avx2", (2, 32, 48, 48, 48), True),
-        ("avx512", (2, 2, 48, 48, 48), True),
-        ("avx512", (2, 32, 48, 48, 48), False),
-        ("avx512", (1, 32, 16, 16, 16), True),
+        ("baseline", (2, 2, 48, 48, 48), 3, 2, False),
+        ("neon", (2, 2, 48, 48, 48), 3, 2, False),
+        ("avx2", (2, 32, 48, 48, 48), 3, 2, True),
+        ("avx512", (2, 2, 48, 48, 48), 3, 1, True),
+        ("avx512", (2, 256, 6, 6, 6), 3, 2, True),
+        ("avx512", (2, 16, 24, 24, 24), 5, 2, False),
+        ("avx512", (2, 64, 24, 24, 24), 1, 2, True),
+        ("avx512", (2, 64, 24, 24, 24), 1, 1, False),
+        ("avx2", (2, 64, 24, 24, 24), 1, 2, False),
     ],
 )
-def test_the_path_depends_on_the_instruction_set(isa, shape, is_ours):
-    assert (routing._why_torch_is_as_fast(shape, (shape[1], shape[1], 3, 3, 3), SAME, isa) is None) == is_ours
+def test_the_path_depends_on_the_shape_and_the_instruction_set(isa, shape, kernel, threads, is_ours):
+    with using_threads(threads):
+        reason = routing._why_torch_is_as_fast(shape, (shape[1], shape[1], *[kernel] * 3), SAME, isa)
+    assert (reason is None) == is_ours
+
+
+@needs_avx2
+def test_torch_takes_the_passes_that_it_is_faster_at(monkeypatch):
+    geometry = SAME._replace(padding=(2, 2, 2))
+    tensors = sample((2, 32, 4, 4, 4), 32, (5, 5, 5), geometry)
+    assert route(*tensors[:3], *geometry.torch_arguments()).endswith("torch's for the output and the input's gradient")
+    called = spy_on(monkeypatch, ENTRY_POINTS)
+    assert_near(with_gradients(routed, tensors, geometry), in_float64(tensors, geometry))
+    assert torch.equal(routed(*tensors[:3], geometry), by_torch(*tensors[:3], geometry))
+    assert called == ENTRY_POINTS[1:]

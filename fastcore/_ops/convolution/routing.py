@@ -1,6 +1,7 @@
 """Decides whether a layer runs in fastcore's kernels or in torch's.
 
-Only the arguments and the instruction set count. Timing the candidates would let two runs round differently.
+The rule reads only the arguments, the instruction set and, as torch's does, whether there are several threads. Timing
+the candidates would let two runs of a script round differently.
 """
 
 from __future__ import annotations
@@ -11,8 +12,8 @@ import torch
 from torch import Tensor
 
 from fastcore._compat.tracing import is_plain_eager, is_recording
-from fastcore._ops.convolution.spec import Geometry
-from fastcore._ops.select import cpu_implementation, extension
+from fastcore._ops.convolution.spec import NO_TORCH_PASSES, Geometry, TorchPasses
+from fastcore._ops.select import cpu_implementation, extension, threads
 
 LARGEST_KERNEL = 7
 _FEWEST_MULTIPLICATIONS = 1 << 21  # below this, the calls through Python cost more than the kernels save
@@ -62,15 +63,42 @@ def _is_covered(input: torch.Size, weight: torch.Size, geometry: Geometry) -> bo
 def _why_torch_is_as_fast(input: torch.Size, weight: torch.Size, geometry: Geometry, isa: str) -> str | None:
     if isa not in ("avx2", "avx512"):
         return "this CPU has no AVX2"
-    grid = input if geometry.transposed else geometry.output_shape(input, weight)
-    positions = grid[0] * math.prod(grid[2:])
-    if positions * math.prod(weight) < _FEWEST_MULTIPLICATIONS:
+    if _positions(input, weight, geometry) * math.prod(weight) < _FEWEST_MULTIPLICATIONS:
         return "it is tiny"
-    if isa == "avx512" and min(weight[:2]) >= 16 and not _torch_unfolds(input, weight):
-        return "oneDNN suits this many channels"
+    if max(*weight[2:], *geometry.stride) == 1 and (
+        min(weight[:2]) >= (128 if isa == "avx512" else 64) or threads() == 1 or _torch_unfolds(input, weight)
+    ):
+        return "it is a plain matrix product"
+    if isa == "avx512" and max(weight[2:]) > 3 and weight[0] == 16 <= weight[1] and not geometry.transposed:
+        return "oneDNN suits a large kernel with one vector of output channels"
     return None
+
+
+def passes_left_to_torch(input: torch.Size, weight: torch.Size, geometry: Geometry, isa: str) -> TorchPasses:
+    """For a layer that fastcore runs: the passes at which torch is faster.
+
+    oneDNN skips the taps that fall on the padding, which are many if the kernel is large or the image small. The
+    weight's gradient always stays with fastcore.
+    """
+    if geometry.transposed or max(weight[2:]) == 1 or _torch_unfolds(input, weight):
+        return NO_TORCH_PASSES
+    is_small = _positions(input, weight, geometry) < (400 if len(input) == 5 else 1024)
+    is_wide = min(weight[:2]) >= 32
+    if max(weight[2:]) <= 3:
+        both = isa == "avx2" and is_small and is_wide and max(geometry.stride) == 1
+    elif isa == "avx2":
+        return TorchPasses(output=weight[0] >= 16, input_gradient=weight[1] >= 16)
+    else:
+        both = is_wide and max(input[2:]) <= 8
+    return TorchPasses(both, both)
+
+
+def _positions(input: torch.Size, weight: torch.Size, geometry: Geometry) -> int:
+    """How many times each weight is used."""
+    grid = input if geometry.transposed else geometry.output_shape(input, weight)
+    return grid[0] * math.prod(grid[2:])
 
 
 def _torch_unfolds(input: torch.Size, weight: torch.Size) -> bool:
     """Whether torch passes over oneDNN for `slow_conv3d`, which copies the input once for each tap."""
-    return len(input) == 5 and input[0] == 1 and 1 < max(weight[2:]) <= 3 and math.prod(input[:4]) <= 20480
+    return len(input) == 5 and input[0] == 1 and max(weight[2:]) <= 3 and math.prod(input[:4]) <= 20480

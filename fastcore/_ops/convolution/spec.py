@@ -22,3 +22,13 @@ class Geometry(NamedTuple):
     def torch_arguments(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], bool, tuple[int, ...], int]:
         """What `torch.convolution` takes after the tensors."""
         return self.stride, self.padding, (1,) * len(self.stride), self.transposed, self.output_padding, 1
+
+
+class TorchPasses(NamedTuple):
+    """Which passes of a layer torch's ops run, in place of the backend."""
+
+    output: bool
+    input_gradient: bool
+
+
+NO_TORCH_PASSES = TorchPasses(False, False)
