@@ -54,6 +54,7 @@ class _Seen:
 
     reference: Any
     calls: int = 0
+    has_parameters: bool = False
     layers: int = 0  # a hash of its replaceable layers when it was last accelerated, or 0 without any
     name: str | None = None  # in the report, if it is accelerated
 
@@ -81,9 +82,12 @@ class _Models:
         if is_compiler_active() or session.thread.runs_stock:
             return self.original(module, *args, **kwargs)
         # What a checkpoint recomputes in the backward pass must run as it did the first time.
-        entry = None if is_in_backward() or is_replica(module) else self._accelerate(module)
-        if entry is None:
+        if is_in_backward() or is_replica(module):
             return self.original(module, *args, **kwargs)
+        seen = self._accelerate(module)
+        if seen.name is None:
+            return self._call_unchanged(seen, module, args, kwargs)
+        entry = session.log.entry("models", seen.name)
         before = session.log.switch_to("models")
         checks = entry.checks + 1 if session.is_check_due(entry) and _can_check() else None
         self.hook.call = self._checking_call(entry) if checks else self.original
@@ -96,12 +100,24 @@ class _Models:
             if session.is_child:
                 session.save_for_parent()
 
-    def _accelerate(self, module: nn.Module) -> Entry | None:
-        """Returns its entry in the log, or None if it has no layer to replace."""
+    def _call_unchanged(self, seen: _Seen, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """For a module with no layer to replace. One without parameters, such as a loss, is not timed as a model."""
+        log = self.session.log
+        before = log.switch_to("models") if seen.has_parameters else None
+        self.hook.call = self.original
+        try:
+            return self.original(module, *args, **kwargs)
+        finally:
+            self.hook.call = self.call_outermost
+            if seen.has_parameters:
+                log.switch_to(before)
+
+    def _accelerate(self, module: nn.Module) -> _Seen:
         if (seen := self.seen.get(key := id(module))) is None:
             seen = self.seen[key] = _Seen(weakref.ref(module, lambda _: self.seen.pop(key, None)))
         seen.calls += 1
         if not seen.calls & (seen.calls - 1):  # at calls 1, 2, 4, 8 and so on, for lazy layers and for added ones
+            seen.has_parameters = next(nn.Module.named_parameters(module), None) is not None
             layers = tuple(id(layer) for _, layer in module.named_modules() if is_replaceable(layer))
             if layers and hash(layers) != seen.layers:
                 # A network may be called both by itself and through a wrapper, and is listed once.
@@ -109,7 +125,7 @@ class _Models:
                 name = next((s.name for s in list(self.seen.values()) if s.layers == hash(layers)), None)
                 name = name or type(network).__name__
                 seen.layers, seen.name = hash(layers), name if self._accelerate_now(module, name) else None
-        return self.session.log.entry("models", seen.name) if seen.name else None
+        return seen
 
     def _accelerate_now(self, model: nn.Module, name: str) -> bool:
         entry = self.session.log.entry("models", name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import weakref
 import zlib
 from collections.abc import Hashable
@@ -61,17 +62,18 @@ class _StartPass(Replacement):
                     self.session.log.warn(SAME_ORDER)
 
     def _look_at_seeds(self, loader: Any, transform: Randomizable) -> None:
-        if loader.num_workers and loader.worker_init_fn is None:
+        is_one_lasting_worker = loader.num_workers == 1 and loader.persistent_workers
+        if loader.num_workers and loader.worker_init_fn is None and not is_one_lasting_worker:
             self.session.log.warn(SAME_WORKERS)
         if self._has_compared_ranks or not (dist.is_available() and dist.is_initialized()):
             return
         self._has_compared_ranks = True
         if loader.num_workers and loader.worker_init_fn is not None:  # the workers' seeds are drawn from this
-            state = (loader.generator or torch.default_generator).get_state().cpu().numpy()
+            state = (loader.generator or torch.default_generator).get_state().cpu().numpy().tobytes()
         else:
-            state = transform.R.get_state()[1]  # type: ignore[index]
+            state = pickle.dumps(transform.R)
         try:
-            if default_store().add(f"fastcore/random-state/{zlib.crc32(state.tobytes())}", 1) > 1:
+            if default_store().add(f"fastcore/random-state/{zlib.crc32(state)}", 1) > 1:
                 self.session.log.warn(SAME_RANKS)
         except RuntimeError:  # the rank that held the store has ended
             pass

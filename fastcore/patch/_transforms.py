@@ -12,11 +12,12 @@ from monai.transforms import Randomizable
 from monai.transforms.compose import execute_compose
 
 from fastcore._compat import post_transforms as post
-from fastcore._compat.transforms import Compose
+from fastcore._compat.transforms import Compose, stock_class
 from fastcore._lazy.compose import call_fused, fallbacks_of
 from fastcore._lazy.explain import missing_backend
 from fastcore._lazy.pipeline import WRITES_IN_PLACE
 from fastcore._lazy.planning import PlannedStep, flattened, plan_steps, unsupported_compose_options
+from fastcore._lazy.rules import RULES
 from fastcore.data._caching.packed_list import Packed
 from fastcore.data._storage import unpack
 from fastcore.patch._compare import compare, copies
@@ -97,7 +98,10 @@ class _ComposeCall(Replacement):
     def _check_supported(self, compose: Any, start: int, end: int | None, lazy: bool | None) -> None:
         if reason := unsupported_compose_options(compose, compose.lazy if lazy is None else lazy) or missing_backend():
             raise Unsupported(reason)
-        check_crops_are_not_overwritten(self.session.log, compose.transforms[start:end])
+        transforms = compose.transforms[start:end]
+        check_crops_are_not_overwritten(self.session.log, transforms)
+        if not any(stock_class(each) in RULES or isinstance(each, Compose) for each in transforms):
+            raise Unsupported("none of its transforms has a rule")
 
 
 def _unpacked(item: Any) -> Any:
