@@ -1,6 +1,7 @@
 """One public call for each op of the registry. Given `STOCK`, it makes the same call of MONAI or torch."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import monai
 import numpy as np
@@ -16,6 +17,7 @@ import fastcore.metrics
 import fastcore.nn
 import fastcore.optim
 import fastcore.transforms
+from fastcore.nn import _norm
 from tests.boxes.samples import corners
 
 KEYS = ("image", "label")
@@ -140,4 +142,6 @@ CALLS = {
 
 def results(op, device, library=fastcore):
     torch.manual_seed(0)
-    return CALLS[op](library, device)
+    # Small inputs are otherwise left to torch.
+    with mock.patch.multiple(_norm, MIN_SIZES=dict.fromkeys(_norm.MIN_SIZES, (1, 1, 2)), _LANES=1):
+        return CALLS[op](library, device)

@@ -9,10 +9,8 @@ from fastcore.training import create_checkpoint, load_checkpoint
 from tests.support import python
 
 EVERY_OP = """
-import torch, fastcore.nn._norm as norm
 from tests.gpu.calls import CALLS, results
 from tools import cuda_standin
-norm.MIN_ELEMENTS["cuda"], norm.MIN_VOXELS = 1, 2
 for op in CALLS:
     results(op, "cuda:1")
     assert (cuda_standin.contexts(), cuda_standin.counters().peer_copies) == ([1], 0), op

@@ -6,21 +6,16 @@ from torch.testing import assert_close
 
 from fastcore._ops import select
 from fastcore._ops.registry import OPS
-from fastcore.nn import _norm
 from tests.conftest import record
 from tests.gpu.calls import CALLS, STOCK, results
 
 
 @pytest.fixture
 def check(request, monkeypatch):
-    monkeypatch.setitem(_norm.MIN_ELEMENTS, "cuda", 1)
-    monkeypatch.setattr(_norm, "MIN_VOXELS", 2)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
     def run(op, device):
-        assert select.choose(op, torch.device(device)).backend == (
-            "cuda" if "cuda" in OPS[op].backends else "reference"
-        )
+        select.choose(op, torch.device(device))  # the first-use check also calls `reference`
         record(request, monkeypatch, "cuda", calls := [])
         found = results(op, device)
         if "cuda" in OPS[op].backends:
@@ -32,12 +27,12 @@ def check(request, monkeypatch):
 
 
 def test_every_op_has_a_call():
-    assert CALLS.keys() == OPS.keys()
+    assert CALLS.keys() == OPS.keys(), "add one to CALLS in tests/gpu/calls.py"
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_on_the_current_device(gpu, check, op):
-    check(op, gpu.device)
+def test_on_the_current_device(gpu_or_cpu, check, op):
+    check(op, gpu_or_cpu.device)
 
 
 @pytest.mark.parametrize("op", OPS)
