@@ -22,7 +22,7 @@ def empty_pool():
 
 
 def idle_sizes():
-    return [len(block) // buffers.MIN_BYTES for block in buffers._idle]
+    return [len(block) // buffers.MIN_BYTES for block in buffers._pool.idle]
 
 
 @pytest.mark.parametrize(
@@ -54,9 +54,12 @@ def test_new_sizes_displace_idle_blocks():
     del tensors
     assert idle_sizes() == [1, 1, 1, 1]
     buffers.new_empty(LIKE, (3 * COUNT,))
-    assert idle_sizes() == [1, 3]
+    assert idle_sizes() == [1, 1, 3]
     buffers.new_empty(LIKE, (COUNT - 1,))  # too small for the pool
-    assert idle_sizes() == [1, 3]
+    assert idle_sizes() == [1, 1, 3]
+    buffers.new_empty(LIKE, (20 * COUNT,))
+    buffers.new_empty(LIKE, (7 * COUNT,))
+    assert idle_sizes() == [7]
 
 
 def test_too_much_gets_torchs_error():
