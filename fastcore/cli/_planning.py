@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -86,7 +87,7 @@ def _windows(surveys: list[Survey], names: Sequence[str], flags: PlanFlags) -> t
 
 def _is_ct(name: str, lowest: list[float]) -> bool:
     """By the channel's name in dataset.json or, if that names no other modality, by its values."""
-    words = set(re.findall(r"[A-Z0-9]+", name.upper()))
+    words = set(re.findall(r"[A-Z0-9]+", unicodedata.normalize("NFKC", name).upper()))
     if words & {"CT", "CTA", "CBCT", "CECT", "NCCT", "CCTA", "CTRES"}:
         return True
     is_other = any(re.fullmatch(r"MR\w*|T[12]\w*|FLAIR|ADC|DWI|PET|SUV|ZSCORE", word) for word in words)

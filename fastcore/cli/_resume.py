@@ -38,6 +38,8 @@ def read_resumable(path: Path) -> dict[str, Any]:
 
 def check_same_flags(saved: dict[str, Any], path: Path, args: Namespace, ranks: int) -> None:
     """`saved` is the run's config. A flag that chose nothing but what the run's plan has is no change."""
+    if args.data is None and saved.get("demo") is False:
+        raise UserError(f"cannot resume from {path}: the run was not the demo; name its DATA again")
     planned = {"spacing": saved["plan"]["spacing"], "crop_zeros": saved["plan"]["crop_zeros"]}
     had = {key: planned.get(key, saved.get(key)) for key in STORED_FLAGS}
     given = {key: value for key in STORED_FLAGS if (value := getattr(args, key)) is not None}

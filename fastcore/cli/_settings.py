@@ -56,6 +56,7 @@ def run_config(args: Namespace, task: Task, job: Job, first_release: bool) -> di
         "labels": labels.to_config(),
         "plan": task.plan.to_config(),
         "ranks": job.world_size,
+        "demo": args.data is None,
     }
     return config | {"first_release": True} if first_release else config
 

@@ -65,7 +65,7 @@ def train(args: Namespace, job: Job) -> None:
         with job.sharing_errors():
             if job.is_rank_zero and preview:
                 report(outputs, trainer, backends, preview)
-            if job.local_rank == 0:
+            if job.local_rank == 0 and args.cache_dir is None:
                 remove_temporary_cache(args.out)
 
 

@@ -54,6 +54,8 @@ def test_flags_that_are_left_out_are_the_runs_own(data, tmp_path):
     flags = ("--model", "dynunet", "--activation", "softmax", "--spacing", "1.25", "--fold", "1", "--lr", "0.003")
     assert train(data, tmp_path / "whole", *FLAGS, *flags, epochs=3) == 0
     assert stopped(data, tmp_path / "out", 3, lambda: signal.raise_signal(signal.SIGINT), *flags) == 130
+    assert main(["train", "--out", str(tmp_path / "out"), "--device", "cpu", "--resume"]) == 1
+    assert not (tmp_path / "out/demo_data").exists()
     assert main(["train", str(data), "--out", str(tmp_path / "out"), "--device", "cpu", "--resume"]) == 0
     assert_same_run(tmp_path / "out", tmp_path / "whole")
 
