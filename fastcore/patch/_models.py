@@ -64,6 +64,7 @@ class _Models:
         self.session, self.redirect, self.hook = session, Redirect(call_module), _Hook(self.call_outermost)
         self.original = self.redirect.original
         self.seen: dict[int, _Seen] = {}  # by id, since a module's class may define equality
+        self.checked_calls: Counter[tuple[str, bool]] = Counter()
         self.changed: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
     def start(self) -> None:
@@ -89,16 +90,22 @@ class _Models:
             return self._call_unchanged(seen, module, args, kwargs)
         entry = session.log.entry("models", seen.name)
         before = session.log.switch_to("models")
-        checks = entry.checks + 1 if session.is_check_due(entry) and _can_check() else None
-        self.hook.call = self._checking_call(entry) if checks else self.original
+        self.hook.call = self._checking_call(entry) if self._takes_check(seen.name) else self.original
         try:
             return self.hook.call(module, *args, **kwargs)
         finally:
             self.hook.call = self.call_outermost
-            entry.calls, entry.checks = entry.calls + 1, checks or entry.checks
+            entry.calls += 1
             session.log.switch_to(before)
             if session.is_child:
                 session.save_for_parent()
+
+    def _takes_check(self, name: str) -> bool:
+        """Training and inference run different code, so each has its own first calls."""
+        key = name, torch.is_grad_enabled()
+        is_due = self.checked_calls[key] < self.session.options.checked_calls and _can_check()
+        self.checked_calls[key] += is_due
+        return is_due
 
     def _call_unchanged(self, seen: _Seen, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """For a module with no layer to replace. One without parameters, such as a loss, is not timed as a model."""

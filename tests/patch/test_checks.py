@@ -69,6 +69,17 @@ def test_a_fault_in_each_part_is_found_and_named(monkeypatch):
     assert "MORE THAN ROUNDING. --no-models --no-losses --no-optimizers" in str(report)
 
 
+def test_a_network_is_checked_in_inference_after_any_number_of_training_steps(monkeypatch):
+    spoil(monkeypatch, "fastcore.nn._accelerate.run_convolution", lambda output: output + (not torch.is_grad_enabled()))
+    patch.install(check=1)
+    model, image = torch.nn.Conv2d(1, 2, 1), torch.rand(1, 1, 4, 4)
+    model(image), model(image)
+    assert patch.report().beyond_rounding == []
+    with torch.no_grad():
+        model(image)
+    assert patch.report().beyond_rounding == ["Conv2d"]
+
+
 def test_a_check_that_cannot_run_leaves_the_program_alone():
     patch.install(check=True)
     image = MetaTensor(torch.rand(1, 4, 4), meta={"lock": threading.Lock()})
