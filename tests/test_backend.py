@@ -27,7 +27,7 @@ def step(size=8, dtype=torch.float32):
 @pytest.fixture
 def fresh(monkeypatch):
     """Selection as in a new process."""
-    for name in ("_faults", "_forced", "_warned"):
+    for name in ("_load_errors", "_forced", "_warned"):
         monkeypatch.setattr(select, name, type(getattr(select, name))())
     select.implementation.cache_clear()
     select._import_extension.cache_clear()

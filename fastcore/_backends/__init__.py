@@ -1,1 +1,1 @@
-"""Module paths that stored pickles name. They must stay importable."""
+"""The fused schedule's classes, and a few aliases. Stored pickles name these modules, so they must stay here."""

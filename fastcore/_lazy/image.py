@@ -47,23 +47,23 @@ class LazyImage:
     A cached source may wait in host memory while `device` is a GPU. It stays there through crops, flips and pads.
     """
 
-    cached: CompactArray | None = None  # what the source belongs to, if it does
+    cached: CompactArray | None = None  # the cached array whose values are `source`, if there is one
 
     def __init__(self, source: Tensor, dtype: torch.dtype, metadata: Metadata, backend: str, is_borrowed: bool) -> None:
         self.channels, self.ndim, self.device = source.shape[0], source.dim(), source.device
         self.dtype = dtype  # the one that MONAI would have now; the source's may be narrower
         self.metadata, self.backend = metadata, backend
         self.start_pass(source)
-        self.is_borrowed = is_borrowed  # the result may not share the source's memory, which others read too
+        self.is_borrowed = is_borrowed  # the result must be a copy, as when others read the source too
 
     def start_pass(self, source: Tensor | Pass) -> None:
         """Drop the open pass, and read `source` as it is."""
-        lead = self._lead = 4 - self.ndim  # the first of the stages' three axes that this image has
+        lead = self._lead = 4 - self.ndim  # 1 for a 2-D image, since stages always have three axes
         size = (1,) * lead + tuple(source.shape[1:])
         strides = (size[1] * size[2], size[2], 1) if isinstance(source, Pass) else (0,) * lead + source.stride()[1:]
         self.source, self.resample = source, Resample(size, strides)
-        self.source_program: Program = ()
-        self.program: Program = ()
+        self.source_program: Program = ()  # runs on the source's voxels, before a separable resampling
+        self.program: Program = ()  # runs on the output's voxels
         self.is_identity = True  # the open pass changes nothing
         self.is_borrowed, self.cached = False, None
         self.orientation = UNCHANGED_ORIENTATION  # the open pass's flips and permutations
@@ -84,7 +84,7 @@ class LazyImage:
         return self.snapshot()
 
     def snapshot(self) -> LazyImage:
-        """A copy that may take this image's place, but not stand beside it."""
+        """A copy to roll back to. Go on with either it or this image, never with both."""
         twin = LazyImage.__new__(LazyImage)
         twin.__dict__ = self.__dict__.copy()
         twin.resample, twin.metadata = self.resample.copy(), self.metadata.copy()
@@ -114,7 +114,7 @@ class LazyImage:
         self.upload()
         program = self.program
         if program and isinstance(last := program[-1], Instruction) and last.opcode == CAST and last.a == dtype:
-            program = program[:-1]  # storing does it
+            program = program[:-1]  # writing the output casts anyway
         resample = self.resample
         return Pass(self.source, resample, self.source_program, program, self.shape, dtype, self.device, self.backend)
 
@@ -139,7 +139,7 @@ class LazyImage:
 
     def permute(self, order: Sequence[int]) -> None:
         """The new spatial axis i is the old axis `order[i]`."""
-        self._close_if_dense()
+        self._close_if_per_voxel_data()
         permuted = itemgetter(*order) if self.ndim == 4 else itemgetter(0, order[0] + 1, order[1] + 1)
         self.resample.permute(permuted)
         self.orientation = permuted(self.orientation)
@@ -149,7 +149,7 @@ class LazyImage:
         """Add (before, after) voxels along each axis. `value` must be one that the image's dtype holds."""
         if not any(before or after for before, after in widths):
             return
-        self._close_if_dense()
+        self._close_if_per_voxel_data()
         resample, old_shape = self.resample, self.spatial_shape
         pads_with_zeros = resample.mode == COPY and not self.program
         for axis, (before, after), length in zip(range(self._lead, 3), widths, old_shape, strict=True):
@@ -245,7 +245,7 @@ class LazyImage:
         self.is_borrowed |= isinstance(self.source, Tensor)  # MONAI's result is a copy, even after a cast back
 
     def argmax(self, dtype: torch.dtype) -> None:
-        """Replace the channels by the index of the largest. They are never stored."""
+        """Replace the channels by the index of the largest. The channels are never written to memory."""
         labels = self.open_pass(torch.float32)
         self.channels, self.dtype = 1, torch.uint8 if self.channels <= 256 else torch.int32
         labels.argmax, labels.shape, labels.dtype = True, self.shape, self.dtype
@@ -254,7 +254,7 @@ class LazyImage:
 
     def _take(self, axis: int, start: int, count: int, step: int) -> None:
         if self.program or self.resample.displacement is not None:
-            self._close_if_dense()
+            self._close_if_per_voxel_data()
             self.program = with_boxes_taken(self.program, axis, start, count, step)
         self.resample.take(axis, start, count, step)
         self.is_identity = False
@@ -264,9 +264,10 @@ class LazyImage:
         self.program, self.is_identity = (*self.program, Instruction(opcode, *box, value)), False
 
     def _program_is_positional(self) -> bool:
+        """Whether an instruction depends on where a voxel lies, as filling a box does."""
         return any(entry.opcode in POSITIONAL_OPCODES for entry in self.program)
 
-    def _close_if_dense(self) -> None:
+    def _close_if_per_voxel_data(self) -> None:
         """A buffer or a displacement has a value for each output voxel, and would have to be moved with them."""
         if self.resample.displacement is not None or any(entry.opcode == ADD_BUFFER for entry in self.program):
             self.close_pass()

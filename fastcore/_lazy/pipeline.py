@@ -25,7 +25,7 @@ Fallbacks = dict[tuple[tuple[int, ...], str], str]
 
 WRITES_IN_PLACE = "it writes in place"  # in `Fallbacks`, for a step that runs as written on several samples
 
-_READ_ONLY_THEIR_KEYS = (Lambdad, RandLambdad)
+_TOUCH_ONLY_THEIR_KEYS = (Lambdad, RandLambdad)
 
 
 class Pipeline:
@@ -35,7 +35,7 @@ class Pipeline:
         self.fallbacks, self.backends = fallbacks, Backends()
 
     def borrow(self, item: Any) -> Any:
-        """Data that reads a cached item and never changes it."""
+        """Wrap a cached item, so that no transform can change it."""
         if type(item) is list:
             return [self.borrow(part) for part in item]
         if isinstance(item, (list, tuple)):
@@ -57,10 +57,10 @@ class Pipeline:
 
     def compute_input(self, transform: Any, items: list[Any]) -> None:
         """Compute at once, for several items, what a transform that runs as written will be given."""
-        materialize_keys(samples_in(items), transform.keys if type(transform) in _READ_ONLY_THEIR_KEYS else None)
+        materialize_keys(samples_in(items), transform.keys if type(transform) in _TOUCH_ONLY_THEIR_KEYS else None)
 
     def _run_noting_writes(self, step: PlannedStep, items: list[Any]) -> Any:
-        """MONAI's crops of one image would share memory, so a write into one is worth telling `fastcore.patch` of."""
+        """Note a write in place, for `fastcore.patch` to report: MONAI's crops share memory, and ours do not."""
         self.compute_input(step.transform, items)
         samples = [item.values if type(item) is Sample else item for item in items]
         values = [value for sample in samples for value in (sample.values() if type(sample) is dict else [sample])]
@@ -72,7 +72,7 @@ class Pipeline:
 
     def _run_as_written(self, transform: Any, data: Any) -> Any:
         samples = data if type(data) is list else [data]
-        if type(transform) in _READ_ONLY_THEIR_KEYS and all(_is_dict_sample(sample) for sample in samples):
+        if type(transform) in _TOUCH_ONLY_THEIR_KEYS and all(_is_dict_sample(sample) for sample in samples):
             materialize_keys(samples, transform.keys)
             for sample in samples:
                 own = {key: sample.values[key] for key in transform.keys if key in sample.values}
@@ -94,7 +94,8 @@ class Pipeline:
         sample = item if type(item) is Sample else Sample.of(apply_pending_transforms(item, None), False, self.backends)
         originals: Images = {}
         try:
-            if rule.takes_dicts == (ARRAY in sample.values):
+            is_dict = ARRAY not in sample.values
+            if is_dict != rule.takes_dicts:
                 raise UnsupportedSample(f"the sample is {'not ' * rule.takes_dicts}a plain dict")
             images = _images(transform, rule, sample, originals) if rule.takes_images else {}
             pieces = rule.apply(transform, images, sample)
@@ -117,13 +118,13 @@ class Pipeline:
             extra_info = {"applied_order": order}
         data = self.run([steps[index] for index in order], data)
         if type(data) is Sample:
-            unrecorded = [key for key in data.values if not _record_choice(compose, data, key, extra_info)]
+            unrecorded = [key for key in data.values if not _record_choice_lazily(compose, data, key, extra_info)]
             materialize_keys([data], [*unrecorded, *(f"{key}{TraceKeys.KEY_SUFFIX}" for key in unrecorded)])
-            _push_choice(compose, data.values, unrecorded, extra_info)
+            _record_choice_by_monai(compose, data.values, unrecorded, extra_info)
         elif isinstance(data, Mapping):
-            _push_choice(compose, data, list(data), extra_info)
+            _record_choice_by_monai(compose, data, list(data), extra_info)
         else:
-            _push_choice(compose, {ARRAY: data}, [ARRAY], extra_info)
+            _record_choice_by_monai(compose, {ARRAY: data}, [ARRAY], extra_info)
         return data
 
 
@@ -162,7 +163,7 @@ def _draw_some(some_of: Any) -> list[int]:
     return some_of.R.choice(len(some_of.transforms), count, replace=some_of.replace, p=some_of.weights).tolist()
 
 
-def _record_choice(compose: Any, sample: Sample, key: Any, extra_info: dict[str, Any]) -> bool:
+def _record_choice_lazily(compose: Any, sample: Sample, key: Any, extra_info: dict[str, Any]) -> bool:
     """Record a random Compose's choice under one key, where that needs no copy. False if MONAI's code must do it."""
     value = sample.values[key]
     kind = value.kind if isinstance(value, CompactArray) else type(value)
@@ -175,7 +176,7 @@ def _record_choice(compose: Any, sample: Sample, key: Any, extra_info: dict[str,
     return image is not None
 
 
-def _push_choice(compose: Any, data: Any, keys: list[Any], extra_info: dict[str, Any]) -> None:
+def _record_choice_by_monai(compose: Any, data: Any, keys: list[Any], extra_info: dict[str, Any]) -> None:
     """Record a random Compose's choice through MONAI's own code."""
     for key in keys:
         if isinstance(data[key], MetaTensor):

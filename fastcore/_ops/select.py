@@ -40,7 +40,7 @@ class Choice:
 
 
 _forced: dict[object, str] = {}  # the latest entry wins; blocks on different threads may end in any order
-_faults: dict[tuple[object, ...], str | None] = {}  # what `_load_error` has found
+_load_errors: dict[tuple[object, ...], str | None] = {}  # what `_load_error` has found
 _warned: set[str] = set()
 _importing_pid = os.getpid()
 _CPU = torch.device("cpu")
@@ -82,7 +82,7 @@ def select_if_compiled(op: str, device: torch.device) -> str | None:
     """Like `select`, but None in place of a fallback: for an op whose `reference` is slower than not using it."""
     name = _requested_backend()[0]
     if name not in ("auto", "reference") and _wrong_device(name, device):
-        return None  # such as a host cache that feeds a GPU, with cuda forced
+        return None  # CPU tensors while cuda is forced, as from a host cache: skip the op, and do not raise
     chosen = select(op, device)
     return None if (name, chosen) == ("auto", "reference") else chosen
 
@@ -113,7 +113,7 @@ def implementation(op: str, backend: str) -> Any:
 
 def extension() -> Any:
     """The C++ extension, or None if it did not load."""
-    return None if _load_error("dice", "cpp", _CPU) else _import_extension()
+    return None if _load_error("dice", "cpp", _CPU) else _import_extension()  # any op will do
 
 
 @functools.cache
@@ -129,7 +129,7 @@ def threads() -> int:
 
 def _defaults_to_cpp(op: str) -> bool:
     """The fast path of selection: no backend is forced, and the op's C++ backend has already loaded."""
-    loaded = _faults.get((op, "cpp"), "") is None
+    loaded = _load_errors.get((op, "cpp"), "") is None
     return loaded and not _forced and not _import_extension().is_backend_variable_set()
 
 
@@ -182,8 +182,8 @@ def _wrong_device(name: str, device: torch.device) -> str | None:
 def _load_error(op: str, name: str, device: torch.device) -> str | None:
     """Why a compiled backend cannot run an op, or None if it can. It is checked once per process."""
     key = (OPS[op].module, name, device) if name == "cuda" else (op, name)  # a device is slow to hash
-    if key in _faults:
-        return _faults[key]
+    if key in _load_errors:
+        return _load_errors[key]
     load_error = None
     try:
         if name == "cpp":
@@ -199,7 +199,7 @@ def _load_error(op: str, name: str, device: torch.device) -> str | None:
                 backend.self_check(device)
         except Exception as error:  # a compiler or driver can fail in any way
             load_error = f"its {op} kernels failed their first-use check ({type(error).__name__}: {error})"
-    _faults[key] = load_error
+    _load_errors[key] = load_error
     return load_error
 
 

@@ -44,13 +44,13 @@ class ScheduleAttribute:
 
 
 class FusableScheduler(LRScheduler):
-    """A mixin that comes before a torch scheduler among the bases. A subclass calls either `__init__` or `_fuse`."""
+    """A mixin to list before a torch scheduler. A subclass calls `_fuse` if `fused=True`, and `__init__` if not."""
 
     _curve_kind: str  # the "kind" of its settings in fastcore/_backends/curve.py
     _rate_methods: tuple[str, ...] = ("get_lr",)  # a fused step bypasses these, so a subclass must not override them
     _schedule: Schedule | None = None
     _handed_over = False  # it was fused until another scheduler took over. Its saved state says so too.
-    _overwritten_rates: _OverwrittenRates = ()  # kept until it steps the rates itself, or loads a state
+    _overwritten_rates: _OverwrittenRates = ()  # loaded rates, for `load_state_dict` to restore
 
     base_lrs: Any = ScheduleAttribute("bases")
     last_epoch: Any = ScheduleAttribute("position")
@@ -96,15 +96,16 @@ class FusableScheduler(LRScheduler):
         settings = {"kind": self._curve_kind} | {fields[name]: value for name, value in attributes.items()}
         self._schedule = Schedule(settings, [group.get(key, group["lr"]) for group in groups], last_epoch + 1)
         self.optimizer = optimizer
+        # A scheduler built with the default `last_epoch` takes the position that the optimizer has loaded, if any.
         optimizer._attach_schedule(self._schedule, resume=from_start)
         self._record_overwritten(scheduled_rates)
 
     def _owner(self) -> Any:
-        """The optimizer that runs the schedule, unless the user has put a wrapper in `self.optimizer`."""
+        """The optimizer that runs the schedule, or None if the user has put a wrapper in `self.optimizer`."""
         return self.optimizer if getattr(self.optimizer, "_schedule", None) is self._schedule else None
 
     def _is_fused(self) -> bool:
-        """An optimizer has no reference to its scheduler, so one whose schedule it has dropped is converted here."""
+        """If the optimizer has detached this scheduler's schedule, become an ordinary scheduler now."""
         if self._schedule and self._schedule.is_detached:
             self._become_ordinary(self._schedule)
             self._handed_over = True
@@ -150,7 +151,7 @@ class FusableScheduler(LRScheduler):
 
     def _restore_overwritten(self, rates: _OverwrittenRates) -> None:
         """Put back the loaded rates that the constructor replaced, unless something has set them since."""
-        # Loading an optimizer's state replaces its groups, which makes this a write to discarded ones.
+        # If the optimizer has loaded a state since, these groups are no longer its own, and the write is harmless.
         if all(float(group["lr"]) == after for group, _, after in rates):
             for group, before, _ in rates:
                 group["lr"] = group["lr"].fill_(before) if isinstance(group["lr"], torch.Tensor) else before

@@ -136,7 +136,7 @@ def test_transforms_that_share_a_random_state_draw_in_monais_order(shared):
 @pytest.mark.parametrize("why", ["fuse=False", "the Compose is lazy", "not available"])
 def test_it_can_be_off(monkeypatch, calls, why):
     if why == "not available":
-        monkeypatch.setitem(select._faults, ("gather", "cpp"), "missing")
+        monkeypatch.setitem(select._load_errors, ("gather", "cpp"), "missing")
         monkeypatch.setattr(select, "_warned", {"cpp"})
     dataset = CacheDataset(volumes(), T.Compose([T.RandFlipd(KEYS, 1.0)], lazy="lazy" in why), progress=False)
     loader = DataLoader(dataset, fuse=why != "fuse=False")

@@ -134,7 +134,7 @@ def test_the_check_notices_the_sync_of_nms(gpu_or_cpu):
 
 def test_the_first_use_check_passes_while_syncs_are_errors(gpu, monkeypatch):
     given = corners(9).to(gpu.device)
-    monkeypatch.setattr("fastcore._ops.select._faults", {})
+    monkeypatch.setattr("fastcore._ops.select._load_errors", {})
     with gpu.no_sync():
         converted = boxes.xyxy2xywh(given)
         assert torch.cuda.get_sync_debug_mode() == 2

@@ -1,4 +1,8 @@
-"""One pass over a loader: it starts the sampler and the workers, and knows the place from which to resume."""
+"""One pass over a loader: it starts the sampler and the workers, and keeps track of what resuming it would need.
+
+A *place* is that resume state. Random generators are not saved after every batch, so resuming may have to *replay*:
+make batches that were already delivered, and discard them, only to advance the generators.
+"""
 
 from __future__ import annotations
 
@@ -34,12 +38,12 @@ from fastcore.data._resuming.snapshots import Snapshots, replayed
 
 Batches = Iterator[tuple[Any, WorkerState | None]]
 
-# What a place holds where it says nothing else, as one of version 1 does not.
+# For the keys that a loader's state of version 1 lacks.
 PLACE_DEFAULTS: dict[str, Any] = {"replay": None, "worker_replay": None, "exhausted": False}
 
 
 class Epoch:
-    """`saved` is the `place()` of an earlier epoch to carry on, and `holders` are those of the loader's data."""
+    """`holders` are the objects in the data that have random state. `saved` is the `place()` to resume from, if any."""
 
     def __init__(
         self,
@@ -52,7 +56,7 @@ class Epoch:
         self.iterable = isinstance(loader.dataset, IterableDataset)
         self.num_workers = 0 if self.iterable and options.thread_workers else loader.num_workers
         self.delivered: int = saved["delivered"] if saved else 0
-        self.repeat: int = saved["repeat"] if saved else 0  # how often the next batch has been delivered already
+        self.repeat: int = saved["repeat"] if saved else 0  # the loader counts the next batch's deliveries here
         self.finished = False
         self.pool = pool
         self.end: Callable[[], None] = lambda: None
@@ -61,17 +65,19 @@ class Epoch:
         self._order: Order | None = None
         self._worker_replay: list[int] = []  # for each worker, the first batch that its saved state does not cover
         self._stream_length: int | None = None  # in batches, once a short one shows that an iterable has ended
-        self._first = self._saved["replay"][0] if self._saved and self._saved["replay"] else self.delivered
-        self._snapshots = Snapshots(holders, self._lock, self._first)
+        self._first_to_make = self._saved["replay"][0] if self._saved and self._saved["replay"] else self.delivered
+        self._snapshots = Snapshots(holders, self._lock, self._first_to_make)
         if saved:
             holders.set_states(saved["data"])
         elif not self.num_workers:  # in every epoch, since the user may have seeded all ranks alike again
             reseed_data_for_rank(loader.dataset, loader.collate_fn, options.rank)
-        self._cannot_resume = None
+        self._why_not_resumable = None
         if self.iterable and (self.num_workers or not is_stateful(loader.dataset)):
-            self._cannot_resume = "an iterable data set needs state_dict and load_state_dict methods, and num_workers=0"
+            self._why_not_resumable = (
+                "an iterable data set needs state_dict and load_state_dict methods, and num_workers=0"
+            )
         elif self.num_workers and not loader.in_order and not options.thread_workers:
-            self._cannot_resume = "with in_order=False, the order of batches depends on timing"
+            self._why_not_resumable = "with in_order=False, the order of batches depends on timing"
 
     def open(self, loader: TorchDataLoader[Any]) -> Batches:
         """Start the sampler and the workers. Pass each item's second part to `mark_delivered` once it is delivered."""
@@ -89,9 +95,9 @@ class Epoch:
 
     def place(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """What a later epoch needs to carry on from here, and the global generators' states."""
-        if self._cannot_resume:
+        if self._why_not_resumable:
             raise RuntimeError(
-                f"cannot resume this epoch exactly: {self._cannot_resume}. Save the loader between epochs"
+                f"cannot resume this epoch exactly: {self._why_not_resumable}. Save the loader between epochs"
             )
         place = PLACE_DEFAULTS | {"delivered": self.delivered, "repeat": self.repeat}
         with self._lock:
@@ -111,8 +117,12 @@ class Epoch:
         return self._order
 
     def _in_process(self, loader: TorchDataLoader[Any]) -> Iterator[Any]:
-        order, make = self._start_order(loader, self._first, True), Fetcher(loader, self._options).batch
-        first = functools.partial(self._first_batch_of_rank, make) if self._options.rank and not self._first else make
+        order, make = self._start_order(loader, self._first_to_make, True), Fetcher(loader, self._options).batch
+        first = (
+            functools.partial(self._first_batch_of_rank, make)
+            if self._options.rank and not self._first_to_make
+            else make
+        )
         batches = (self._snapshots.make(make if count else first, indices) for count, indices in enumerate(order))
         return map(pin_memory, batches) if _pins(loader) else batches
 
@@ -142,8 +152,8 @@ class Epoch:
             loader, self._options, seed_generator
         )
         self.pool.running = workers if loader.persistent_workers else None
-        in_turn = loader.in_order or threads
-        tasks = _tasks(order, self.delivered, list(self.pool.states), list(self._worker_replay), in_turn)
+        round_robin = loader.in_order or threads
+        tasks = _tasks(order, self.delivered, list(self.pool.states), list(self._worker_replay), round_robin)
         results, self.end = workers.run(tasks)
         batches: Batches = (result for result in results if result is not None)
         if not threads:
@@ -152,13 +162,13 @@ class Epoch:
         return ((pin_memory(batch), state) for batch, state in batches) if _pins(loader) else batches
 
     def _checking_globals(self, batches: Batches, order: Order, prefetch_factor: int) -> Batches:
-        """The training loop waits for the first batch, so a draw during that wait is the worker threads'."""
+        """If a global generator changes before the first batch, a worker thread used it, which rules out resuming."""
         # The sampler draws first, so that its draws are not taken for theirs.
         order.draw_ahead(self.delivered - min(self._worker_replay) + (prefetch_factor + 1) * self.num_workers + 1)
         before = get_global_states()
         for first in itertools.islice(batches, 1):
             if get_global_states() != before:
-                self._cannot_resume = (
+                self._why_not_resumable = (
                     "the worker threads draw from a global random generator, in an order set by timing"
                 )
             yield first
@@ -180,7 +190,7 @@ class Epoch:
         if self._saved and self._saved["exhausted"]:  # its state is that of the next pass already
             self._stream_length = self.delivered
             return iter(())
-        collate_fn, batch_size, numbers = loader.collate_fn, loader.batch_size, itertools.count(self._first + 1)
+        collate_fn, batch_size, numbers = loader.collate_fn, loader.batch_size, itertools.count(self._first_to_make + 1)
 
         def collate(items: Any) -> Any:
             count = next(numbers)
@@ -192,7 +202,7 @@ class Epoch:
         if self._saved:
             options["generator"] = torch.Generator()  # the saved epoch has drawn its seed already
         source = iter(TorchDataLoader(loader.dataset, collate_fn=collate, **options))
-        if self._cannot_resume:
+        if self._why_not_resumable:
             return source
         end = object()
         batches = (self._snapshots.make(next, source, end) for _ in itertools.count())
@@ -203,16 +213,18 @@ def _pins(loader: TorchDataLoader[Any]) -> bool:
     return loader.pin_memory and torch.accelerator.is_available() and not torch.backends.mps.is_available()
 
 
-def _tasks(order: Order, delivered: int, states: list[Any], replay_from: list[int], in_turn: bool) -> Iterator[Task]:
+def _tasks(
+    order: Order, delivered: int, states: list[Any], replay_from: list[int], round_robin: bool
+) -> Iterator[Task]:
     """Batch `n` goes to worker `n % workers`, which first returns to where its last delivered batch left it."""
     workers = len(states)
-    yield from [Task(skip=True)] * (delivered % workers)
+    yield from [Task(skip=True)] * (delivered % workers)  # so that the next batch goes to its own worker
     replays: list[list[Any]] = [[] for _ in states]
     for number, indices in enumerate(order, min(replay_from)):
         worker = number % workers
         if number < delivered:
             replays[worker] += [indices] * (number >= replay_from[worker])
-        elif in_turn and number < delivered + workers:
+        elif round_robin and number < delivered + workers:
             yield Task(indices, restore=True, state=states[worker], replay=replays[worker])
         else:
             yield Task(indices)
