@@ -19,9 +19,13 @@ from benchmarks import scans
 from fastcore.cli import main
 from fastcore.cli._plan import WINDOW_RANGE
 
-TITLE = "The predict command, from file to file, without imports"
+TITLE = "The predict command with the default UNet, from file to file, without imports"
 DEVICES = ["cpu"]
-CASES = ["A CT of 458x379x84, 14 classes, the default UNet"]
+# The run's spacing. At the file's own, nothing is resampled, and nearly all the time is the network's.
+CASES = {
+    "A CT of 458x379x84, 14 classes, resampled": scans.CT_SPACING,
+    "A CT of 458x379x84, 14 classes, at its own spacing": scans.CT_FILE_SPACING,
+}
 CONTENDERS = ["fastcore", "MONAI", "MONAI tuned"]
 TURNS = 1
 ROOT = Path(scans.folder.name, "predict")
@@ -33,17 +37,18 @@ def command(*arguments):
 
 
 @functools.cache
-def trained():
+def trained(spacing):
     """A run with the default network and patch size, after a few steps on two parts of the CT."""
-    ROOT.mkdir()
+    ROOT.mkdir(exist_ok=True)
     entries = [{key: f"{key}_{number}.nii" for key in scans.KEYS} for number in range(2)]
     for key, path in scans.ct_files(scans.CT_FILE_SHAPE).items():
         for entry, start in zip(entries, (110, 230), strict=True):
             nibabel.save(nibabel.load(path).slicer[start : start + 120, 150:270, 30:60], ROOT / entry[key])
     labels = dict(enumerate(["background", *scans.ORGANS]))
     (ROOT / "dataset.json").write_text(json.dumps({"modality": {0: "CT"}, "labels": labels, "training": entries}))
-    command("train", ROOT, "--out", ROOT / "run", "--epochs", 2, "--spacing", *scans.CT_SPACING)
-    return ROOT / "run"
+    run = ROOT / "x".join(map(str, spacing))
+    command("train", ROOT, "--out", run, "--epochs", 2, "--spacing", *spacing)
+    return run
 
 
 def with_fastcore(run, image, out):
@@ -90,12 +95,13 @@ RUNS = dict(zip(CONTENDERS, [with_fastcore, with_monai, functools.partial(with_m
 @pytest.mark.filterwarnings("ignore:align_corners=False is not compatible")  # the comparison shows that it is
 def test_predicting(race, entry):
     """A call takes seconds, so the results that are compared are those of the timed calls."""
-    contender, run, image = entry[2], trained(), Path(scans.ct_files(scans.CT_FILE_SHAPE)["image"])
+    case, _, contender = entry
+    run, image = trained(CASES[case]), Path(scans.ct_files(scans.CT_FILE_SHAPE)["image"])
     set_track_meta(True)  # the train command turns it off
-    race(functools.partial(RUNS[contender], run, image, ROOT / contender))
-    if not (ROOT / "fastcore").exists():
-        with_fastcore(run, image, ROOT / "fastcore")
-    ours, theirs = (nibabel.load(ROOT / name / image.name) for name in ("fastcore", contender))
+    race(functools.partial(RUNS[contender], run, image, run / contender))
+    if not (run / "fastcore").exists():
+        with_fastcore(run, image, run / "fastcore")
+    ours, theirs = (nibabel.load(run / name / image.name) for name in ("fastcore", contender))
     np.testing.assert_allclose(ours.affine, theirs.affine, atol=1e-3)
     # Where two classes differ only by rounding, either may win.
     assert np.mean(np.asarray(ours.dataobj) != np.asarray(theirs.dataobj)) <= 1e-4
