@@ -7,6 +7,7 @@ SINCE_1_6_0, SINCE_1_6_1, SINCE_1_6_2 = (version_geq(monai.__version__, f"1.6.{p
 
 UPDATES_PIXDIM = SINCE_1_6_0  # in the metadata, whenever a transform changes the affine
 SPACING_UPDATES_META_DICTS = SINCE_1_6_0
+INNER_COMPOSE_GETS_LISTS = SINCE_1_6_0  # of samples, whole, so that a OneOf chooses once for them all
 ALIGNS_CORNERS_EXACTLY = SINCE_1_6_0  # before, align_corners=True moved the samples, or gave the wrong affine
 FOCAL_LOSS_WEIGHS_A_LONE_CLASS = SINCE_1_6_1
 NORMALIZATION_IS_INVERTIBLE = SINCE_1_6_2  # so it writes a record

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from operator import attrgetter
 from typing import Any
 
@@ -35,9 +34,3 @@ def set_fired(transform: Any, fired: bool) -> None:
 def stock_class(transform: Any) -> type:
     """The transform's class or, if that is one of fastcore's drop-ins, the MONAI class that it replaces."""
     return vars(type(transform)).get("_stock_class", type(transform))
-
-
-@functools.cache
-def inner_compose_gets_lists() -> bool:
-    """Whether this MONAI gives an inner Compose a whole list of samples, so that OneOf chooses once for them all."""
-    return bool(Compose([Compose([len], map_items=False)])(["a", "b"]) == 2)

@@ -11,8 +11,9 @@ from monai.transforms import Lambdad, RandLambdad, apply_transform
 from monai.transforms.lazy.functional import apply_pending_transforms
 from monai.utils import TraceKeys
 
+from fastcore._compat import releases
 from fastcore._compat.storage import write_counts
-from fastcore._compat.transforms import Compose, OneOf, RandomOrder, SomeOf, inner_compose_gets_lists, stock_class
+from fastcore._compat.transforms import Compose, OneOf, RandomOrder, SomeOf, stock_class
 from fastcore._lazy.compact import CompactArray
 from fastcore._lazy.image import LazyImage
 from fastcore._lazy.metadata import Metadata
@@ -84,7 +85,7 @@ class Pipeline:
 
     def _run_fused(self, step: PlannedStep, data: Any) -> Any:
         apply = self._run_rule if step.rule else self._run_compose
-        if isinstance(data, (list, tuple)) and (step.rule or not inner_compose_gets_lists()):
+        if isinstance(data, (list, tuple)) and (step.rule or not releases.INNER_COMPOSE_GETS_LISTS):
             return [apply(step, item) for item in data]
         return apply(step, data)
 
