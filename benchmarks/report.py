@@ -10,9 +10,12 @@ RESULTS = ROOT / "benchmarks" / "results" / "current.json"
 
 FIRST_GROUP = "The whole job"
 
-# One usual case of each op, and how the README names it.
+# One usual case of each op, and how the README names it. A case that has no stored row is left out.
 HEADLINES = {
     "Whole job": "A whole job: caching, 40 steps, validation and export",
+    "UNet 2x1x96^3, 14 classes": "A UNet, forward and backward, 2x1x96^3, 14 classes",
+    "Load, window, crop, reorient and respace a 458x379x84 CT": "Reading and preprocessing a CT",
+    "Hausdorff 95%, 14x244x193x167 one-hot": "Hausdorff distance, 14 classes of a CT",
     "Dice+BCE 2x3x96^3": "Dice+BCE loss and gradient, 2x3x96^3",
     "DiceCE 2x14x96^3": "Softmax DiceCE and gradient, 2x14x96^3",
     "Metric 2x14x96^3 softmax": "Dice metric from logits, 2x14x96^3",
