@@ -21,8 +21,8 @@ FLAGS += ["-fno-wrapv", "-fstrict-overflow"]  # Python's own flags would cost ea
 EXTRA = shlex.split(os.environ.get("FASTCORE_CXXFLAGS", ""))
 FLAGS += EXTRA
 
-# On Linux this resolves to the libgomp that torch has loaded. On macOS a second OpenMP runtime would abort.
-OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
+# On Linux this resolves to the libgomp that torch has loaded. csrc/parallel.h calls it, with GCC and Clang alike.
+OPENMP = ["-l:libgomp.so.1"] if sys.platform == "linux" else []
 
 # csrc/simd/ is compiled once per entry. csrc/isa.h lists the same names.
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
@@ -32,7 +32,7 @@ if platform.machine().lower() in ("x86_64", "amd64") and "universal" not in sysc
 
 FAILED = """fastcore's C++ extension failed to compile: {error}
 
-It needs a C++17 compiler (GCC or Clang; on Linux, with OpenMP) and the Python headers.
+It needs a C++17 compiler (GCC or Clang; on Linux, with libgomp) and the Python headers.
 To install without it, on the slower plain PyTorch backend, set FASTCORE_NO_EXTENSION=1."""
 
 
@@ -45,7 +45,7 @@ class BuildExtension(build_ext):
 
     def compile_objects(self, ext: Extension) -> list[str]:
         """All but the extension's own source, which setuptools compiles."""
-        options = {"macros": ext.define_macros, "include_dirs": ext.include_dirs, "extra_postargs": FLAGS + OPENMP}
+        options = {"macros": ext.define_macros, "include_dirs": ext.include_dirs, "extra_postargs": FLAGS}
         jobs = [(source, self.build_temp, options) for source in files("*.cpp") if source not in ext.sources]
         for name, flags in INSTRUCTION_SETS.items():
             options = {"macros": [("FASTCORE_ISA", name)], "extra_postargs": FLAGS + flags}
@@ -73,7 +73,7 @@ def extensions() -> list[Extension]:
             depends=files("**/*.h") + files("**/*.cpp") + ["kernels/_gather.h"],
             include_dirs=[pybind11.get_include()],
             define_macros=[("FASTCORE_HAS_AVX", str(int("avx2" in INSTRUCTION_SETS)))],
-            extra_compile_args=FLAGS + OPENMP,
+            extra_compile_args=FLAGS,
             extra_link_args=OPENMP + EXTRA,
             language="c++",
         )

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "isa.h"
+#include "parallel.h"
 #include "tensor.h"
 
 namespace fastcore {
@@ -29,10 +30,6 @@ PYBIND11_MODULE(_C, m) {
   m.def("set_isa", set_isa);
   // Every op asks this, and a miss in os.environ, which mirrors the C environment, takes as long as a small op.
   m.def("is_backend_variable_set", [] { return std::getenv("FASTCORE_BACKEND") != nullptr; });
-#ifdef _OPENMP
-  m.attr("threaded") = true;
-#else
-  m.attr("threaded") = false;
-#endif
+  m.attr("threaded") = kHasThreads;
   for (const auto define : bindings()) define(m);
 }

@@ -94,7 +94,8 @@ def test_the_wheel_is_typed_and_stays_in_its_folder(built):
 
 @pytest.mark.parametrize("source", ["wheel", "git"], ids=["the sdist's wheel", "git"])
 def test_it_installs_and_trains(environment, built, repository, source):
-    environment.pip("install", built.get(source, f"git+{repository.as_uri()}"), env=QUICK_COMPILER)
+    compiler = NO_COMPILER if source == "wheel" else QUICK_COMPILER
+    environment.pip("install", built.get(source, f"git+{repository.as_uri()}"), env=compiler)
     assert environment.train() == ("cpp", [])
 
 

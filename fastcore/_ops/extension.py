@@ -2,6 +2,8 @@
 
 import os
 
+import torch  # noqa: F401  # it brings libgomp, which a machine without a compiler may lack
+
 # By its full name, so that a missing extension is reported as that and not as a circular import.
 import fastcore._C as _C
 from fastcore._ops.errors import BackendError
