@@ -14,7 +14,7 @@ from monai.inferers import sliding_window_inference
 from monai.networks.nets import UNet
 from PIL import Image
 
-from fastcore._ops import convolution
+from fastcore._compat.module_calls import is_overridden
 from fastcore.cli import _run, _scans, main
 from fastcore.cli._labels import Labels
 from fastcore.cli._plan import WINDOW_RANGE, Plan
@@ -92,10 +92,10 @@ def test_each_result_has_the_name_grid_and_values_of_its_case(tmp_path, store, f
 
 @pytest.mark.parametrize("stock", [False, True])
 def test_the_network_is_accelerated_unless_it_is_stock(tmp_path, store, monkeypatch, stock):
-    convolve, calls = convolution.convolution, []
-    monkeypatch.setattr(convolution, "convolution", lambda *given: (calls.append(1), convolve(*given))[1])
+    built = []
+    monkeypatch.setattr(_run, "build_network", lambda config: (built.append(nearest_level(config)), built[-1])[1])
     assert predict(store(), save_scan(tmp_path / "a.nii", IMAGE), tmp_path / "out", *["--stock"] * stock) == 0
-    assert bool(calls) != stock
+    assert [is_overridden(network) for network in built] == [not stock]
 
 
 def test_pictures(tmp_path, store):
