@@ -9,6 +9,8 @@ from torch import nn
 
 _CLASSES: dict[str, Any] = {"unet": UNet, "segresnet": SegResNet, "dynunet": DynUNet}
 _LEVELS = {"small": 3, "medium": 4, "large": 5}  # the number of resolutions
+# With residual units, MONAI's UNet ends in a convolution from every output to every output, at full resolution.
+_MAX_RESIDUAL_OUTPUTS = 32
 
 
 def network_stride(size: str) -> int:
@@ -35,6 +37,9 @@ def network_arguments(model: str, size: str, spatial_dims: int, in_channels: int
             "filters": widths,
         },
     }
+    if out_channels > _MAX_RESIDUAL_OUTPUTS:  # a second level at each resolution takes the place of those units
+        doubled = tuple(width for width in widths for _ in range(2))[:-1]
+        own["unet"] |= {"channels": doubled, "strides": (2, 1) * (levels - 1), "num_res_units": 0}
     return {"spatial_dims": spatial_dims, "in_channels": in_channels, "out_channels": out_channels, **own[model]}
 
 

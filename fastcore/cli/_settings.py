@@ -40,7 +40,8 @@ def folder_options(args: Namespace, saved: dict[str, Any] | None) -> FolderOptio
     return FolderOptions(args.fold, args.splits, flags, plan, bool(saved and saved.get("first_release")), args.stock)
 
 
-def run_config(args: Namespace, task: Task, job: Job, first_release: bool) -> dict[str, Any]:
+def run_config(args: Namespace, task: Task, job: Job, saved: dict[str, Any] | None) -> dict[str, Any]:
+    """`saved` is a resumed run's config."""
     labels, is_softmax = task.labels, args.activation == "softmax"
     if is_softmax and not labels.exclusive:
         raise UserError("--activation softmax needs one value per label, but these labels are regions; drop the flag")
@@ -58,7 +59,7 @@ def run_config(args: Namespace, task: Task, job: Job, first_release: bool) -> di
         "ranks": job.world_size,
         "demo": args.data is None,
     }
-    return config | {"first_release": True} if first_release else config
+    return config | {key: saved[key] for key in ("network", "first_release") if saved and key in saved}
 
 
 def check_step(config: dict[str, Any], device: torch.device) -> None:

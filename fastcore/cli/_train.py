@@ -49,7 +49,7 @@ def train(args: Namespace, job: Job) -> None:
         with job.sharing_errors():
             if saved:
                 check_same_data(saved, outputs.checkpoint_path, task)
-            config = run_config(args, task, job, options.first_release)
+            config = run_config(args, task, job, saved and saved["config"])
             check_step(config, device)
         _check_ranks_agree(job, config, len(saved["progress"]["losses"]) if saved else 0)
         _announce(job, task, config, device, backends)

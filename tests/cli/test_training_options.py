@@ -18,7 +18,7 @@ from fastcore.cli._run import load_run
 from fastcore.cli._task import Case, Task
 from fastcore.cli._validation import metric_options, validate
 from fastcore.metrics import DiceMetric
-from tests.cli.runs import assert_same_run, checkpoint_of, metrics_of, train
+from tests.cli.runs import assert_same_run, checkpoint_of, edit, metrics_of, train
 from tests.support import decathlon, save
 
 CLASSES = {"unet": "UNet", "segresnet": "SegResNet", "dynunet": "DynUNet"}
@@ -45,6 +45,14 @@ def test_other_networks_learn_and_load_without_fastcore(data, tmp_path, model, a
     best = torch.load(tmp_path / "out/best.pt", weights_only=True)
     getattr(monai.networks.nets, CLASSES[model])(**best["config"]["network"]).load_state_dict(best["model"])
     assert len(best["config"]["classes"]) == best["config"]["network"]["out_channels"]
+
+
+def test_the_default_network_learns_among_many_classes_at_a_cost_in_proportion(data, tmp_path):
+    edit(data, lambda listing: listing["labels"].update({str(value): "part" for value in range(3, 41)}))
+    assert train(data, tmp_path / "out", "--patch-size", "8", "--augment", "none", "--lr", "0.03", epochs=20) == 0
+    assert metrics_of(tmp_path / "out")["mean_dice"] > 0.7
+    networks = (monai.networks.nets.UNet(**network_arguments("unet", "small", 3, 1, n)) for n in (40, 80, 120))
+    assert np.diff([sum(each.numel() for each in network.parameters()) for network in networks], 2) == 0
 
 
 def test_best_pt_has_the_weights_that_scored_highest(data, tmp_path, monkeypatch, capsys):
