@@ -97,6 +97,12 @@ def test_autocast(calls, name):
         assert our_error <= 1.5 * stock_error
 
 
+def test_a_gradient_that_is_a_meta_tensor_stays_on_the_fast_path(calls):
+    output = accelerated_copy(torch.nn.InstanceNorm2d(2))(MetaTensor(torch.randn(1, 2, 4, 4)).requires_grad_())
+    output.backward(output.detach())
+    assert calls[-1] == ("cpp", "backward")
+
+
 @pytest.mark.parametrize("hooked", [False, True])
 def test_a_list_of_outputs(calls, hooked):
     stock = dynunet(2, deep_supervision=True).to(memory_format=torch.channels_last)

@@ -19,6 +19,7 @@ from fastcore._ops.norm import reference
 from fastcore._ops.norm.spec import NormSpec, Parameters, Running
 from fastcore._ops.select import implementation, select
 from fastcore._ops.volume import FLOATS
+from fastcore._tree import as_plain_tensor
 
 
 def norm(input: Tensor, spec: NormSpec, parameters: Parameters, running: Running, backend: str | None = None) -> Tensor:
@@ -87,6 +88,8 @@ class _NormFunction(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         input, statistics, parameters = _saved(ctx)
         ctx.unpacked, kernels = None, ctx.kernels
+        if type(grad_output).__name__ == "MetaTensor":  # as a loss that is computed on MetaTensors may give
+            grad_output = as_plain_tensor(grad_output)
         if torch.is_grad_enabled() or not is_plain_eager(grad_output):  # double backward, or batched gradients
             kernels = reference
         else:
