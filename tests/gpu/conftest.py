@@ -10,6 +10,7 @@ import torch
 
 from fastcore import backend as backends
 from fastcore._ops import select
+from fastcore._ops.registry import OPS
 from fastcore.data._resuming.order import draw_base_seed
 from tools import cuda_standin
 
@@ -78,7 +79,8 @@ def gpu_or_cpu(request):
     if not machine.is_cuda and not select.extension():
         pytest.skip("only the extension runs CuPy's kernel on CPU tensors")
     with backends.use("cuda"):
-        backends.explain(machine.device)  # runs the first-use checks, which sync
+        for op in () if machine.is_cuda else OPS:
+            select.choose(op, torch.device("cpu"))  # runs the first-use check, which the guard would stop
         yield machine
 
 

@@ -65,8 +65,12 @@ def test_every_rule_on_each_backend(backend):
 
     for name, case in CASES.items():
         rank = case.ranks[-1]
-        compose, ours, theirs = run_both(case.transforms(rank), [map_leaves(moved, case.input(rank, 0))])
-        assert_fused(compose)
+        for transform in (transforms := case.transforms(rank)):
+            for own in vars(transform).keys() & {"weight_map", "label", "image"}:
+                setattr(transform, own, moved(getattr(transform, own)))
+        compose, ours, theirs = run_both(transforms, [map_leaves(moved, case.input(rank, 0))])
+        if backend.device == "cpu" or not name.startswith("reading"):  # a file's image is on the host
+            assert_fused(compose)
         assert_matches(ours, theirs, case.atol, case.ties, name)
     assert (backend.name, "gather") in backend.calls
 

@@ -94,8 +94,9 @@ def test_a_label_map_with_a_value_that_is_no_class(backend, name):
         for value in (3.0, -1.0, 0.5, 2.0**40, torch.nan, torch.inf):
             maps = torch.zeros(2, 2, 1, 20, 30, device=backend.device)
             maps[side, 1, 0, 17, 3] = value
-            with pytest.raises(ValueError, match=f"^{label} holds the value {value}, but with num_classes=3"):
+            with pytest.raises(ValueError, match=f"^{label} holds the value .*, but with num_classes=3") as error:
                 metric(*maps)
+            assert str(float(str(error.value).split()[4].rstrip(","))) == str(value)  # from a GPU, 3.0 comes as 3
     assert len(metric) == 0
 
 

@@ -65,9 +65,9 @@ class RawKernel:
     def __init__(self, code: str, name: str, options: Sequence[str] = ()) -> None:
         self.name, self.host = name, None
         if os.environ[KERNELS_VARIABLE] == "run":
-            from cupy.cuda.compiler import compile_using_nvrtc
+            from cupy.cuda.compiler import _NVRTCProgram  # its public callers ask the runtime for the device
 
-            compile_using_nvrtc(code, tuple(options), arch="90")
+            _NVRTCProgram(code, name, method="cubin").compile((*options, "-ftz=true", "-arch=sm_90"))
         if os.environ[KERNELS_VARIABLE] != "skip":
             flags = ["-O2", "-ffp-contract=off", f"-DKERNEL={name}"]
             self.host = ctypes.CDLL(
