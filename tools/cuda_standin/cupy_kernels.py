@@ -67,7 +67,8 @@ class RawKernel:
         if os.environ[KERNELS_VARIABLE] == "run":
             from cupy.cuda.compiler import _NVRTCProgram  # its public callers ask the runtime for the device
 
-            _NVRTCProgram(code, name, method="cubin").compile((*options, "-ftz=true", "-arch=sm_90"))
+            # NVRTC's cache is in the real driver.
+            _NVRTCProgram(code, name, method="cubin").compile((*options, "-ftz=true", "-arch=sm_90", "--no-cache"))
         if os.environ[KERNELS_VARIABLE] != "skip":
             flags = ["-O2", "-ffp-contract=off", f"-DKERNEL={name}"]
             self.host = ctypes.CDLL(
