@@ -33,7 +33,13 @@ OPS_FILE = "tests/gpu/test_ops.py"
 
 NEEDED = ("triton", "cupy", "monai", "nibabel", "safetensors", "xxhash", "isal", "cc3d", "pytest")
 # Skip reasons of tests that do not apply to this machine, or to this MONAI. Any other skip is a failure.
-NOT_APPLICABLE = ("looking would sync", "this reads the CPU allocator's", "torch's optimizer does not", "this MONAI ")
+NOT_APPLICABLE = (
+    "looking would sync",
+    "torch asserts on the device",
+    "this reads the CPU allocator's",
+    "torch's optimizer does not",
+    "this MONAI ",
+)
 NOT_APPLICABLE_HERE = ("needs two GPUs", "needs the stand-in's counters")
 
 _PROBE = """import torch
