@@ -1,6 +1,7 @@
 """One step of an optimizer and of its cosine schedule."""
 
 import functools
+import time
 
 import torch
 from monai.networks.nets import DenseNet121, UNet
@@ -28,6 +29,11 @@ UNUSUAL = {
     "3D UNet one thread": MODELS["3D UNet"],
 }
 CASES |= {f"Adam {name}": (model, *STEPS["Adam"]) for name, model in UNUSUAL.items()}
+# In training, a forward and a backward pass push the optimizer's code and tensors out of the CPU's caches.
+BETWEEN_PASSES = {f"Adam+decay {model}, between passes": model for model in ("DenseNet121", "small UNet")}
+CASES |= {case: (MODELS[model], "Adam", {"weight_decay": 1e-5}, False) for case, model in BETWEEN_PASSES.items()}
+INPUTS = {"DenseNet121": (2, 3, 32, 32), "small UNet": (4, 1, 96, 96)}
+STEPS_PER_TURN = 2
 TORCH = {"torch default": {}, "torch foreach": {"foreach": True}, "torch fused": {"fused": True}}
 CONTENDERS = ["fastcore", *TORCH, "floor"]
 PERIOD = 1_000_000
@@ -81,6 +87,24 @@ def contenders(case, device):
     return runs | {"floor": floor(params, kind)}
 
 
-def test_step(race, entry):
+@functools.lru_cache(maxsize=1)
+def training_pass(name, device):
+    """A forward and a backward pass of another copy of the model, so that the contenders' gradients stay equal."""
+    model, input = MODELS[name]().to(device), torch.randn(INPUTS[name], device=device)
+    return lambda: torch.autograd.grad(model(input).square().mean(), list(model.parameters()))
+
+
+def test_step(race, record, entry):
     case, device, contender = entry
-    race(contenders(case, device)[contender])
+    step = contenders(case, device)[contender]
+    if case not in BETWEEN_PASSES:
+        race(step)
+        return
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    for _ in range(STEPS_PER_TURN):
+        training_pass(BETWEEN_PASSES[case], device)()
+        wait()
+        start = time.perf_counter()
+        step()
+        wait()
+        record([time.perf_counter() - start])

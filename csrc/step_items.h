@@ -49,41 +49,94 @@ class ParamItems {
       groups.emplace_back(fields);
       const auto keys = fields[1].cast<py::tuple>();
       require(groups.back().adam ? keys.size() == 2 || keys.size() == 3 : keys.size() < 2, "wrong number of moments");
-      for (py::handle param : fields[0])
-        if (!add(param, keys, state)) return false;
+      const std::vector<Objects> all = objects_of(fields[0], keys, state);
+      items.reserve(items.size() + all.size());
+      // After a forward and a backward pass none of this is in the CPU's cache, and waiting for it is most of the work.
+      for (size_t i = 0; i < all.size() + kAhead; ++i) {
+        if (i < all.size()) all[i].prefetch();
+        if (i >= kAhead && !add(all[i - kAhead], keys.size())) return false;
+      }
     }
     return true;
   }
 
  private:
+  static constexpr size_t kAhead = 2;  // parameters
+
+  // A parameter that has a gradient, and what the state holds for it. What is missing is null.
+  struct Objects {
+    py::object param, grad, moments[3], step;
+    bool fresh;
+
+    void prefetch() const {
+      for (const py::object* each : {&grad, moments, moments + 1, moments + 2, &step}) Tensor::prefetch(*each);
+    }
+  };
+
   std::optional<Tensor> view(py::handle tensor) const {
     std::optional<Tensor> t = Tensor::plain(tensor);
     return t && t->device == device_ ? t : std::nullopt;
   }
 
-  static bool negated(py::handle tensor) { return tensor.attr("is_neg")().cast<bool>(); }
-
-  static py::handle entry(py::handle dict, py::handle key) {
-    PyObject* value = dict && PyDict_Check(dict.ptr()) ? PyDict_GetItemWithError(dict.ptr(), key.ptr()) : nullptr;
-    if (!value && PyErr_Occurred()) throw py::error_already_set();
-    return value;
+  static bool negated(py::handle tensor) {
+    static const py::handle kIsNeg = PyUnicode_InternFromString("is_neg");
+    const auto answer = py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(tensor.ptr(), kIsNeg.ptr()));
+    if (!answer) throw py::error_already_set();
+    return answer.ptr() == Py_True;
   }
 
-  bool add(py::handle parameter, const py::tuple& keys, py::handle state) {
-    static const py::handle kGrad = PyUnicode_InternFromString("grad"), kStep = PyUnicode_InternFromString("step"),
-                            kFirstMomentum = PyUnicode_InternFromString("fresh");
-    py::object gradient = parameter.attr(kGrad);
-    if (gradient.is_none()) return true;
-    const py::handle param_state = keys.empty() ? py::handle() : entry(state, parameter);
+  static py::handle grad_name() {
+    static const py::handle kGrad = PyUnicode_InternFromString("grad");
+    return kGrad;
+  }
+
+  static py::object entry(py::handle dict, py::handle key) {
+    PyObject* value = dict && PyDict_Check(dict.ptr()) ? PyDict_GetItemWithError(dict.ptr(), key.ptr()) : nullptr;
+    if (!value && PyErr_Occurred()) throw py::error_already_set();
+    return py::reinterpret_borrow<py::object>(value);
+  }
+
+  // The state usually lists the parameters in the groups' order. Following it spares a tensor's hash, which is Python.
+  py::object state_of(py::handle param, py::handle state) {
+    PyObject *key, *value;
+    Py_ssize_t next = state_position_;
+    if (!PyDict_Next(state.ptr(), &next, &key, &value) || key != param.ptr()) return entry(state, param);
+    state_position_ = next;
+    return py::reinterpret_borrow<py::object>(value);
+  }
+
+  std::vector<Objects> objects_of(py::handle params, const py::tuple& keys, py::handle state) {
+    static const py::handle kStep = PyUnicode_InternFromString("step"), kFresh = PyUnicode_InternFromString("fresh");
+    const py::tuple listed(py::reinterpret_borrow<py::object>(params));
+    for (py::handle param : listed) Tensor::prefetch(param);
+    std::vector<Objects> all;
+    all.reserve(listed.size());
+    for (py::handle param : listed) {
+      Objects found{py::reinterpret_borrow<py::object>(param), param.attr(grad_name()), {}, {}, false};
+      if (found.grad.is_none()) continue;
+      const py::object entries = keys.empty() ? py::object() : state_of(param, state);
+      for (size_t k = 0; k < keys.size(); ++k) found.moments[k] = entry(entries, PyTuple_GET_ITEM(keys.ptr(), k));
+      if (groups.back().adam)
+        found.step = entry(entries, kStep);
+      else
+        found.fresh = groups.back().dampening != 0 && entry(entries, kFresh);
+      all.push_back(std::move(found));
+    }
+    return all;
+  }
+
+  bool add(const Objects& objects, size_t moments) {
+    const py::handle parameter = objects.param;
+    py::object gradient = objects.grad;
     const auto param = view(parameter);
     if (!param || param->dtype > Dtype::f64 || !param->dense()) return false;
     // torch negates the imaginary part of a conjugate lazily, which DLPack does not show. Such a view is dense only if
     // it has one element, and autograd can leave one as a gradient.
     if (param->numel == 1) {
       require(!negated(parameter), "a parameter is a lazily negated view; pass its resolve_neg() instead");
-      if (negated(gradient)) parameter.attr(kGrad) = gradient = gradient.attr("resolve_neg")();
+      if (negated(gradient)) parameter.attr(grad_name()) = gradient = gradient.attr("resolve_neg")();
     }
-    ParamItem item{{param->data, nullptr, {}, param->dtype, param->numel}, nullptr, groups.size() - 1, false};
+    ParamItem item{{param->data, nullptr, {}, param->dtype, param->numel}, nullptr, groups.size() - 1, objects.fresh};
     const auto add_matching = [&](py::handle tensor, char*& data, py::list& owners) {
       const auto t = view(tensor);
       if (!t || t->dtype != param->dtype || !t->same_layout(*param)) return false;
@@ -92,17 +145,13 @@ class ParamItems {
       return true;
     };
     if (!add_matching(gradient, item.slice.grad, grads)) return false;
-    for (size_t k = 0; k < keys.size(); ++k)
-      if (!add_matching(entry(param_state, PyTuple_GET_ITEM(keys.ptr(), k)), item.slice.moments[k], written))
-        return false;
+    for (size_t k = 0; k < moments; ++k)
+      if (!add_matching(objects.moments[k], item.slice.moments[k], written)) return false;
     if (groups.back().adam) {
-      const py::handle counter = entry(param_state, kStep);
-      const auto step = view(counter);
+      const auto step = view(objects.step);
       if (!step || step->dtype != Dtype::f32 || step->numel != 1) return false;
       item.step = step->data;
-      written.append(counter);
-    } else {
-      item.first_momentum = groups.back().dampening != 0 && entry(param_state, kFirstMomentum);
+      written.append(objects.step);
     }
     written.append(parameter);
     items.push_back(item);
@@ -110,6 +159,7 @@ class ParamItems {
   }
 
   int device_;
+  Py_ssize_t state_position_ = 0;
 };
 
 }  // namespace fastcore

@@ -27,6 +27,9 @@ struct Tensor {
   // Nothing for a null handle, a subclass other than Parameter, or a tensor without strided memory.
   static std::optional<Tensor> plain(py::handle tensor);
 
+  // Starts to load what the constructor will read into the CPU's cache. Any object will do, or a null handle.
+  static void prefetch(py::handle tensor);
+
   bool same_shape(const Tensor& other) const;
   bool same_layout(const Tensor& other) const;  // the same shape, and elements in the same order
   bool aligned() const;                         // for its dtype. One from torch.frombuffer need not be

@@ -1,4 +1,4 @@
-"""The extension reads a storage's size through libtorch's C interface, if a Python tensor is laid out as it expects."""
+"""The extension reads tensors through libtorch's C interface, if a Python tensor is laid out as it expects."""
 
 import sys
 
@@ -12,7 +12,7 @@ extension = pytest.importorskip("fastcore._C")
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems use the tensor's methods")
 def test_this_torch_has_the_layout_and_the_functions():
-    assert extension.has_storage_queries()
+    assert extension.has_tensor_queries()
 
 
 def test_the_size_and_the_offset_are_exact():
