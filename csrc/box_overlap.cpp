@@ -11,15 +11,17 @@ namespace {
 
 constexpr int64_t kTileRows = 128, kTileColumns = 8 * kOverlapChunk;
 
-// A (batch, rows, columns) tensor.
+// A (batch, rows, columns) tensor. One with two axes is a single matrix, and one with one axis a single column.
 struct MatrixBatch {
   char* data;
-  int64_t size, shape[3], strides[3];
+  int64_t size, shape[3] = {1, 1, 1}, strides[3] = {0, 0, 1};
 
   MatrixBatch(const Tensor& t, Dtype dtype) : data(t.data), size(kItemSize[static_cast<int>(dtype)]) {
-    require(t.on_cpu && t.ndim == 3 && t.dtype == dtype && t.aligned() && (dtype == Dtype::f32 || dtype == Dtype::f64),
-            "expected aligned CPU tensors with three axes, all float32 or all float64");
-    std::copy_n(t.shape, 3, shape), std::copy_n(t.strides, 3, strides);
+    require(t.on_cpu && t.ndim >= 1 && t.ndim <= 3 && t.dtype == dtype && t.aligned() &&
+                (dtype == Dtype::f32 || dtype == Dtype::f64),
+            "expected aligned CPU tensors with one to three axes, all float32 or all float64");
+    const int first = t.ndim < 3;
+    std::copy_n(t.shape, t.ndim, shape + first), std::copy_n(t.strides, t.ndim, strides + first);
   }
 
   Matrix at(int64_t b, int64_t row, int64_t rows, int64_t column = 0) const {

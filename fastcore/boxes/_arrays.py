@@ -13,6 +13,7 @@ from fastcore._compat.tracing import is_plain_eager
 
 Array = Tensor | np.ndarray | Sequence[Any]
 
+_FLOATS = (torch.float32, torch.float64)
 _NEEDS_FLOAT64 = (torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64)
 
 
@@ -60,6 +61,13 @@ def to_boxes(given: Array, name: str, empty_width: int = 4) -> Tensor:
     if found.shape == (0,):
         return found.reshape(0, empty_width)
     raise ValueError(f"{name} must have shape (..., 4) in 2D or (..., 6) in 3D; got {tuple(found.shape)}")
+
+
+def is_plain_float(given: Any) -> bool:
+    """Whether it is a float32 or float64 CPU tensor that C++ may read as it is, with no gradient to record."""
+    if type(given) is not Tensor or not given.is_cpu or given.requires_grad or not is_plain_eager(given):
+        return False
+    return given.layout is torch.strided and given.dtype in _FLOATS
 
 
 def to_exact_float(values: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from numpy import ndarray
-from torch import Tensor, equal, float32, float64, strided
+from torch import equal
 from torch.compiler import is_dynamo_compiling
 
 from fastcore._compat.tracing import is_plain_eager
@@ -114,9 +114,8 @@ def _checked_size(w: float, h: float) -> tuple[float, float]:
     return w, h
 
 
-def _fits_fast_path(boxes: Tensor) -> bool:
-    plain = boxes.is_cpu and not boxes.requires_grad and is_plain_eager(boxes) and boxes.layout is strided
-    return plain and boxes.dtype in (float32, float64) and boxes.dim() > 0 and boxes.size(-1) >= 4
+def _fits_fast_path(boxes: Any) -> bool:
+    return arrays.is_plain_float(boxes) and boxes.dim() > 0 and boxes.size(-1) >= 4
 
 
 def _apply_plan(given: Array, plan: Plan) -> Any:
@@ -124,7 +123,7 @@ def _apply_plan(given: Array, plan: Plan) -> Any:
         backend = not is_dynamo_compiling() and cpu_implementation("box_convert")
         if backend and (result := backend.convert_array(given, plan, threads)) is not None:
             return result
-    elif type(given) is Tensor and _fits_fast_path(given) and (backend := cpu_implementation("box_convert")):
+    elif _fits_fast_path(given) and (backend := cpu_implementation("box_convert")):
         return backend.convert(given, plan)[0]  # the general path takes a third longer on 100 boxes
     boxes = arrays.to_tensor(given, "boxes")
     shape, dtype = boxes.shape, boxes.dtype

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastcore._compat.tracing import is_transforming
 from fastcore._ops.select import implementation, select
 from fastcore.boxes import _arrays as arrays
 from fastcore.boxes._arrays import Array
@@ -75,19 +77,20 @@ def _suppress(
     # importing this module import Triton.
     if torch.compiler.is_compiling():
         return torch.compiler.disable(_suppress)(boxes, scores, labels, iou_threshold, max_keep, metric)
-    given = arrays.to_boxes(boxes, "boxes").detach()
+    given = _detached(arrays.to_boxes(boxes, "boxes"))
     if given.dim() > 2:
         raise ValueError(
             f"boxes must have shape (N, 4) or (N, 6); got {tuple(given.shape)}. "
             "For several images, flatten them and give batched_nms each box's image as its label"
         )
-    rows, iou_threshold = torch.atleast_2d(given), float(iou_threshold)
+    rows, iou_threshold = given if given.dim() == 2 else given[None], float(iou_threshold)
+    count = rows.shape[0]
     if math.isnan(iou_threshold):
         raise ValueError("nms_thresh must be a number; got NaN")
     score_values = _one_per_box(scores, "scores", rows, torch.float64)
     label_values = None if labels is None else _one_per_box(labels, "labels", rows, torch.int64)
-    max_keep = min(math.ceil(max_keep), len(rows)) if 1 <= max_keep < math.inf else len(rows)
-    if not len(rows):
+    max_keep = min(math.ceil(max_keep), count) if 1 <= max_keep < math.inf else count
+    if not count:
         kept = rows.new_empty(0, dtype=torch.int64)
     elif _is_iou(metric):
         suppress = implementation("nms", select("nms", rows.device)).suppress
@@ -101,13 +104,19 @@ def _suppress(
 
 
 def _one_per_box(given: Array, name: str, boxes: Tensor, dtype: torch.dtype) -> Tensor:
-    values = arrays.to_tensor(given, name).detach()
-    if values.numel() != len(boxes) or values.squeeze().dim() > 1:
+    values = _detached(arrays.to_tensor(given, name))
+    is_flat = values.dim() == 1
+    if values.numel() != boxes.shape[0] or not (is_flat or values.squeeze().dim() <= 1):
         raise ValueError(
             f"boxes and {name} should have same length; got shapes {tuple(boxes.shape)} and {tuple(values.shape)}"
         )
-    wide = torch.float32 if dtype is torch.float64 and boxes.device.type == "mps" else dtype  # which has no float64
-    return values.to(boxes.device, wide).reshape(-1)
+    wide = torch.float32 if dtype is torch.float64 and boxes.is_mps else dtype  # which has no float64
+    values = values.to(boxes.device, wide)
+    return values if is_flat else values.reshape(-1)
+
+
+def _detached(values: Tensor) -> Tensor:
+    return values.detach() if values.requires_grad or is_transforming() else values
 
 
 def _is_iou(metric: Metric) -> bool:
@@ -115,6 +124,7 @@ def _is_iou(metric: Metric) -> bool:
     return metric is box_iou or origin == ("monai.data.box_utils", "box_iou")
 
 
+@functools.lru_cache(maxsize=64)
 def _float32_threshold(iou_threshold: float, dtype: torch.dtype) -> float:
     """The float32 threshold that gives MONAI's verdicts.
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastcore._ops.box_overlap import overlap
 from fastcore._ops.box_overlap.spec import AREA, GIOU, IOU
+from fastcore._ops.select import cpu_implementation
 from fastcore.boxes import _arrays as arrays
 from fastcore.boxes._arrays import Array
 
@@ -24,6 +25,8 @@ def box_area(boxes: Array) -> Any:
     Returns:
         Floats of shape (...), in the container type of ``boxes``.
     """
+    if (area := _measure_directly(boxes, boxes, AREA, True)) is not None:
+        return area
     given = arrays.to_boxes(boxes, "boxes")
     rows = arrays.to_exact_float(given).reshape(1, -1, given.shape[-1])
     area = overlap(rows, rows, AREA, True).view(given.shape[:-1])
@@ -74,7 +77,19 @@ def box_pair_giou(boxes1: Array, boxes2: Array) -> Any:
     return _measure(boxes1, boxes2, GIOU, True)
 
 
+def _measure_directly(first: Any, second: Any, measure: int, paired: bool) -> Tensor | None:
+    """The result for two (N, 4 or 6) float CPU tensors, else None. On a few boxes the general path takes far longer."""
+    if not (arrays.is_plain_float(first) and (second is first or arrays.is_plain_float(second))):
+        return None
+    a, b = first.shape, second.shape
+    fits = len(a) == len(b) == 2 and a[1] == b[1] and a[1] in (4, 6) and (a[0] == b[0] or not paired)
+    backend = fits and first.dtype is second.dtype and cpu_implementation("box_overlap")
+    return backend.overlap(first, second, measure, paired) if backend else None
+
+
 def _measure(boxes1: Array, boxes2: Array, measure: int, paired: bool) -> Any:
+    if (values := _measure_directly(boxes1, boxes2, measure, paired)) is not None:
+        return values
     first, second = arrays.to_tensor(boxes1, "boxes1"), arrays.to_tensor(boxes2, "boxes2")
     if isinstance(boxes1, Tensor) != isinstance(boxes2, Tensor):
         kinds = type(boxes1), type(boxes2)
@@ -89,8 +104,11 @@ def _measure(boxes1: Array, boxes2: Array, measure: int, paired: bool) -> Any:
         raise ValueError(f"boxes1 and boxes2 {need}; got shapes {tuple(first.shape)} and {tuple(second.shape)}")
     dtype = first.dtype if first.is_floating_point() else torch.float32
     working = torch.float64 if dtype is torch.float64 else torch.float32
-    first, second, shape = _as_batches(arrays.cast(first, working), arrays.cast(second, working), paired)
-    return arrays.wrap_like(arrays.cast(overlap(first, second, measure, paired).view(shape), dtype), boxes1)
+    first, second = arrays.cast(first, working), arrays.cast(second, working)
+    if (values := _measure_directly(first, second, measure, paired)) is None:
+        first, second, shape = _as_batches(first, second, paired)
+        values = overlap(first, second, measure, paired).view(shape)
+    return arrays.wrap_like(arrays.cast(values, dtype), boxes1)
 
 
 def _as_batches(first: Tensor, second: Tensor, paired: bool) -> tuple[Tensor, Tensor, tuple[int, ...]]:

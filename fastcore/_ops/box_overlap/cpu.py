@@ -9,8 +9,10 @@ from fastcore._ops.select import threads
 
 
 def overlap(first: Tensor, second: Tensor, measure: int, paired: bool) -> Tensor:
-    batch, count, _ = first.shape
-    values = first.new_empty((batch, count, 1 if paired else second.shape[1]))
+    """It also takes boxes without a batch axis, and then returns (N, M) values, or (N,) if `paired`."""
+    *rows, _ = first.shape
+    columns = (1,) * (len(rows) - 1) if paired else (second.shape[-2],)
+    values = first.new_empty((*rows, *columns))
     errors = _C.box_overlap(readable(first), readable(second), measure, paired, values, None, threads())
     if errors and values.numel():
         raise invalid_boxes_error(bool(errors & 1))

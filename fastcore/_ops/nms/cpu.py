@@ -16,4 +16,4 @@ def suppress(boxes: Tensor, scores: Tensor, labels: Tensor | None, iou_threshold
     count = _C.nms(readable(boxes), readable(scores.contiguous()), labels, iou_threshold, max_keep, kept)
     if count < 0:
         raise invalid_boxes_error(inverted=True)
-    return kept[:count].clone()
+    return kept if count == kept.numel() else kept.narrow_copy(0, 0, count)
