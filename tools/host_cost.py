@@ -52,7 +52,7 @@ def loss(name: str) -> Iterator[Call]:
 def norm() -> Iterator[Call]:
     """The forward and backward pass of MONAI's block, accelerated and as it is."""
     block = ADN("NDA", 16, "PRELU", "INSTANCE", 3).cuda()
-    input = torch.zeros(2, 16, 16, 16, 16, device="cuda", requires_grad=True)
+    input = torch.empty(2, 16, 96, 96, 96, device="cuda", requires_grad=True)  # a small one is left to torch
     for each in (fastcore.nn.accelerate(copy.deepcopy(block)), block):
         yield partial(lambda m, leaves: torch.autograd.grad(m(input), leaves, input), each, [input, *each.parameters()])
 
