@@ -94,11 +94,11 @@ def training_pass(name, device):
     return lambda: torch.autograd.grad(model(input).square().mean(), list(model.parameters()))
 
 
-def test_step(race, record, entry):
+def test_step(request, record, entry):
     case, device, contender = entry
     step = contenders(case, device)[contender]
     if case not in BETWEEN_PASSES:
-        race(step)
+        request.getfixturevalue("race")(step)
         return
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     for _ in range(STEPS_PER_TURN):
