@@ -105,14 +105,13 @@ def _suppress(
 
 def _one_per_box(given: Array, name: str, boxes: Tensor, dtype: torch.dtype) -> Tensor:
     values = _detached(arrays.to_tensor(given, name))
-    is_flat = values.dim() == 1
-    if values.numel() != boxes.shape[0] or not (is_flat or values.squeeze().dim() <= 1):
+    if values.numel() != boxes.shape[0] or values.squeeze().dim() > 1:
         raise ValueError(
             f"boxes and {name} should have same length; got shapes {tuple(boxes.shape)} and {tuple(values.shape)}"
         )
     wide = torch.float32 if dtype is torch.float64 and boxes.is_mps else dtype  # which has no float64
     values = values.to(boxes.device, wide)
-    return values if is_flat else values.reshape(-1)
+    return values if values.dim() == 1 else values.reshape(-1)
 
 
 def _detached(values: Tensor) -> Tensor:
