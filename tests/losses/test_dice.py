@@ -192,7 +192,8 @@ def test_only_the_inputs_and_a_few_numbers_are_saved(backend):
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels last"])
-def test_the_gradient_is_the_only_large_allocation(backend, layout):
+def test_the_gradient_is_the_only_large_allocation(backend, layout, monkeypatch):
+    monkeypatch.setattr("fastcore._ops.buffers.MIN_BYTES", 1 << 62)  # the profiler sees only torch's allocator
     if backend.name == "cuda":
         pytest.skip("this reads the CPU allocator's records, which the interpreter fills with its own copies")
     pred, label = (LAYOUTS[layout](t) for t in sample((2, 3, 512, 512)))

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from fastcore._ops.buffers import new_empty
 from fastcore._ops.convolution.spec import Geometry
 from fastcore._ops.memory import readable
 from fastcore._ops.select import extension, threads
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    output = input.new_empty(geometry.output_shape(input.shape, weight.shape))
+    output = new_empty(input, geometry.output_shape(input.shape, weight.shape))
     bias = None if bias is None else readable(bias).contiguous()
     extension().convolve(
         _volumes(input), _volumes(weight), bias, _volumes(output), *_axes(geometry), geometry.transposed, threads()
@@ -24,7 +25,7 @@ def backward(
     upstream, axes = _volumes(upstream), _axes(geometry)
     of_input = of_weight = of_bias = None
     if needed[0]:
-        of_input = input.new_empty(input.shape)
+        of_input = new_empty(input, input.shape)
         flipped = not geometry.transposed
         extension().convolve(upstream, _volumes(weight), None, _volumes(of_input), *axes, flipped, threads())
     if needed[1]:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from fastcore._compat.tracing import is_batched_gradient, is_recording
+from fastcore._ops.buffers import empty_like
 from fastcore._ops.dice import reference
 from fastcore._ops.dice.spec import DiceSpec, Weights
 from fastcore._ops.select import implementation, select
@@ -90,7 +91,7 @@ def run_backward(
     spec: DiceSpec,
 ) -> Tensor:
     rows = flat(logits)
-    gradient = torch.empty_like(rows)
+    gradient = empty_like(rows)
     run = _backend(backend, logits.device).backward
     run(rows, flat(labels), pos_weight, spec, sum_grads, grad_output.contiguous(), gradient)
     return gradient.view(logits.shape)
