@@ -203,7 +203,9 @@ def test_the_gather_resamples(backend, shape, dtype, layout, padding, seed):
 def test_the_cache_narrows_without_loss(backend, shape, dtype, odd, place, layout, array):
     values = torch.randint(4, shape).to(dtype)
     values.view(-1)[place] = torch.tensor(odd, dtype=torch.float64).to(dtype)
-    dataset = CacheDataset([{"x": as_array(values, layout) if array else layout(values)}], progress=False)
+    # A transform makes the array, since the cache does not narrow memory that its caller can change unnoticed.
+    make = T.Lambda(lambda _: {"x": as_array(values, layout) if array else layout(values)})
+    dataset = CacheDataset([0], make, progress=False)
     assert np.asarray(torch.as_tensor(dataset[0]["x"]).resolve_neg()).tobytes() == values.numpy().tobytes()
     fits = (d for d in (torch.uint8, torch.int16, torch.int32) if d.itemsize < dtype.itemsize)
     exact = (d for d in fits if values.to(d).to(dtype).numpy().tobytes() == values.numpy().tobytes())

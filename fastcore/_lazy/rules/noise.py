@@ -120,9 +120,10 @@ def _unsupported_dropout(transform: Any) -> str | None:
 @rule(T.RandCoarseDropout, T.RandCoarseDropoutd, unsupported_options=_unsupported_dropout)
 def rand_coarse_dropout(transform: Any, images: Images, sample: Sample) -> None:
     dropper, shape = array_transform(transform, "dropper"), common_spatial_shape(images)
-    if any(image.dtype == torch.bfloat16 for image in images.values()):
-        raise UnsupportedSample("NumPy has no bfloat16")
     is_constant = is_number(dropper.fill_value)
+    needs_numpy = not (is_constant and dropper.dropout_holes)
+    if needs_numpy and any(image.dtype == torch.bfloat16 for image in images.values()):
+        raise UnsupportedSample("NumPy has no bfloat16")
     fills = [stored_as(dropper.fill_value, image.dtype) if is_constant else None for image in images.values()]
     if not draw_both(transform, dropper, shape):
         return
