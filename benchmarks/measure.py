@@ -11,6 +11,8 @@ from pathlib import Path
 
 import torch
 
+from fastcore._ops import buffers
+
 STATUS = Path("/proc/self/status")
 GPU_HERTZ = 3e9  # above any GPU's clock
 
@@ -20,7 +22,8 @@ def resident(field):
 
 
 def in_use():
-    """Resident bytes, without the free memory that the allocator would keep."""
+    """Resident bytes, without the free memory that malloc or fastcore's pool would keep."""
+    buffers.release()
     ctypes.CDLL(None).malloc_trim(0)
     return resident("VmRSS")
 
