@@ -23,6 +23,8 @@ NARROW_CASES = {
     "softmax: 14 classes, focal",
     "softmax: focal",
     "softmax: ignored index",
+    "Dice: ignored mask",
+    "metric: threshold",
     "softmax: odd length",
     "softmax: 32 classes, bf16, channels last",
     "metric: indices of 100 classes",
