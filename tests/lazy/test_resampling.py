@@ -15,6 +15,7 @@ from fastcore._lazy.executor import materialize
 from fastcore._lazy.rules.resize import Interpolation, resize_to
 from fastcore._lazy.sample import Backends, lazy_image
 from fastcore._lazy.stages import Pass
+from fastcore.transforms import Compose
 from tests.lazy.harness import KEYS, assert_fused, assert_matches, run_both
 
 MODES = ("bilinear", "nearest")
@@ -169,3 +170,10 @@ def test_what_cannot_be_reproduced_runs_as_written(transform, reason):
     compose, ours, theirs = run_both([transform], [scan((9, 11))] * 2)
     assert reason in compose.explain()[0].reason
     assert_matches(ours, theirs)
+
+
+def test_a_size_that_monai_refuses_is_refused():
+    """As when `prob` is passed by position."""
+    for kind in (T.Compose, Compose):
+        with pytest.raises(RuntimeError, match="applying transform"):
+            kind([T.RandAffined(KEYS, 1.0)])(scan((9, 11)))

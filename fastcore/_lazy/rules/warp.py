@@ -56,6 +56,8 @@ def with_modes(transform: Any, images: Images) -> Any:
 def output_size(transform: Any, inner: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The spatial shape that a transform with a `spatial_size` and a `rand_affine_grid`, in `inner`, returns."""
     size = shape if inner.spatial_size is None else fall_back_tuple(inner.spatial_size, shape)
+    if not all(isinstance(length, (int, np.integer)) for length in size):
+        raise UnsupportedSample("its spatial_size is not of integers")
     if "nearest" in _each(transform.mode):
         grid = inner.rand_affine_grid
         ranges = (*grid.rotate_range, *grid.shear_range, *grid.translate_range, *grid.scale_range)
