@@ -14,6 +14,7 @@ from monai.networks.nets import UNet
 import fastcore.losses
 from benchmarks.test_augment import batches, patches, scans
 from fastcore import optim
+from fastcore.nn import accelerate
 
 TITLE = "A training step"
 CASES = {"UNet step": (48, (160, 160, 128), 3)}  # patch, volumes' shape, classes
@@ -31,6 +32,7 @@ def network(classes, device, tiny):
 
 def trainer(name, items, side, model):
     ours, tuned = name == "fastcore", name == "MONAI tuned"
+    model = accelerate(model) if ours else model
     next_batch = batches(name, items, patches, side, 1)
     criterion = (fastcore.losses if ours else monai.losses).DiceCELoss(softmax=True, to_onehot_y=True)
     criterion = torch.compile(criterion, dynamic=False) if tuned else criterion
@@ -74,7 +76,7 @@ def contenders(case, device, tiny):
     losses = [torch.stack([run(), run()]) for run in runs.values()]
     for other in losses[1:]:
         torch.testing.assert_close(other, losses[0], rtol=1e-3, atol=0)
-    return runs | {"floor": model_alone(network(classes, device, tiny), side, classes, device)}
+    return runs | {"floor": model_alone(accelerate(network(classes, device, tiny)), side, classes, device)}
 
 
 def test_training_step(race, record, entry, pytestconfig):
