@@ -1,7 +1,7 @@
 // A convolution's gradients with respect to its weight and bias.
 //
 // A task sums a run of tiles for a group of input and output channels. The sums have three levels, which keeps their
-// rounding errors small: some hundred voxels in registers, a run in float32, and the runs in float64. The shapes alone
+// rounding errors small: about a hundred voxels in registers, a run in float32, and the runs in float64. The shapes alone
 // decide the tiles and runs, so the number of threads cannot change a result.
 #include <pybind11/stl.h>
 
@@ -48,7 +48,7 @@ struct WeightGradient {
     size[3] = round_up(size[3], every);
     const ChannelBox box = upstream.box(tile.start, size);
     const int64_t pitch = product.factors_pitch = channel_pitch(volume(size));
-    const int64_t steps = scratch.offsets.size(), steps_at_once = even_part(steps, along_rows ? 128 : 256);
+    const int64_t steps = scratch.offsets.size(), steps_at_once = even_part(steps, 128);
     float* const planar = scratch.planar.reserve(block * pitch);
     float* const channels_last = scratch.factors.reserve(block * (steps_at_once + loops.lanes));
     for (int64_t k = 0; k < outputs.count; k += block) {

@@ -250,9 +250,9 @@ struct WeightGradient {
       section.transform_input(first, count);
       product.prefetch =
           section.look_ahead(first + count, std::min(most, end - first - count), outputs, scratch.lookahead);
-      // Winograd's sums cancel each other in part, so they are kept short.
+      // Winograd's sums cancel each other in part, so they are kept short. On few voxels, so are torch's.
       const int64_t steps = scratch.offsets.size() / section.strips_at_once * count,
-                    steps_at_once = even_part(steps, 56);
+                    steps_at_once = even_part(steps, volume(strips.output.size) < 2048 ? 24 : 56);
       for (int64_t k = 0; k < outputs.count; k += block) {
         for (int64_t i = 0; i < count; ++i)
           strips.winograd.transform_upstream(
