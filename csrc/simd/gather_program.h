@@ -34,10 +34,12 @@ FASTCORE_INLINE Exponent exponent_of_power(Vec x, double y) {
   // ln(m) = 2 atanh(s), by its series.
   const Doubles s = (m - 1) / (m + 1), s2 = s * s, s4 = s2 * s2;
   const Doubles series = (1 + s2 * (1. / 3)) + s4 * ((1. / 5 + s2 * (1. / 7)) + s4 * (1. / 9 + s2 * (1. / 11)));
-  const Doubles t = (s * (y * 2.8853900817779268)) * series + y * __builtin_convertvector(exponent, Doubles);
+  // Integers become doubles by way of floats. GCC 12 crashes on the direct conversion, for AVX-512 at -O0.
+  const Doubles binade = __builtin_convertvector(__builtin_convertvector(exponent, Vec), Doubles);
+  const Doubles t = (s * (y * 2.8853900817779268)) * series + y * binade;
   const Vec rounded = min(max(__builtin_convertvector(t, Vec), splat(-200.f)), splat(200.f)) + 12582912.f;
   const Ints k = (Ints)rounded - 0x4b400000;
-  return {k, __builtin_convertvector(t - __builtin_convertvector(k, Doubles), Vec)};
+  return {k, __builtin_convertvector(t - __builtin_convertvector(rounded - 12582912.f, Doubles), Vec)};
 }
 
 // To about one ulp.
