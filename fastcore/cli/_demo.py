@@ -40,7 +40,9 @@ def read_demo(out: Path, job: Job, options: FolderOptions) -> Task:
     with job.sharing_errors():
         if job.local_rank == 0:
             _write_folder(out / FOLDER)
-    return replace(read_folder(out / FOLDER, job, options), epochs=EPOCHS)
+    # The slabs share one scale, but not their share of background. Standardised apart, their tissues would not match.
+    flags = replace(options.flags, intensity=options.flags.intensity or "window")
+    return replace(read_folder(out / FOLDER, job, replace(options, flags=flags)), epochs=EPOCHS)
 
 
 def _template() -> tuple[nibabel.Nifti1Image, np.ndarray, tuple[slice, ...]]:
