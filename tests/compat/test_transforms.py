@@ -37,7 +37,7 @@ def test_random_transforms_draw_into_these_attributes():
 def test_a_cache_dataset_returns_what_cached_item_finds(options):
     dataset = monai.data.CacheDataset([1, 2, 1], T.Lambda(lambda x: {"x": x}), progress=False, **options)
     for index in range(3):
-        found = dataset_reading.cached_item(dataset, index)
+        found = dataset_reading.cached_item(dataset, dataset_reading.cache_slot(dataset, index))
         assert found is dataset[index] or (found is None and index >= dataset.cache_num)
 
 

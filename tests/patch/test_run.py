@@ -19,6 +19,10 @@ SELF_PORTRAIT = """
     print(__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__), sys.stdout.errors)
     print([signal.getsignal(s) for s in (signal.SIGINT, signal.SIGTERM)], {"torch", "numpy"} & set(sys.modules))
 """
+# A shell's background job starts with SIGINT ignored.
+INTERRUPTED = """import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.raise_signal(signal.SIGINT)"""
 SPAWNING = """
     import multiprocessing
     class Mine: pass
@@ -63,7 +67,7 @@ def test_a_program_sees_what_it_would_under_python(program, tmp_path):
         ("def f():\n  try: 1 / 0\n  except Exception as e: raise KeyError('k') from e\nf()", 1),
         ("def f(:", 1),
         ("import sys\nsys.excepthook = lambda kind, error, tb: print(kind, tb.tb_lineno)\n1 / 0", 1),
-        ("import signal\nsignal.raise_signal(signal.SIGINT)", -signal.SIGINT),
+        (INTERRUPTED, -signal.SIGINT),
         ("import signal\nsignal.raise_signal(signal.SIGTERM)", -signal.SIGTERM),
         (SPAWNING, 0),
     ],
