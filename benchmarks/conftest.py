@@ -28,11 +28,11 @@ from fastcore import backend
 from fastcore._ops import select
 from tools import cuda_standin
 
-TURNS = 9
+TURNS = 5
 TURN_SECONDS = 0.04  # a slower call gets one round a turn
 WARM_UP_SECONDS = (0.2, 0.02, 0.02)  # a call below each runs once more, to refill the caches and the heap
 ROUND_SECONDS = 2e-4  # a faster call is repeated within a round, so that the timer's cost vanishes
-PATIENCE_SECONDS = 3  # a contender that has been timed for this long sits out the later turns
+PATIENCE_SECONDS = 1.5  # a contender that has been timed for this long sits out the later turns
 PACKAGES = ("fastcore-train", "torch", "monai", "numpy", "powerboxes", "prefetch_generator", "triton")
 PACKAGES += ("connected-components-3d", "scikit-image", "scipy", "isal", "batchgeneratorsv2", "mikan-rs")
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()

@@ -52,6 +52,12 @@ def pipeline(keys=KEYS):
     return [transforms.LoadImaged(keys, ensure_channel_first=True), transforms.NormalizeIntensityd("image"), masks]
 
 
+def assert_same_sample(actual, expected, keys=KEYS):
+    """Of `pipeline`. Each side sums the image's mean and deviation in its own order, so they round differently."""
+    for key in keys:
+        torch.testing.assert_close(actual[key], expected[key], rtol=3e-7, atol=1e-8)
+
+
 def _axes(shape):
     return np.meshgrid(*(np.linspace(-1, 1, size, dtype="f4") for size in shape), indexing="ij", sparse=True)
 

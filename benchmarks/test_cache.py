@@ -7,10 +7,9 @@ from pathlib import Path
 
 import monai.data
 import pytest
-import torch
 
 import fastcore.data
-from benchmarks.scans import KEYS, files, pipeline
+from benchmarks.scans import KEYS, assert_same_sample, files, pipeline
 
 TITLE = "Filling the memory cache"
 PACKAGES = {"fastcore": fastcore.data, "MONAI": monai.data}
@@ -25,7 +24,8 @@ DEVICES = ["cpu"]
 
 
 def filled(package, count, shape, suffix):
-    return package.CacheDataset([files(shape, suffix)] * count, pipeline(), progress=False, num_workers=2)
+    items = [files(shape, suffix) | {"case": index} for index in range(count)]  # equal items would be cached once
+    return package.CacheDataset(items, pipeline(), progress=False, num_workers=2)
 
 
 def read(count, shape, suffix):
@@ -38,8 +38,7 @@ def read(count, shape, suffix):
 @functools.lru_cache(maxsize=1)
 def contenders(case):
     runs = {name: functools.partial(filled, package, *CASES[case]) for name, package in PACKAGES.items()}
-    samples = [run()[0] for run in runs.values()]
-    assert all(torch.equal(samples[0][key], samples[1][key]) for key in KEYS)
+    assert_same_sample(*(run()[0] for run in runs.values()))
     return runs | {"floor": functools.partial(read, *CASES[case])}
 
 

@@ -10,11 +10,10 @@ from pathlib import Path
 import monai.data
 import numpy as np
 import pytest
-import torch
 from monai import transforms
 
 import fastcore.data
-from benchmarks.scans import KEYS, files, folder, pipeline
+from benchmarks.scans import KEYS, assert_same_sample, files, folder, pipeline
 
 TITLE = "Disk cache"
 # keys, shape, the size of a random crop, and how many samples are held at once, as for collation
@@ -55,7 +54,8 @@ def contenders(case):
         datasets[name] = kind(items, steps.set_random_state(0), home / name)
     for index in [*range(ITEMS)] * 2:
         ours, *others = (dataset[index] for dataset in datasets.values())
-        assert all(torch.equal(ours[key], other[key]) for other in others for key in keys)
+        for other in others:
+            assert_same_sample(ours, other, keys)
     return datasets | {"floor": Bytes(sorted(Path(home, "fastcore").rglob("*.safetensors")))}
 
 

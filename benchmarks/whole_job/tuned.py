@@ -65,20 +65,20 @@ def main():
         for image in sorted(args.data.glob("images/*.nii.gz"))
     ]
 
-    def preprocessing():
+    def preprocessing(image_dtype):
         return [
             LoadImaged(KEYS, ensure_channel_first=True),
             ScaleIntensityRanged("image", a_min=-175, a_max=250, b_min=0.0, b_max=1.0, clip=True),
             CropForegroundd(KEYS, source_key="image", allow_smaller=True),
             Orientationd(KEYS, axcodes="RAS", labels=None),
             # The label stays in float64, since rounding would pick other voxels where two are equally near.
-            Spacingd(KEYS, pixdim=args.spacing, mode=("bilinear", "nearest"), dtype=(np.float32, np.float64)),
+            Spacingd(KEYS, pixdim=args.spacing, mode=("bilinear", "nearest"), dtype=(image_dtype, np.float64)),
         ]
 
     indices = {"fg_indices_key": "label_fg_indices", "bg_indices_key": "label_bg_indices"}
     train_transforms = Compose(
         [
-            *preprocessing(),
+            *preprocessing(np.float64),  # float32 changes which voxels are above 0, and so which crops are drawn
             EnsureTyped(KEYS, track_meta=False),
             FgBgToIndicesd("label", image_key="image"),
             RandCropByPosNegLabeld(KEYS, "label", patch, pos=1, neg=1, num_samples=2, **indices),
@@ -87,7 +87,7 @@ def main():
             RandGaussianNoised("image", prob=0.5, std=0.05),
         ]
     )
-    val_transforms = Compose(preprocessing())
+    val_transforms = Compose(preprocessing(np.float32))
     train_set = CacheDataset(files[:-1], train_transforms, num_workers=2, copy_cache=False)
     train_loader = ThreadDataLoader(train_set, batch_size=1, shuffle=True)
     val_cases = [val_transforms(case) for case in files[-1:]]
