@@ -1,8 +1,8 @@
 // A convolution's gradients with respect to its weight and bias.
 //
 // A task sums a run of tiles for a group of input and output channels. The sums have three levels, which keeps their
-// rounding errors small: about a hundred voxels in registers, a run in float32, and the runs in float64. The shapes alone
-// decide the tiles and runs, so the number of threads cannot change a result.
+// rounding errors small: about a hundred voxels in registers, a run in float32, and the runs in float64. The shapes
+// alone decide the tiles and runs, so the number of threads cannot change a result.
 #include <pybind11/stl.h>
 
 #include "convolution_tiles.h"
