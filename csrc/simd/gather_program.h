@@ -37,9 +37,8 @@ FASTCORE_INLINE Exponent exponent_of_power(Vec x, double y) {
   // Integers become doubles by way of floats. GCC 12 crashes on the direct conversion, for AVX-512 at -O0.
   const Doubles binade = __builtin_convertvector(__builtin_convertvector(exponent, Vec), Doubles);
   const Doubles t = (s * (y * 2.8853900817779268)) * series + y * binade;
-  const Vec rounded = min(max(__builtin_convertvector(t, Vec), splat(-200.f)), splat(200.f)) + 12582912.f;
-  const Ints k = (Ints)rounded - 0x4b400000;
-  return {k, __builtin_convertvector(t - __builtin_convertvector(rounded - 12582912.f, Doubles), Vec)};
+  const Ints k = nearest_integer(min(max(__builtin_convertvector(t, Vec), splat(-200.f)), splat(200.f)));
+  return {k, __builtin_convertvector(t - __builtin_convertvector(__builtin_convertvector(k, Vec), Doubles), Vec)};
 }
 
 // To about one ulp.

@@ -51,8 +51,7 @@ FASTCORE_INLINE Vec padded(Vec x, float size, int padding) {
 FASTCORE_INLINE void find_nearest(const Vec (&x)[3], const WarpAxes& axes, int padding, Neighbours& found) {
   Ints offsets{}, inside = ~Ints{};
   for (int axis = 0; axis < 3; ++axis) {
-    // Adding 1.5 * 2^23 rounds to the nearest even, as torch does, and leaves the integer in the low bits.
-    Ints index = (Ints)(padded(x[axis], axes.size[axis], padding) + 12582912.f) - 0x4b400000;
+    Ints index = nearest_integer(padded(x[axis], axes.size[axis], padding));  // torch's ties go to even too
     if (padding == gather::kZeros) inside &= (index >= 0) & (index < axes.size[axis]), index &= inside;
     offsets += index * axes.stride[axis];
   }

@@ -54,10 +54,21 @@ struct Single {
 };
 
 FASTCORE_INLINE Bits read_shorts(const char* from) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  return (Bits)_mm256_cvtepu16_epi32(load<__m128i>(from));  // GCC splits the generic form in two
+#if defined(__AVX512F__)
+  return (Bits)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from));  // GCC splits the generic form in two
+#elif defined(__AVX2__)
+  return (Bits)_mm256_cvtepu16_epi32(load<__m128i>(from));
 #else
   return __builtin_convertvector(load<Shorts>(from), Bits);
+#endif
+}
+
+FASTCORE_INLINE void write_high_halves(char* to, Bits v) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i halves = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi64x(0x0f0e0b0a07060302));
+  store(to, _mm256_castsi256_si128(_mm256_permute4x64_epi64(halves, 0x08)));
+#else
+  store(to, __builtin_convertvector(v >> 16, Shorts));
 #endif
 }
 
@@ -78,8 +89,8 @@ struct Bfloat {
   using Item = uint16_t;
   static FASTCORE_INLINE Vec read(const char* from) { return (Vec)(read_shorts(from) << 16); }
   static FASTCORE_INLINE void write(char* to, Vec v) {
-    const Bits nearest_even = ((Bits)v + 0x7fffu + (((Bits)v >> 16) & 1u)) >> 16;
-    store(to, __builtin_convertvector(v == v ? nearest_even : Bits{} + 0x7fc0u, Shorts));
+    const Bits nearest_even = (Bits)v + 0x7fffu + (((Bits)v >> 16) & 1u);
+    write_high_halves(to, v == v ? nearest_even : Bits{} + 0x7fc00000u);
   }
 };
 
@@ -125,6 +136,7 @@ void decode(const char* from, int64_t stride, int n, float* to) {
     for (int i = n; i % kLanes; ++i) packed[i] = 0;
     from = reinterpret_cast<const char*>(packed);
   }
+#pragma GCC unroll 4
   for (int i = 0; i < n; i += kLanes) store(to + i, Codec::read(from + i * size));
 }
 
@@ -135,6 +147,7 @@ void encode(const float* from, int n, char* to, int64_t stride) {
   alignas(64) Item packed[kTile];
   const bool direct = stride == 1 && n % kLanes == 0;
   char* out = direct ? to : reinterpret_cast<char*>(packed);
+#pragma GCC unroll 4
   for (int i = 0; i < n; i += kLanes) Codec::write(out + i * size, load<Vec>(from + i));
   if (!direct)
     for (int i = 0; i < n; ++i) store(to + i * stride * size, packed[i]);

@@ -116,13 +116,17 @@ FASTCORE_INLINE Vec sqrt(Vec x) {
 #endif
 }
 
+// Adding 1.5 * 2^23 to a float below 2^22 rounds it to an integer, ties to even, and leaves that in the low bits.
+constexpr float kRounder = 12582912.f;
+
+FASTCORE_INLINE Ints nearest_integer(Vec x) { return (Ints)(x + kRounder) - (Ints)splat(kRounder); }
+
 // Replaces each a >= 0 by e^-a, to 4e-7 relative. That is zero from 88 on, and NaN stays NaN.
 //
 // One exponential is a chain of dependent steps, too long for the CPU to overlap with the next, so it takes several.
 template <int N>
 FASTCORE_INLINE void exp_neg(Vec (&a)[N]) {
-  // Adding 1.5 * 2^23 rounds to an integer k and leaves it in the low bits, here with the exponent's bias.
-  constexpr float kRound = 12582912.f + 127.f;
+  constexpr float kRound = kRounder + 127.f;  // leaves the integer k in the low bits with the exponent's bias
   Vec shifted[N], r[N];
   for (int j = 0; j < N; ++j) a[j] = min(splat(88.f), a[j]), shifted[j] = a[j] * -1.44269504f + kRound;
   for (int j = 0; j < N; ++j) {
