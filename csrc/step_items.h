@@ -1,6 +1,7 @@
-// Reads an optimizer's tensors from its groups and state at every step, so that there is no cache to go stale.
+// Reads an optimizer's tensors from its groups and state at every step, so that no address can go stale.
 #pragma once
 
+#include <cstring>
 #include <optional>
 #include <vector>
 
@@ -44,24 +45,29 @@ class ParamItems {
   bool collect(const py::list& sources, py::handle state, int device) {
     if (!PyDict_Check(state.ptr())) return false;
     device_ = device;
+    py::object record = py::none();
     for (py::handle source : sources) {
       const auto fields = source.cast<py::tuple>();
+      if (groups.empty()) load_extents(record = fields[12]);
       groups.emplace_back(fields);
       const auto keys = fields[1].cast<py::tuple>();
       require(groups.back().adam ? keys.size() == 2 || keys.size() == 3 : keys.size() < 2, "wrong number of moments");
       const std::vector<Objects> all = objects_of(fields[0], keys, state);
       items.reserve(items.size() + all.size());
+      checked_.resize(std::max(checked_.size(), (items.size() + all.size()) * kChecked));
       // After a forward and a backward pass none of this is in the CPU's cache, and waiting for it is most of the work.
       for (size_t i = 0; i < all.size() + kAhead; ++i) {
         if (i < all.size()) all[i].prefetch();
         if (i >= kAhead && !add(all[i - kAhead], keys.size())) return false;
       }
     }
+    store_extents(record);
     return true;
   }
 
  private:
-  static constexpr size_t kAhead = 2;  // parameters
+  static constexpr size_t kAhead = 2;    // parameters
+  static constexpr size_t kChecked = 5;  // a parameter, its step count and its moments. Its gradient may be new
 
   // A parameter that has a gradient, and what the state holds for it. What is missing is null.
   struct Objects {
@@ -69,12 +75,26 @@ class ParamItems {
     bool fresh;
 
     void prefetch() const {
-      for (const py::object* each : {&grad, moments, moments + 1, moments + 2, &step}) Tensor::prefetch(*each);
+      for (const py::object* each : {&grad, moments, moments + 1, moments + 2, &step}) __builtin_prefetch(each->ptr());
     }
   };
 
-  std::optional<Tensor> view(py::handle tensor) const {
-    std::optional<Tensor> t = Tensor::plain(tensor);
+  void load_extents(py::handle record) {
+    if (!PyByteArray_Check(record.ptr())) return;
+    checked_.resize(PyByteArray_GET_SIZE(record.ptr()) / sizeof(Extent));
+    if (!checked_.empty())
+      std::memcpy(checked_.data(), PyByteArray_AS_STRING(record.ptr()), checked_.size() * sizeof(Extent));
+  }
+
+  void store_extents(py::handle record) const {
+    const size_t bytes = items.size() * kChecked * sizeof(Extent);
+    if (!PyByteArray_Check(record.ptr())) return;
+    if (PyByteArray_Resize(record.ptr(), bytes) != 0) throw py::error_already_set();
+    if (bytes) std::memcpy(PyByteArray_AS_STRING(record.ptr()), checked_.data(), bytes);
+  }
+
+  std::optional<Tensor> view(py::handle tensor, Extent* checked) const {
+    std::optional<Tensor> t = Tensor::plain(tensor, checked);
     return t && t->device == device_ ? t : std::nullopt;
   }
 
@@ -108,7 +128,7 @@ class ParamItems {
   std::vector<Objects> objects_of(py::handle params, const py::tuple& keys, py::handle state) {
     static const py::handle kStep = PyUnicode_InternFromString("step"), kFresh = PyUnicode_InternFromString("fresh");
     const py::tuple listed(py::reinterpret_borrow<py::object>(params));
-    for (py::handle param : listed) Tensor::prefetch(param);
+    for (py::handle param : listed) __builtin_prefetch(param.ptr());
     std::vector<Objects> all;
     all.reserve(listed.size());
     for (py::handle param : listed) {
@@ -128,7 +148,8 @@ class ParamItems {
   bool add(const Objects& objects, size_t moments) {
     const py::handle parameter = objects.param;
     py::object gradient = objects.grad;
-    const auto param = view(parameter);
+    Extent* const checked = &checked_[items.size() * kChecked];
+    const auto param = view(parameter, checked);
     if (!param || param->dtype > Dtype::f64 || !param->dense()) return false;
     // torch negates the imaginary part of a conjugate lazily, which DLPack does not show. Such a view is dense only if
     // it has one element, and autograd can leave one as a gradient.
@@ -137,18 +158,18 @@ class ParamItems {
       if (negated(gradient)) parameter.attr(grad_name()) = gradient = gradient.attr("resolve_neg")();
     }
     ParamItem item{{param->data, nullptr, {}, param->dtype, param->numel}, nullptr, groups.size() - 1, objects.fresh};
-    const auto add_matching = [&](py::handle tensor, char*& data, py::list& owners) {
-      const auto t = view(tensor);
+    const auto add_matching = [&](py::handle tensor, Extent* extent, char*& data, py::list& owners) {
+      const auto t = view(tensor, extent);
       if (!t || t->dtype != param->dtype || !t->same_layout(*param)) return false;
       data = t->data;
       owners.append(tensor);
       return true;
     };
-    if (!add_matching(gradient, item.slice.grad, grads)) return false;
+    if (!add_matching(gradient, nullptr, item.slice.grad, grads)) return false;
     for (size_t k = 0; k < moments; ++k)
-      if (!add_matching(objects.moments[k], item.slice.moments[k], written)) return false;
+      if (!add_matching(objects.moments[k], checked + 2 + k, item.slice.moments[k], written)) return false;
     if (groups.back().adam) {
-      const auto step = view(objects.step);
+      const auto step = view(objects.step, checked + 1);
       if (!step || step->dtype != Dtype::f32 || step->numel != 1) return false;
       item.step = step->data;
       written.append(objects.step);
@@ -159,6 +180,7 @@ class ParamItems {
   }
 
   int device_;
+  std::vector<Extent> checked_;
   Py_ssize_t state_position_ = 0;
 };
 

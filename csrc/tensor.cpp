@@ -4,7 +4,6 @@
 #include <string>
 
 #ifdef __linux__
-#include <dlfcn.h>
 #include <sys/mman.h>
 #endif
 
@@ -54,83 +53,12 @@ py::object call_method(py::handle descriptor, py::handle self) {
   return py::reinterpret_steal<py::object>(result);
 }
 
-// Functions of libtorch's stable C interface. Each takes the address of an at::Tensor, and returns 0 on success.
-template <class T>
-using Query = int32_t (*)(const void* tensor, T* answer);
-
-struct {
-  bool found = false;
-  Query<int64_t> storage_offset, storage_bytes, dim;
-  Query<int64_t*> sizes, strides;
-  Query<int32_t> layout, dtype, device_type, device_index;
-  Query<void*> data;
-  int32_t strided, float32, cpu, cuda;
-} queries;
-
-const void* at_tensor(py::handle tensor) { return tensor.ptr() + 1; }  // it follows the Python object's header
-
-// DLPack and a tensor's methods give the same answers, but take most of the time of a step over many small tensors.
-// They remain in use wherever the functions are missing, or a Python tensor is laid out in another way.
-void find_queries() {
-#ifdef __linux__
-  const py::object probe = py::module_::import("torch").attr("Tensor")();
-  if (*static_cast<const uintptr_t*>(at_tensor(probe)) != py::getattr(probe, "_cdata", py::int_(0)).cast<uintptr_t>())
-    return;
-  void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-  const auto find = [&](auto& function, const std::string& name) {
-    void* address = library ? dlsym(library, ("aoti_torch_" + name).c_str()) : nullptr;
-    return (function = reinterpret_cast<std::decay_t<decltype(function)>>(address)) != nullptr;
-  };
-  const auto constant = [&](int32_t& value, const std::string& name) {
-    int32_t (*function)();
-    return find(function, name) && (value = function(), true);
-  };
-  auto& q = queries;
-  q.found = find(q.storage_offset, "get_storage_offset") && find(q.storage_bytes, "get_storage_size") &&
-            find(q.dim, "get_dim") && find(q.sizes, "get_sizes") && find(q.strides, "get_strides") &&
-            find(q.layout, "get_layout") && find(q.dtype, "get_dtype") && find(q.device_type, "get_device_type") &&
-            find(q.device_index, "get_device_index") && find(q.data, "get_data_ptr") &&
-            constant(q.strided, "layout_strided") && constant(q.float32, "dtype_float32") &&
-            constant(q.cpu, "device_type_cpu") && constant(q.cuda, "device_type_cuda");
-#endif
+// A storage can be freed or shrunk under its tensors, and DLPack does not give its size.
+bool fits_in_storage(py::handle tensor, int item_size, int64_t bytes) {
+  const auto offset = call_method(storage_offset, tensor).cast<int64_t>();
+  return offset * item_size + bytes <=
+         call_method(storage_nbytes, call_method(untyped_storage, tensor)).cast<int64_t>();
 }
-
-bool is_plain(py::handle tensor) {
-  return tensor && (Py_TYPE(tensor.ptr()) == tensor_type || Py_TYPE(tensor.ptr()) == parameter_type);
-}
-
-bool has_tensor_queries() { return queries.found; }
-
-// As DLPack would, for a plain float32 tensor on the CPU or a GPU. It returns false for any other.
-bool describe_float32(py::handle tensor, DLTensor& d) {
-  if (!queries.found || !is_plain(tensor)) return false;
-  const auto& q = queries;
-  const void* t = at_tensor(tensor);
-  int32_t layout, dtype, device;
-  int64_t dim;
-  if (q.dtype(t, &dtype) || dtype != q.float32 || q.layout(t, &layout) || layout != q.strided ||
-      q.device_type(t, &device) || (device != q.cpu && device != q.cuda) || q.device_index(t, &d.device_id) ||
-      q.dim(t, &dim) || q.sizes(t, &d.shape) || q.strides(t, &d.strides) || q.data(t, &d.data))
-    return false;
-  d.device_type = device == q.cpu ? kCpu : kCuda, d.ndim = dim, d.byte_offset = 0;
-  d.type_code = kFloat, d.type_bits = 32, d.type_lanes = 1;
-  return true;
-}
-
-// Whether the storage holds the last element. A storage can be freed or shrunk under its tensors, and DLPack does not
-// give its size. torch has no negative strides, and refuses extents that overflow.
-bool fits_in_storage(const DLTensor& d, py::handle tensor) {
-  int64_t last, bytes;
-  if (!has_tensor_queries() || queries.storage_offset(at_tensor(tensor), &last) ||
-      queries.storage_bytes(at_tensor(tensor), &bytes)) {
-    last = call_method(storage_offset, tensor).cast<int64_t>();
-    bytes = call_method(storage_nbytes, call_method(untyped_storage, tensor)).cast<int64_t>();
-  }
-  for (int i = 0; i < d.ndim; ++i) last += (d.shape[i] - 1) * d.strides[i];
-  return (last + 1) * (d.type_bits * d.type_lanes / 8) <= bytes;
-}
-
-const Binding binding([](py::module_& m) { m.def("has_tensor_queries", has_tensor_queries); });
 
 }  // namespace
 
@@ -145,32 +73,25 @@ void connect_to_torch() {
   untyped_storage = py::getattr(type, "untyped_storage").release();
   storage_offset = py::getattr(type, "storage_offset").release();
   storage_nbytes = py::getattr(py::module_::import("torch").attr("UntypedStorage"), "nbytes").release();
-  find_queries();
   tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
   py::object parameter = py::module_::import("torch.nn").attr("Parameter");
   parameter_type = reinterpret_cast<PyTypeObject*>(parameter.release().ptr());
 }
 
-std::optional<Tensor> Tensor::plain(py::handle tensor) {
-  if (!is_plain(tensor)) return std::nullopt;
+std::optional<Tensor> Tensor::plain(py::handle tensor, Extent* checked) {
+  if (!tensor || (Py_TYPE(tensor.ptr()) != tensor_type && Py_TYPE(tensor.ptr()) != parameter_type)) return std::nullopt;
   try {
-    return Tensor(tensor);
+    return Tensor(tensor, checked);
   } catch (const py::error_already_set&) {  // torch could not describe it
     return std::nullopt;
   }
 }
 
-void Tensor::prefetch(py::handle tensor) {
-  if (!has_tensor_queries() || !is_plain(tensor)) return;
-  const char* fields = *static_cast<const char* const*>(at_tensor(tensor));  // c10::TensorImpl, of about 200 bytes
-  for (int offset = 0; offset < 256; offset += 64) __builtin_prefetch(fields + offset);
-}
-
-Tensor::Tensor(py::handle tensor) {
+Tensor::Tensor(py::handle tensor, Extent* checked) {
   if (!PyObject_TypeCheck(tensor.ptr(), tensor_type))
     throw py::type_error(std::string("expected a tensor, got ") + Py_TYPE(tensor.ptr())->tp_name);
   DLTensor d;
-  if (!describe_float32(tensor, d) && exchange->describe(tensor.ptr(), &d) != 0) throw py::error_already_set();
+  if (exchange->describe(tensor.ptr(), &d) != 0) throw py::error_already_set();
   dtype = dtype_of(d);
   on_cpu = d.device_type == kCpu || d.device_type == kPinned;
   device = on_cpu ? -1 : d.device_type == kCuda || d.device_type == kRocm ? d.device_id : -2;
@@ -180,9 +101,16 @@ Tensor::Tensor(py::handle tensor) {
   uint64_t count = 1;  // the other axes of an empty tensor may overflow
   for (int i = 0; i < ndim; ++i) count *= shape[i];
   numel = count;
-  require(numel == 0 || (d.data && fits_in_storage(d, tensor)),
-          "a tensor has elements but no memory for them; its storage was freed, shrunk or never allocated");
   data = static_cast<char*>(d.data) + d.byte_offset;
+  if (numel == 0) return;
+  int64_t last = 0;  // torch has no negative strides, and refuses extents that overflow
+  for (int i = 0; i < ndim; ++i) last += (shape[i] - 1) * strides[i];
+  const int item_size = d.type_bits * d.type_lanes / 8;
+  const int64_t bytes = (last + 1) * item_size;
+  const bool known = checked && checked->start == data && checked->bytes == bytes;
+  require(d.data && (known || fits_in_storage(tensor, item_size, bytes)),
+          "a tensor has elements but no memory for them; its storage was freed, shrunk or never allocated");
+  if (checked) *checked = {data, bytes};
 }
 
 bool Tensor::same_shape(const Tensor& other) const {

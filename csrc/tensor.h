@@ -11,6 +11,12 @@ namespace fastcore {
 
 namespace py = pybind11;
 
+// The memory from a tensor's first element to the end of its last.
+struct Extent {
+  const char* start;
+  int64_t bytes;
+};
+
 // Borrows everything from the Python object. `shape` and `strides` may be read only under the GIL.
 struct Tensor {
   char* data;
@@ -22,13 +28,12 @@ struct Tensor {
   const int64_t* strides;
   int64_t numel;
 
-  explicit Tensor(py::handle tensor);
+  // Raises unless the storage holds every element. Asking torch for its size takes longer than all the rest, so a
+  // tensor that still has the extent in `checked` is not asked again. Any other extent that passes is stored there.
+  explicit Tensor(py::handle tensor, Extent* checked = nullptr);
 
   // Nothing for a null handle, a subclass other than Parameter, or a tensor without strided memory.
-  static std::optional<Tensor> plain(py::handle tensor);
-
-  // Starts to load what the constructor will read into the CPU's cache. Any object will do, or a null handle.
-  static void prefetch(py::handle tensor);
+  static std::optional<Tensor> plain(py::handle tensor, Extent* checked = nullptr);
 
   bool same_shape(const Tensor& other) const;
   bool same_layout(const Tensor& other) const;  // the same shape, and elements in the same order

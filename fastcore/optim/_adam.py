@@ -85,7 +85,7 @@ class Adam(FusedOptimizer, stock.Adam):
         self.max_grad_norm = max_grad_norm
 
     @staticmethod
-    def _group_spec(group: dict[str, Any]) -> Group:
+    def _group_spec(group: dict[str, Any], checked_extents: bytearray) -> Group:
         beta1, beta2 = group["betas"]
         return Group(
             group["params"],
@@ -98,6 +98,7 @@ class Adam(FusedOptimizer, stock.Adam):
             beta2=beta2,
             eps=group["eps"],
             weight_decay=group["weight_decay"],
+            checked_extents=checked_extents,
             foreach=group["foreach"],
             capturable=group["capturable"],
             differentiable=group["differentiable"],

@@ -41,6 +41,12 @@ def with_step_counts_on_host(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
+def group_specs(optimizer: torch.optim.Optimizer, group_spec: Callable[..., Group]) -> list[Group]:
+    """The optimizer's groups, each converted by a class's `_group_spec`. The optimizer may be torch's own."""
+    checked_extents = vars(optimizer).setdefault("_checked_extents", bytearray())
+    return [group_spec(group, checked_extents) for group in optimizer.param_groups]
+
+
 class FusedOptimizer(torch.optim.Optimizer):
     """A mixin that comes before a torch optimizer among the bases, and replaces its `step`."""
 
@@ -63,7 +69,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return optimizer
 
     @staticmethod
-    def _group_spec(group: dict[str, Any]) -> Group:
+    def _group_spec(group: dict[str, Any], checked_extents: bytearray) -> Group:
         """A parameter group in the form that the step's backends read."""
         raise NotImplementedError
 
@@ -99,7 +105,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if found_inf is not None and not isinstance(found_inf, Tensor):  # the int 0, if there are no gradients
             found_inf = None
-        groups = [self._group_spec(group) for group in self.param_groups]
+        groups = group_specs(self, self._group_spec)
         self.grad_norm = take_step(
             groups, self.state, schedule, GradientScaling(grad_scale, found_inf, self._max_grad_norm or 0)
         )

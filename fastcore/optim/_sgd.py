@@ -77,7 +77,7 @@ class SGD(FusedOptimizer, stock.SGD):
         self.max_grad_norm = max_grad_norm
 
     @staticmethod
-    def _group_spec(group: dict[str, Any]) -> Group:
+    def _group_spec(group: dict[str, Any], checked_extents: bytearray) -> Group:
         return Group(
             group["params"],
             SGD._moment_keys if group["momentum"] != 0 else (),
@@ -88,6 +88,7 @@ class SGD(FusedOptimizer, stock.SGD):
             beta1=group["momentum"],
             weight_decay=group["weight_decay"],
             dampening=group["dampening"],
+            checked_extents=checked_extents,
             foreach=group["foreach"],
             differentiable=group["differentiable"],
         )

@@ -14,7 +14,7 @@ from fastcore._compat.torch_patch_points import is_compiler_active
 from fastcore._ops.select import select
 from fastcore._ops.step import take_step
 from fastcore._ops.step.spec import PLAIN_TENSOR_TYPES, GradientScaling
-from fastcore.optim._base import with_step_counts_on_host
+from fastcore.optim._base import group_specs, with_step_counts_on_host
 from fastcore.patch._compare import compare, copies
 from fastcore.patch._drop_ins import check_unchanged
 from fastcore.patch._log import Entry
@@ -67,7 +67,7 @@ class _Step(Replacement):
         scaling = GradientScaling(
             getattr(optimizer, "grad_scale", None), found_inf if isinstance(found_inf, Tensor) else None, 0
         )
-        take_step([self.group_spec(group) for group in optimizer.param_groups], optimizer.state, None, scaling)
+        take_step(group_specs(optimizer, self.group_spec), optimizer.state, None, scaling)
 
     def _check_supported(self, optimizer: Any) -> None:
         check_unchanged(optimizer, stock.AdamW if isinstance(optimizer, stock.AdamW) else self.kind, "step")

@@ -12,7 +12,6 @@ from fastcore._ops import select
 from fastcore.metrics import DiceMetric
 from tests.faults.memory import Layout, by_reference, on_each_isa, on_the_best_isa
 from tests.faults.ops import OPS, corners, dice, volume
-from tests.support import python
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # torch's, on its prototype tensors
 
@@ -128,26 +127,40 @@ def test_a_step_refuses_a_starved_parameter_or_state_and_changes_nothing(backend
 
 
 @on_the_best_isa
-def test_the_storage_check_calls_no_python(backend, monkeypatch):
-    given = corners(5)
-    monkeypatch.setattr(torch.Tensor, "untyped_storage", None)
-    assert_close(boxes.xyxy2xywh(given)[:, 2:], given[:, 2:] - given[:, :2])
+@pytest.mark.parametrize("share", [0, 0.5, 0.999])
+@pytest.mark.parametrize("key", ["param", "grad", "exp_avg", "exp_avg_sq", "step"])
+def test_a_storage_that_shrinks_after_some_steps_is_refused(backend, key, share):
+    params = [torch.ones(40), torch.ones(40)]
+    optimizer = optim.Adam([{"params": [param]} for param in params])
+    for param in params:
+        param.grad = torch.ones(40)
+    for _ in range(3):
+        optimizer.step()
+    storage = ({"param": params[1], "grad": params[1].grad} | optimizer.state[params[1]])[key].untyped_storage()
+    storage.resize_(int(storage.nbytes() * share))
+    with pytest.raises(ValueError, match="no memory for them"):
+        optimizer.step()
 
 
 @on_the_best_isa
-def test_the_storage_check_works_with_a_torch_that_hides_its_c_functions(backend):
-    code = """if True:
-        import torch
-        torch._C.__file__ = "missing"
-        from fastcore.boxes import xyxy2xywh
-        given = torch.ones(6, 4)[1:]
-        print(xyxy2xywh(given)[-1].tolist())
-        given.untyped_storage().resize_(92)
-        xyxy2xywh(given)
-    """
-    done = python(code, check=False)
-    assert done.stdout == "[1.0, 1.0, 0.0, 0.0]\n"
-    assert "no memory for them" in done.stderr
+def test_the_storage_check_is_exact_to_the_byte(backend):
+    memory = torch.ones(10)
+    param = memory[3:8].requires_grad_()
+    param.grad = torch.ones(5)
+    optimizer = optim.SGD([param], lr=0.5)
+    memory.untyped_storage().resize_(8 * 4)
+    optimizer.step()
+    assert param.tolist() == [0.5] * 5
+    memory.untyped_storage().resize_(8 * 4 - 1)
+    with pytest.raises(ValueError, match="freed, shrunk or never allocated"):
+        optimizer.step()
+
+
+@on_the_best_isa
+def test_the_storage_check_ignores_a_patched_tensor_method(backend, monkeypatch):
+    given = corners(5)
+    monkeypatch.setattr(torch.Tensor, "untyped_storage", None)
+    assert_close(boxes.xyxy2xywh(given)[:, 2:], given[:, 2:] - given[:, :2])
 
 
 @on_the_best_isa

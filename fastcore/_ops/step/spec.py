@@ -28,6 +28,8 @@ class Group(NamedTuple):
     eps: float = 0.0
     weight_decay: float = 0.0
     dampening: float = 0.0
+    # Where csrc/step_items.h notes the memory that it has checked, for the next step. An optimizer's groups share one.
+    checked_extents: bytearray | None = None
     foreach: bool | None = None  # this and the rest concern only `reference`
     capturable: bool = False
     differentiable: bool = False
