@@ -1,6 +1,7 @@
 import multiprocessing
 import threading
 
+import monai.transforms
 import pytest
 
 
@@ -10,3 +11,16 @@ def nothing_is_left_running():
     yield
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("fastcore")]
     assert set(multiprocessing.active_children()) <= before
+
+
+@pytest.fixture
+def misses(monkeypatch):
+    """The items that a disk cache has had to compute."""
+    seen, real = [], monai.transforms.Compose.__call__
+
+    def call(self, item, *args, **options):
+        seen.extend([item] * options.get("threading", False))
+        return real(self, item, *args, **options)
+
+    monkeypatch.setattr(monai.transforms.Compose, "__call__", call)
+    return seen
