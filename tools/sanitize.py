@@ -24,7 +24,7 @@ OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1", "UBSAN_
 
 TESTS = ["tests/faults", "tests/boxes", "tests/losses", "tests/optim", "tests/test_metrics.py", "tests/test_backend.py"]
 TESTS += ["tests/ops", "tests/data/test_augment.py", "tests/data/test_fusing.py", "tests/data/test_cache.py"]
-TESTS += ["tests/lazy", "tests/metrics", "tests/nn"]
+TESTS += ["tests/lazy", "tests/metrics", "tests/nn", "tests/inferers", "tests/transforms"]
 # The first four run little of the extension, and take most of the time. After a fork, GCC's ASan can wait for ever
 # on an allocator lock that another thread held.
 SELECTION = ["-m", "not slow", "-k", "not (cuda or reference or compile or sync_batch or fork or worker)"]
