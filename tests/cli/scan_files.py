@@ -1,5 +1,7 @@
 """Writes scans in each format, without fastcore's own writer."""
 
+import locale
+
 import nibabel
 import numpy as np
 import SimpleITK as sitk
@@ -48,6 +50,7 @@ def save_series(folder, voxels, affine, series="1.2.3.4", ending=".dcm"):
             image.SetMetaData(tag, value)
         writer.SetFileName(str(folder / f"IM{series[-1]}{number}{ending}"))
         writer.Execute(image)
+    locale.setlocale(locale.LC_CTYPE, "")  # the writer leaves it at "C", so that later tests would read text as ASCII
     return folder
 
 

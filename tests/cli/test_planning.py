@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import tifffile
+from nibabel.affines import from_matvec
 from PIL import Image
 
 from fastcore.cli._augmentation import augmentation
@@ -18,6 +19,7 @@ from fastcore.cli._labels import Labels
 from fastcore.cli._plan import Plan
 from fastcore.cli._planning import PlanFlags, patch_size
 from fastcore.cli._task import CaseInfo, Task
+from tests.cli.scan_files import save_series
 
 LABEL = np.zeros((20, 14, 10), np.uint8)
 LABEL[7:13, 2:5, 1:4], LABEL[8:12, 7:12, 5:9] = 1, 2
@@ -217,15 +219,7 @@ def test_nnunet_folders_in_other_formats(tmp_path, ending, write, channels):
 
 def test_dicom_series_with_nifti_labels(tmp_path):
     for case in "ab":
-        (tmp_path / case).mkdir()
-        for z in range(LABEL.shape[2]):
-            image, writer = sitk.GetImageFromArray(IMAGE[::-1, ::-1, z].T.astype(np.int16)), sitk.ImageFileWriter()
-            tags = {"0008|0060": "MR", "0020|000e": "1.2.3", "0020|0032": f"-19\\-13\\{z}"}
-            for tag, value in (tags | {"0020|0037": "1\\0\\0\\0\\1\\0"}).items():
-                image.SetMetaData(tag, value)
-            writer.KeepOriginalImageUIDOn()
-            writer.SetFileName(str(tmp_path / case / f"{z * 7 % 10}.dcm"))
-            writer.Execute(image)
+        save_series(tmp_path / case, IMAGE[::-1, ::-1].astype(np.int16), from_matvec(np.diag([-1, -1, 1]), (19, 13, 0)))
     nibabel.save(nifti(LABEL), tmp_path / "label.nii")
     entries = [{"image": case, "label": "label.nii"} for case in "ab"]
     (tmp_path / "dataset.json").write_text(json.dumps({"training": entries}))
