@@ -15,7 +15,9 @@ def check(request, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
     def run(op, device):
-        select.choose(op, torch.device(device))  # the first-use check also calls `reference`
+        # The first-use check also calls `reference`. While cuda is forced, a cache runs it on the current device too.
+        for each in (torch.device(device), select.usual_device()):
+            select.choose(op, each)
         record(request, monkeypatch, "cuda", calls := [])
         found = results(op, device)
         if "cuda" in OPS[op].backends:
