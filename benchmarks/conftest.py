@@ -33,6 +33,7 @@ TURN_SECONDS = 0.04  # a slower call gets one round a turn
 WARM_UP_SECONDS = (0.2, 0.02, 0.02)  # a call below each runs once more, to refill the caches and the heap
 ROUND_SECONDS = 2e-4  # a faster call is repeated within a round, so that the timer's cost vanishes
 PATIENCE_SECONDS = 1.5  # a contender that has been timed for this long sits out the later turns
+LONG_SECONDS = 5  # a call this long needs no warm-up, so the one that gives its peak memory is also its only round
 PACKAGES = ("fastcore-train", "torch", "monai", "numpy", "powerboxes", "prefetch_generator", "triton")
 PACKAGES += ("connected-components-3d", "scikit-image", "scipy", "isal", "batchgeneratorsv2", "mikan-rs")
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
@@ -131,15 +132,15 @@ def record(request, entry):
 
 @pytest.fixture
 def race(request, benchmark, entry, record):
-    """Times a call that has already run once, in the check that the contenders agree."""
+    """Times a call that has already run once, in the check that the contenders agree, unless it is given `check`."""
     case, device, contender = entry
     benchmark.group = f"{case} on {device}"
     threads = torch.get_num_threads()
     if case.endswith("one thread"):
         torch.set_num_threads(1)
 
-    def timed(run, rounds=None):
-        """With `rounds`, it takes that many in every turn, however slow it is."""
+    def timed(run, rounds=None, check=None):
+        """With `rounds`, it takes that many in every turn, however slow it is. `check` is given the first result."""
         rounds = 1 if request.config.getoption("--once") else rounds
         finished = run if device == "cpu" else lambda: (run(), torch.cuda.synchronize())
 
@@ -150,7 +151,14 @@ def race(request, benchmark, entry, record):
             return result
 
         if entry not in peaks:
-            peaks[entry] = peak_bytes(clocked, device)
+            if check:
+                results = []
+                peaks[entry] = peak_bytes(lambda: results.append(clocked()), device)
+                check(results.pop())
+            if not check or estimates[entry] < LONG_SECONDS:
+                peaks[entry] = peak_bytes(clocked, device)
+            if device == "cpu" and not rounds and estimates[entry] >= LONG_SECONDS:
+                record([estimates[entry]])
         so_far = samples[request.path.name, request.module.TITLE, case, device][contender]
         if not rounds and sum(so_far) > PATIENCE_SECONDS:
             return

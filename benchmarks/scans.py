@@ -55,7 +55,8 @@ def pipeline(keys=KEYS):
 def assert_same_sample(actual, expected, keys=KEYS):
     """Of `pipeline`. Each side sums the image's mean and deviation in its own order, so they round differently."""
     for key in keys:
-        torch.testing.assert_close(actual[key], expected[key], rtol=3e-7, atol=1e-8)
+        rtol, atol = (3e-7, 1e-8) if key == "image" else (0, 0)
+        torch.testing.assert_close(actual[key], expected[key], rtol=rtol, atol=atol)
 
 
 def _axes(shape):

@@ -47,13 +47,16 @@ def contenders(case):
     for name, package in PACKAGES.items():
         steps = [getattr(package, kind)("pred", **options) for kind, options in (*before, inversion, *after)]
         runs[name] = functools.partial(package.Compose(steps), item)
-    ours, theirs = (run()["pred"] for run in runs.values())
-    assert torch.equal(ours.affine, theirs.affine)
-    # Where two classes differ only by rounding, either may win.
-    assert (ours != theirs).sum() <= 1e-5 * ours.numel()
     return runs
 
 
 def test_inverting(race, entry):
     case, _, contender = entry
-    race(contenders(case)[contender])
+
+    def check(item):
+        ours, theirs = contenders(case)["fastcore"]()["pred"], item["pred"]
+        assert torch.equal(ours.affine, theirs.affine)
+        # Where two classes differ only by rounding, either may win.
+        assert (ours != theirs).sum() <= 1e-5 * ours.numel()
+
+    race(contenders(case)[contender], check=check)

@@ -1,11 +1,11 @@
 """Post-processing of one 14-class abdominal CT."""
 
 import functools
-import warnings
 
 import cc3d
 import monai.transforms
 import numpy as np
+import pytest
 import torch
 from monai.data import MetaTensor
 
@@ -89,16 +89,16 @@ def contenders(case):
         return lambda tensor: run(MetaTensor(tensor)).as_tensor()
 
     functions = {"fastcore": transform(fastcore.transforms), "MONAI": transform(monai.transforms), **peers}
-    runs = {key: lambda f=f: f(image.copy_(original) if name in IN_PLACE else image) for key, f in functions.items()}
-    found = runs["fastcore"]().clone()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # scikit-image's, on a renamed argument
-        for run in list(runs.values())[1:]:
-            for ours, theirs in zip(found, run(), strict=True):
-                torch.testing.assert_close(ours, theirs)
-    return runs
+    return {key: lambda f=f: f(image.copy_(original) if name in IN_PLACE else image) for key, f in functions.items()}
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")  # scikit-image's, on a renamed argument
 def test_post_processing(race, entry):
     case, _, contender = entry
-    race(contenders(case)[contender])
+
+    def check(result):
+        result = result.clone() if CASES[case][0] in IN_PLACE else result  # the next call writes over it
+        for ours, theirs in zip(contenders(case)["fastcore"](), result, strict=True):
+            torch.testing.assert_close(ours, theirs)
+
+    race(contenders(case)[contender], check=check)

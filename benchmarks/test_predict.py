@@ -94,15 +94,17 @@ RUNS = dict(zip(CONTENDERS, [with_fastcore, with_monai, functools.partial(with_m
 
 @pytest.mark.filterwarnings("ignore:align_corners=False is not compatible")  # the comparison shows that it is
 def test_predicting(race, entry):
-    """A call takes seconds, so the results that are compared are those of the timed calls."""
     case, _, contender = entry
     run, image = trained(CASES[case]), Path(scans.ct_files(scans.CT_FILE_SHAPE)["image"])
+
+    def check(_):
+        if not (run / "fastcore").exists():
+            with_fastcore(run, image, run / "fastcore")
+        ours, theirs = (nibabel.load(run / name / image.name) for name in ("fastcore", contender))
+        np.testing.assert_allclose(ours.affine, theirs.affine, atol=1e-3)
+        # Where two classes differ only by rounding, either may win.
+        assert np.mean(np.asarray(ours.dataobj) != np.asarray(theirs.dataobj)) <= 1e-4
+        assert np.asarray(ours.dataobj).any()
+
     set_track_meta(True)  # the train command turns it off
-    race(functools.partial(RUNS[contender], run, image, run / contender))
-    if not (run / "fastcore").exists():
-        with_fastcore(run, image, run / "fastcore")
-    ours, theirs = (nibabel.load(run / name / image.name) for name in ("fastcore", contender))
-    np.testing.assert_allclose(ours.affine, theirs.affine, atol=1e-3)
-    # Where two classes differ only by rounding, either may win.
-    assert np.mean(np.asarray(ours.dataobj) != np.asarray(theirs.dataobj)) <= 1e-4
-    assert np.asarray(ours.dataobj).any()
+    race(functools.partial(RUNS[contender], run, image, run / contender), check=check)
