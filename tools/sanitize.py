@@ -15,8 +15,8 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = ("csrc", "docs", "fastcore", "kernels", "tests", "tools")
-PARTS += ("LICENSE", "README.md", "pyproject.toml", "setup.py")
+PARTS = ["csrc", "docs", "fastcore", "kernels", "tests", "tools"]
+PARTS += ["LICENSE", "README.md", "pyproject.toml", "setup.py"]
 
 # -O1: at -O3 the instrumented loops take several times as long to compile.
 FLAGS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -fno-omit-frame-pointer -O1 -g1"
