@@ -17,7 +17,7 @@ from monai.networks.nets import UNet
 
 from benchmarks import scans
 from fastcore.cli import main
-from fastcore.cli._plan import WINDOW_RANGE
+from fastcore.cli.stored_run.plan import WINDOW_RANGE
 
 TITLE = "The predict command with the default UNet, from file to file, without imports"
 DEVICES = ["cpu"]

@@ -18,7 +18,7 @@ def modules(package=fastcore):
     for found in pkgutil.iter_modules(package.__path__):
         if not found.name.startswith("_") and found.name != "kernels":
             yield (module := importlib.import_module(f"{package.__name__}.{found.name}"))
-            yield from modules(module) if found.ispkg else ()
+            yield from modules(module) if found.ispkg and found.name != "cli" else ()  # only `main` is public there
 
 
 def ours(value):

@@ -10,14 +10,14 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from fastcore.cli._errors import Ending, UserError, one_line
-from fastcore.cli._evaluate._flags import add_evaluate_command
-from fastcore.cli._predict._flags import add_predict_command
-from fastcore.cli._run_script import add_run_command, run_script
-from fastcore.cli._train_flags import add_train_command
+from fastcore.cli.common.errors import Ending, UserError, one_line
+from fastcore.cli.evaluate.flags import add_evaluate_command
+from fastcore.cli.predict.flags import add_predict_command
+from fastcore.cli.run import add_run_command, run_script
+from fastcore.cli.train.flags import add_train_command
 
 if TYPE_CHECKING:
-    from fastcore.cli._job import Job
+    from fastcore.cli.common.job import Job
 
 _TRAIN_EXTRA = ("nibabel", "SimpleITK", "tifffile", "imagecodecs", "PIL", "tqdm", "matplotlib")
 
@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> int:
     # Imported late, so that --help does not wait for torch.
-    from fastcore.cli._job import EXPECTED_ERRORS, Job
+    from fastcore.cli.common.job import EXPECTED_ERRORS, Job
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a data set's name may not fit the console's encoding
@@ -69,13 +69,13 @@ def _run(args: argparse.Namespace) -> int:
 
 def _command(args: argparse.Namespace, job: Job) -> None:
     if args.command == "info":
-        from fastcore.cli._info import info
+        from fastcore.cli.info import info
 
         info()
         return
     if args.command == "evaluate":
         _require("train", *_TRAIN_EXTRA)
-        from fastcore.cli._evaluate._command import evaluate
+        from fastcore.cli.evaluate.command import evaluate
 
         evaluate(args)
         return
@@ -83,7 +83,7 @@ def _command(args: argparse.Namespace, job: Job) -> None:
     if args.command == "predict":
         with job.sharing_errors():
             _require("train", *_TRAIN_EXTRA)
-        from fastcore.cli._predict._command import predict
+        from fastcore.cli.predict.command import predict
 
         predict(args, job)
         return
@@ -91,7 +91,7 @@ def _command(args: argparse.Namespace, job: Job) -> None:
         _require("train", *_TRAIN_EXTRA, "psutil")
         if args.data is None:
             _require("demo", "nilearn")
-    from fastcore.cli._train import train
+    from fastcore.cli.train.command import train
 
     train(args, job)
 

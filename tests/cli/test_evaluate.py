@@ -12,8 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from fastcore.cli import _scans, main
-from fastcore.cli._evaluate import _command, _matching, _picture, _scoring
+from fastcore.cli import main, scans
+from fastcore.cli.evaluate import command as _command
+from fastcore.cli.evaluate import matching as _matching
+from fastcore.cli.evaluate import picture as _picture
+from fastcore.cli.evaluate import scoring as _scoring
 from tests.cli.runs import metrics_of
 from tests.cli.scan_files import OBLIQUE, reoriented, save_scan
 
@@ -81,7 +84,7 @@ def test_scores_are_monais_in_any_format_and_orientation(folders):
 def test_random_maps_score_as_their_masks_do(seed, shape, with_regions):
     rng, values = np.random.default_rng(seed), [-2, 1, 70000]
     prediction, label = (rng.permutation(np.resize([0, *values], math.prod(shape))).reshape(shape) for _ in "ab")
-    maps = _matching.LabelMaps(_scans.Header(None, shape, 1, OBLIQUE), prediction[::-1], label, values)
+    maps = _matching.LabelMaps(scans.Header(None, shape, 1, OBLIQUE), prediction[::-1], label, values)
     regions = [(1,), (1, 70000)] if with_regions else []
     scores = _scoring.score_case(maps, regions, 1.3)
     assert set(scores) == {(-2,), *(regions or [(1,), (70000,)])}

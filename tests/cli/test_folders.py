@@ -10,9 +10,9 @@ import pytest
 import torch
 from PIL import Image
 
-from fastcore.cli._folder import read_folder
-from fastcore.cli._job import Job
-from fastcore.cli._loop import Trainer
+from fastcore.cli.common.job import Job
+from fastcore.cli.train.cases.folder import read_folder
+from fastcore.cli.train.loop import Trainer
 from tests.cli.runs import edit, metrics_of, train
 from tests.support import save
 

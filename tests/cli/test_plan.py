@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import interpolate
 
-from fastcore.cli import _segmenter
-from fastcore.cli._errors import UserError
-from fastcore.cli._labels import Labels
-from fastcore.cli._plan import WINDOW_RANGE, Plan
-from fastcore.cli._run import load_run
-from fastcore.cli._segmenter import Segmenter
+from fastcore.cli.common.errors import UserError
+from fastcore.cli.scans.labels import Labels
+from fastcore.cli.stored_run import segmenter as _segmenter
+from fastcore.cli.stored_run.loading import load_run
+from fastcore.cli.stored_run.plan import WINDOW_RANGE, Plan
+from fastcore.cli.stored_run.segmenter import Segmenter
 from tests.support import ROOT
 
 ORIENTATIONS = [

@@ -11,14 +11,14 @@ import tifffile
 from nibabel.affines import from_matvec
 from PIL import Image
 
-from fastcore.cli._augmentation import augmentation
-from fastcore.cli._errors import Ending
-from fastcore.cli._folder import FolderOptions, read_folder
-from fastcore.cli._job import Job
-from fastcore.cli._labels import Labels
-from fastcore.cli._plan import Plan
-from fastcore.cli._planning import PlanFlags, patch_size
-from fastcore.cli._task import CaseInfo, Task
+from fastcore.cli.common.errors import Ending
+from fastcore.cli.common.job import Job
+from fastcore.cli.scans.labels import Labels
+from fastcore.cli.stored_run.plan import Plan
+from fastcore.cli.train.cases.fitting import PlanFlags, patch_size
+from fastcore.cli.train.cases.folder import FolderOptions, read_folder
+from fastcore.cli.train.cases.task import CaseInfo, Task
+from fastcore.cli.train.patches.augmentation import augmentation
 from tests.cli.scan_files import save_series
 
 LABEL = np.zeros((20, 14, 10), np.uint8)

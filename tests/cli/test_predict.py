@@ -15,10 +15,11 @@ from monai.networks.nets import UNet
 from PIL import Image
 
 from fastcore._compat.module_calls import is_overridden
-from fastcore.cli import _run, _scans, main
-from fastcore.cli._labels import Labels
-from fastcore.cli._plan import WINDOW_RANGE, Plan
-from fastcore.cli._predict._steps import Steps
+from fastcore.cli import main, scans
+from fastcore.cli.predict.steps import Steps
+from fastcore.cli.scans.labels import Labels
+from fastcore.cli.stored_run import loading as _run
+from fastcore.cli.stored_run.plan import WINDOW_RANGE, Plan
 from tests import support
 from tests.cli.runs import metrics_of, train
 from tests.cli.scan_files import OBLIQUE, reoriented, save_scan
@@ -87,7 +88,7 @@ def test_each_result_has_the_name_grid_and_values_of_its_case(tmp_path, store, f
     expected, affine = reoriented(LABEL, OBLIQUE, turn)
     for name in results.values():
         np.testing.assert_array_equal(voxels_of(out / name), expected, strict=True)
-        np.testing.assert_allclose(_scans.read_header(out / name).affine, affine, atol=1e-4)
+        np.testing.assert_allclose(scans.read_header(out / name).affine, affine, atol=1e-4)
 
 
 @pytest.mark.parametrize("stock", [False, True])

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from fastcore.cli import _loop, _validation, main
+from fastcore.cli import main
+from fastcore.cli.train import loop as _loop
+from fastcore.cli.train import validation as _validation
 from tests.cli.runs import arguments, assert_same_run, checkpoint_of, edit, metrics_of, train
 from tests.support import decathlon, python, save
 
@@ -80,7 +82,8 @@ def test_a_second_ctrl_c_stops_at_once(data, tmp_path):
 def test_a_killed_run_resumes_from_its_last_checkpoint(data, tmp_path):
     code = f"""
 import os, signal
-from fastcore.cli import _loop, main
+from fastcore.cli.train import loop as _loop
+from fastcore.cli import main
 _loop.CHECKPOINT_SECONDS, step = 0, _loop.Trainer._step
 def dying(self, batch):
     return os.kill(os.getpid(), signal.SIGKILL) if len(self.losses) == 6 else step(self, batch)

@@ -20,8 +20,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from fastcore.cli import _scans as scans
-from fastcore.cli._errors import UserError
+from fastcore.cli import scans
+from fastcore.cli.common.errors import UserError
 from tests.cli.scan_files import OBLIQUE, reoriented, save_scan, save_series
 
 RNG = np.random.default_rng(0)

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from fastcore.cli._errors import UserError
-from fastcore.cli._listing import read_listing
-from fastcore.cli._split import choose_split
+from fastcore.cli.common.errors import UserError
+from fastcore.cli.train.cases.listing import read_listing
+from fastcore.cli.train.cases.split import choose_split
 from tests.cli.runs import metrics_of, train
 
 FOLDS = [{"train": ["c0", "c1", "c2"], "val": ["c3", "c4"]}, {"train": ["c3", "c4.nii.gz"], "val": ["c1"]}]

@@ -10,9 +10,9 @@ import pytest
 import torch
 from monai.networks.nets import UNet
 
-from fastcore.cli._folder import read_folder
-from fastcore.cli._job import Job
-from fastcore.cli._validation import validate
+from fastcore.cli.common.job import Job
+from fastcore.cli.train.cases.folder import read_folder
+from fastcore.cli.train.validation import validate
 from fastcore.metrics import DiceMetric
 from tests.cli.runs import arguments, assert_same_run, checkpoint_of, metrics_of, train
 from tests.support import LOOPBACK, ROOT, decathlon, environment, run, save, torchrun

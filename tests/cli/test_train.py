@@ -11,14 +11,14 @@ from matplotlib.image import imread
 from monai.networks.nets import UNet
 
 from fastcore.cli import main
-from fastcore.cli._demo import read_demo
-from fastcore.cli._folder import FolderOptions
-from fastcore.cli._job import Job
-from fastcore.cli._loop import Trainer
-from fastcore.cli._outputs import Outputs
-from fastcore.cli._patches import epoch_cases
-from fastcore.cli._task import Case, Labels, Task
-from fastcore.cli._validation import metric_options, validate
+from fastcore.cli.common.job import Job
+from fastcore.cli.train.cases.demo import read_demo
+from fastcore.cli.train.cases.folder import FolderOptions
+from fastcore.cli.train.cases.task import Case, Labels, Task
+from fastcore.cli.train.loop import Trainer
+from fastcore.cli.train.outputs import Outputs
+from fastcore.cli.train.patches.epochs import epoch_cases
+from fastcore.cli.train.validation import metric_options, validate
 from fastcore.metrics import DiceMetric
 from fastcore.optim import Adam
 from tests.cli.runs import checkpoint_of, edit, metrics_of, train

@@ -10,13 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from monai.transforms import ClassesToIndices
 
-from fastcore.cli import _case_cache, _centres, _files, _loop, _memory, _survey
-from fastcore.cli._job import Job
-from fastcore.cli._labels import Labels
-from fastcore.cli._networks import network_arguments, network_stride
-from fastcore.cli._run import load_run
-from fastcore.cli._task import Case, Task
-from fastcore.cli._validation import metric_options, validate
+from fastcore.cli.common import memory as _memory
+from fastcore.cli.common.job import Job
+from fastcore.cli.scans.labels import Labels
+from fastcore.cli.stored_run.loading import load_run
+from fastcore.cli.stored_run.networks import network_arguments, network_stride
+from fastcore.cli.train import loop as _loop
+from fastcore.cli.train.cases import reading as _files
+from fastcore.cli.train.cases import survey as _survey
+from fastcore.cli.train.cases.task import Case, Task
+from fastcore.cli.train.patches import cache as _case_cache
+from fastcore.cli.train.patches import centres as _centres
+from fastcore.cli.train.validation import metric_options, validate
 from fastcore.metrics import DiceMetric
 from tests.cli.runs import assert_same_run, checkpoint_of, edit, metrics_of, train
 from tests.support import decathlon, save

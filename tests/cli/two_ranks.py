@@ -11,8 +11,11 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from fastcore.cli import _files, _loop, _outputs, main
-from fastcore.cli._errors import UserError
+from fastcore.cli import main
+from fastcore.cli.common.errors import UserError
+from fastcore.cli.train import loop as _loop
+from fastcore.cli.train import outputs as _outputs
+from fastcore.cli.train.cases import reading as _files
 
 
 def run(plan, store, rank):

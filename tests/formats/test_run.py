@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from fastcore.cli._plan import Plan
-from fastcore.cli._run import load_run
+from fastcore.cli.stored_run.loading import load_run
+from fastcore.cli.stored_run.plan import Plan
 from tests.cli.runs import checkpoint_of, edit, metrics_of, train
 from tests.support import decathlon
 

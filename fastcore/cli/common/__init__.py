@@ -1,0 +1,1 @@
+"""What several commands use: errors, flags, the job's processes and the free memory."""

@@ -1,0 +1,95 @@
+"""Runs the `predict` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+from fastcore.cli import scans
+from fastcore.cli.common.errors import Ending, UserError, one_line
+from fastcore.cli.common.job import Job
+from fastcore.cli.common.memory import explaining_failures
+from fastcore.cli.common.read_ahead import read_ahead
+from fastcore.cli.predict.cases import Case, find_cases, unfinished
+from fastcore.cli.predict.steps import Steps
+from fastcore.cli.stored_run.loading import Run, load_run
+from fastcore.nn import accelerate
+
+
+def predict(args: argparse.Namespace, job: Job) -> None:
+    started = time.perf_counter()
+    with job.sharing_errors():
+        device = job.select_device(args.device)
+        run = load_run(args.run, args.weights, device)
+        if not args.stock:
+            accelerate(run.network)
+        if args.mirror and not run.plan.mirror_axes:
+            warnings.warn("--mirror has no effect, since the run was trained without mirroring", stacklevel=1)
+        steps = Steps(run, args.mirror, _values_to_clean(args.keep_largest, run), args.amp, args.stock)
+        found = find_cases(args.images, run.channels, args.out)
+        cases = unfinished(found, run.path, args.overwrite, args.skip_existing)
+        scans.make_folder(args.out)
+    skipped = f", skipping {len(found) - len(cases)} that are finished" if len(cases) < len(found) else ""
+    job.log(f"predicting {len(cases)} case(s) with {run.path} on {device}{skipped}")
+
+    tally = _Tally(len(share := cases[job.rank :: job.world_size]))
+    _predict_cases(share, steps, tally)
+    (failed,) = map(int, job.all_reduce_sum([tally.failed]))
+    job.log(f"wrote {len(cases) - failed} label map(s) to {args.out} in {time.perf_counter() - started:.1f} s")
+    if failed:
+        raise Ending(f"error: {failed} of {len(cases)} case(s) failed; --skip-existing retries only those")
+
+
+class _Tally:
+    """Prints a line for each case, and counts those that failed."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._written, self.failed = total, 0, 0
+
+    @contextmanager
+    def reporting(self, case: Case) -> Iterator[None]:
+        """An error that is this case's alone ends the block, and not the command."""
+        try:
+            with explaining_failures(f"predicting {case.images[0]}", "free some, or crop the scan"):
+                yield
+        except (UserError, OSError) as error:
+            self._fail(one_line(error))
+
+    def wait_for(self, case: Case, writing: Future[None]) -> None:
+        with self.reporting(case):
+            writing.result()
+            self._written += 1
+            print(f"[{self._written + self.failed}/{self._total}] {case.result.name}", flush=True)
+
+    def _fail(self, problem: str) -> None:
+        self.failed += 1
+        print(f"error: {problem}", file=sys.stderr, flush=True)
+
+
+def _predict_cases(cases: Sequence[Case], steps: Steps, tally: _Tally) -> None:
+    """While the network works on one case, the next is read and the last is written."""
+    pending: list[tuple[Case, Future[None]]] = []
+    with closing(read_ahead(steps.read, cases)) as reads, ThreadPoolExecutor(1, "fastcore-write") as writer:
+        for case, reading in reads:
+            with tally.reporting(case):
+                prepared = reading.result()
+                inferred = steps.infer(prepared)
+                if pending:
+                    tally.wait_for(*pending.pop())
+                pending.append((case, writer.submit(steps.write, case, prepared.header, prepared.placement, inferred)))
+                del prepared, inferred  # before the next case's are made
+        if pending:
+            tally.wait_for(*pending.pop())
+
+
+def _values_to_clean(given: list[int] | None, run: Run) -> list[int]:
+    """The label values that --keep-largest stands for."""
+    known = [value for value in run.labels.values if value != run.labels.ignored]
+    if unknown := [value for value in given or () if value not in known]:
+        raise UserError(f"--keep-largest has the value {unknown[0]}, but the run's classes are {known}")
+    return [] if given is None else given or known

@@ -1,0 +1,111 @@
+"""NIfTI-1 and NIfTI-2. nibabel interprets the header, and isal inflates and deflates."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import nibabel
+import numpy as np
+from isal import igzip
+from numpy.lib.recfunctions import structured_to_unstructured
+
+from fastcore.cli.scans.formats import NIFTI, format_of
+from fastcore.cli.scans.header import Header, check_file_size, split_shape
+
+_CHUNK_BYTES = 2**20
+_MILLIMETRES = {1: 1000.0, 3: 0.001}  # by the code of the header's unit: metres and micrometres
+_QUATERNION = ("quatern_b", "quatern_c", "quatern_d")
+_GEOMETRY = (
+    *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
+    *(*_QUATERNION, "qoffset_x", "qoffset_y", "qoffset_z"),
+)
+
+
+def read_header(path: Path) -> Header:
+    stored = _stored_header(path)
+    shape, channels = split_shape(stored.get_data_shape())
+    dtype = stored.get_data_dtype()
+    check_file_size(path, _data_offset(stored) + math.prod(shape) * channels * dtype.itemsize, _is_gzip(path))
+    affine = stored.get_best_affine()
+    affine[:3] *= _MILLIMETRES.get(int(stored["xyzt_units"]) % 8, 1.0)
+    colours = len(dtype.names or "1")
+    positioned = bool(stored["sform_code"] or stored["qform_code"])
+    return Header(path, shape, channels * colours, affine, positioned, alpha=(channels, colours) == (1, 4))
+
+
+def read_voxels(header: Header, label: bool) -> np.ndarray:
+    stored = _stored_header(header.path)
+    # nibabel's own reader clears the whole buffer first, so a false header would cost all the memory that it claims.
+    voxels = np.empty(math.prod(stored.get_data_shape()), stored.get_data_dtype())
+    buffer = voxels.view(np.uint8).data
+    with _open(header.path) as file:
+        file.seek(_data_offset(stored))
+        for start in range(0, len(buffer), _CHUNK_BYTES):
+            chunk = buffer[start : start + _CHUNK_BYTES]
+            if file.readinto(chunk) < len(chunk):
+                raise ValueError(f"it ends before the {len(buffer):,} bytes of voxels that its header declares")
+        file.seek(0, os.SEEK_END)  # gzip's checksum is only compared at the end
+    voxels = voxels.reshape((*header.shape, -1), order="F")
+    if voxels.dtype.names:
+        return np.moveaxis(structured_to_unstructured(voxels).reshape(*header.shape, -1), -1, 0)
+    slope, intercept = stored.get_slope_inter()
+    if slope is not None and (slope, intercept) != (1, 0):
+        voxels = voxels * np.result_type(voxels.dtype, np.float32).type(slope)
+        voxels += intercept
+    return np.moveaxis(voxels, -1, 0)
+
+
+def write(path: Path, values: np.ndarray, like: Header) -> None:
+    if format_of(like.path) is NIFTI:
+        source = _stored_header(like.path)
+        stored = type(source)()
+        stored.set_data_shape(values.shape[: len(source.get_data_shape())])
+        for field in _GEOMETRY:  # both forms as they are, since programs differ in which one they believe
+            stored[field] = source[field]
+    else:
+        stored = nibabel.Nifti1Image(values, like.affine, dtype=values.dtype).header
+        stored.set_qform(like.affine, "scanner")
+        stored.set_sform(like.affine, "scanner")
+        stored.set_xyzt_units("mm")
+    stored.set_data_dtype(values.dtype)
+    stored.set_slope_inter(1, 0)
+    stored.set_data_offset(stored.single_vox_offset)
+    with igzip.IGzipFile(path, "wb", mtime=0) if _is_gzip(path) else path.open("wb") as file:
+        stored.write_to(file)
+        file.write(values.ravel("F").view(np.uint8).data)
+
+
+def _is_gzip(path: Path) -> bool:
+    return path.name.lower().endswith(".gz")
+
+
+def _open(path: Path) -> Any:
+    return igzip.open(path) if _is_gzip(path) else path.open("rb")
+
+
+def _stored_header(path: Path) -> Any:
+    with _open(path) as file:
+        block = file.read(nibabel.Nifti2Header.sizeof_hdr)
+    kind = next((each for each in (nibabel.Nifti1Header, nibabel.Nifti2Header) if each.may_contain_header(block)), None)
+    if kind is None:
+        raise ValueError("it does not start with a NIfTI header")
+    stored = kind(block[: kind.sizeof_hdr], check=False)
+    stored.check_fix(logger=_Silent())
+    if (norm := math.hypot(*(stored[field] for field in _QUATERNION))) > 1:  # from rounding, but nibabel would raise
+        for field in _QUATERNION:
+            stored[field] /= norm
+    return stored
+
+
+def _data_offset(stored: Any) -> int:
+    return max(stored.get_data_offset(), stored.single_vox_offset)
+
+
+class _Silent:
+    """In place of nibabel's logger, which would print each repair, and each error before it is raised."""
+
+    def log(self, level: int, message: str) -> None:
+        pass

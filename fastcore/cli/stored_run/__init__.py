@@ -1,0 +1,1 @@
+"""A stored run: what `train` writes, and all that `predict` needs in order to apply it."""

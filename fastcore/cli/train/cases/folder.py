@@ -1,0 +1,160 @@
+"""Checks a user's folder, and plans a `Task` for it. Each rank reads only its own shard of the cases."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from fastcore.cli.common.errors import Ending, UserError, one_line
+from fastcore.cli.common.job import Job
+from fastcore.cli.common.memory import explaining_failures
+from fastcore.cli.scans import read_header
+from fastcore.cli.scans.labels import MAX_CLASSES, Labels
+from fastcore.cli.stored_run.plan import Plan, describe_sizes
+from fastcore.cli.train.cases.fitting import PlanFlags, choose_plan, own_spacing
+from fastcore.cli.train.cases.listing import Entry, Listing, read_listing
+from fastcore.cli.train.cases.reading import CasesOnDisk, ReadOptions
+from fastcore.cli.train.cases.split import choose_split, every_fifth
+from fastcore.cli.train.cases.survey import Survey, survey_case
+from fastcore.cli.train.cases.task import CaseInfo, Task
+from fastcore.cli.train.cases.threads import map_cases, thread_count
+from fastcore.data import shard
+
+EPOCHS = 20
+_ODD_SPACING = 20  # a scan whose voxels are this many times as long or short as the median probably has other units
+
+
+@dataclass(frozen=True)
+class FolderOptions:
+    fold: int = 0
+    splits: Path | None = None
+    flags: PlanFlags = field(default_factory=PlanFlags)
+    plan: Plan | None = None  # a resumed run's, which is not chosen again
+    first_release: bool = False
+    stock: bool = False
+
+
+def read_folder(data: Path, job: Job, options: FolderOptions | None = None) -> Task:
+    """Every rank must call this. The task's cases are not held in memory."""
+    options = options or FolderOptions()
+    with job.sharing_errors():
+        listing = read_listing(data, options.first_release)
+        if options.first_release:
+            split = every_fifth(listing.entries, 0)
+        else:
+            split = choose_split(listing, options.fold, options.splits)
+    names = job.all_gather([[entry.name for entry in part] for part in (split.training, split.held_out)])
+    with job.sharing_errors():
+        if names[job.rank] != names[0]:
+            raise UserError(f"{data} has other cases on rank {job.rank} than on rank 0; give every machine one copy")
+
+    entries, count = split.training + split.held_out, len(split.training)
+    reading = ReadOptions(len(listing.channel_names) or None, options.first_release, options.stock)
+    surveys = _survey_all(entries, listing, reading, job)
+    with job.sharing_errors():
+        labels = listing.labels or _labels_found(surveys, listing)
+        if not any(set(survey.values) - {0, labels.ignored} for survey in surveys[:count]):
+            raise UserError(
+                "the labels of the training cases hold nothing but background, so there is nothing to learn"
+            )
+        dims = 2 if all(survey.shape[2] == 1 for survey in surveys) else 3
+        plan = options.plan or choose_plan(surveys[:count], dims, labels, listing.channel_names, options.flags)
+    infos = _place_all(surveys, plan)
+    if plan.spacing is not None and job.is_rank_zero:
+        _warn_of_odd_spacing(surveys, plan.spatial_dims)
+
+    def cases(indices: list[int]) -> CasesOnDisk:
+        return CasesOnDisk([entries[n] for n in indices], [infos[n].checksum for n in indices], labels, plan, reading)
+
+    return Task(
+        name=listing.name,
+        credit=listing.credit,
+        labels=labels,
+        training=cases(shard(range(count))),
+        held_out=cases(shard(range(count, len(entries)), pad=False)),
+        all_training=infos[:count],
+        all_held_out=infos[count:],
+        epochs=EPOCHS,
+        plan=plan,
+        split=split.source,
+    )
+
+
+def _survey_all(entries: list[Entry], listing: Listing, reading: ReadOptions, job: Job) -> list[Survey]:
+    def size(entry: Entry) -> int:
+        try:
+            header = read_header(entry.images, reading.channels)
+        except UserError:  # reported with the rest
+            return 0
+        return header.channels * math.prod(header.shape)
+
+    def survey(entry: Entry) -> dict[str, object] | str:
+        try:
+            with explaining_failures(f"reading {entry.images[0]}", "crop it, or use a machine with more memory"):
+                return vars(survey_case(entry, listing.labels, reading))
+        except (UserError, OSError) as error:
+            return one_line(error)
+
+    with job.sharing_errors():
+        own = shard(entries, pad=False)
+        threads = thread_count(max(map(size, own[:: max(1, len(own) // 32)]), default=0))
+        results = map_cases(survey, own, "checking", threads, job)
+    gathered = job.all_gather(results)
+    found = [gathered[index % job.world_size][index // job.world_size] for index in range(len(entries))]
+    counts = Counter(each["channels"] for each in found if not isinstance(each, str))
+    usual = max(counts, key=lambda channels: counts[channels], default=0)
+    problems = []
+    for entry, each in zip(entries, found, strict=True):
+        if isinstance(each, str):
+            problems.append(f"{entry.name}: {each}")
+        elif each["channels"] != usual:
+            problems.append(f"{entry.name} has {each['channels']} channel(s), but {counts[usual]} case(s) have {usual}")
+    _refuse(problems, len(entries))
+    if usual < len(listing.channel_names) and job.is_rank_zero:
+        names = ", ".join(listing.channel_names)
+        warnings.warn(f"{listing.index} names the channels {names}, but the images have only {usual}", stacklevel=1)
+    return [Survey(**each) for each in found]
+
+
+def _place_all(surveys: list[Survey], plan: Plan) -> list[CaseInfo]:
+    infos, problems = [], []
+    for each in surveys:
+        try:
+            size = plan.place(each.shape, np.array(each.affine), each.box).size
+        except UserError as error:
+            problems.append(f"{each.name} {error}")
+        else:
+            infos.append(
+                CaseInfo(each.name, (each.channels, *size), each.checksum, each.channels * math.prod(each.shape))
+            )
+    _refuse(problems, len(surveys))
+    return infos
+
+
+def _refuse(problems: list[str], cases: int) -> None:
+    """End the run with a line for each bad case. All ranks have the same list."""
+    if len(problems) == 1:
+        raise Ending(f"error: {problems[0]}")
+    if problems:
+        raise Ending("\n  ".join([f"error: {len(problems)} of {cases} cases cannot be used:", *problems]))
+
+
+def _labels_found(surveys: list[Survey], listing: Listing) -> Labels:
+    values = sorted({value for survey in surveys for value in survey.values} - {0})
+    if len(values) > MAX_CLASSES:
+        raise UserError(f"the labels of {listing.index} have {len(values):,} values, but the limit is {MAX_CLASSES:,}")
+    return Labels({(value,): f"label {value}" for value in values})
+
+
+def _warn_of_odd_spacing(surveys: list[Survey], spatial_dims: int) -> None:
+    spacings = np.array([own_spacing(survey, spatial_dims) for survey in surveys])
+    median = np.median(spacings, axis=0)
+    for survey, spacing in zip(surveys, spacings, strict=True):
+        if (np.abs(np.log(spacing / median)) > math.log(_ODD_SPACING)).all():
+            sizes = f"{describe_sizes(spacing)} mm, against a median of {describe_sizes(median)}"
+            warnings.warn(f"{survey.name} has voxels of {sizes}; check the units in its header", stacklevel=1)

@@ -1,0 +1,123 @@
+"""The `train` command."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import torch
+from monai.data import set_track_meta
+from monai.utils import set_determinism
+
+from fastcore import backend
+from fastcore.cli.common.errors import UserError
+from fastcore.cli.common.job import Job
+from fastcore.cli.common.memory import explaining_failures
+from fastcore.cli.stored_run.networks import build_network
+from fastcore.cli.stored_run.plan import describe_sizes
+from fastcore.cli.train.cases.fitting import describe_plan
+from fastcore.cli.train.cases.folder import FolderOptions, read_folder
+from fastcore.cli.train.cases.task import Task
+from fastcore.cli.train.cases.threads import map_cases
+from fastcore.cli.train.loop import Stopwatch, Trainer
+from fastcore.cli.train.outputs import Outputs
+from fastcore.cli.train.parts import fastcore_parts, stock_parts
+from fastcore.cli.train.patches.cache import case_threads, choose_cache, remove_temporary_cache
+from fastcore.cli.train.patches.epochs import plan_patches
+from fastcore.cli.train.report import report
+from fastcore.cli.train.resume import check_same_data, check_same_flags, read_resumable
+from fastcore.cli.train.settings import check_step, folder_options, run_config, with_defaults
+from fastcore.nn import accelerate
+
+
+def train(args: Namespace, job: Job) -> None:
+    with closing(Outputs(args.out)) as outputs, explaining_failures("setting up", "free some, or pass --cache disk"):
+        with job.sharing_errors():
+            device = job.select_device(args.device)
+            saved = read_resumable(outputs.checkpoint_path) if args.resume else None
+            if saved:
+                check_same_flags(saved["config"], outputs.checkpoint_path, args, job.world_size)
+            args = with_defaults(args, saved and saved["config"])
+            backends, options = _backends(device, args.stock), folder_options(args, saved and saved["config"])
+            if job.is_rank_zero:
+                outputs.prepare(args.overwrite, args.resume)
+        stopwatch = Stopwatch(device)
+        set_track_meta(False)
+        task = _task(args, options, job)
+        with job.sharing_errors():
+            if saved:
+                check_same_data(saved, outputs.checkpoint_path, task)
+            config = run_config(args, task, job, saved and saved["config"])
+            check_step(config, device)
+        _check_ranks_agree(job, config, len(saved["progress"]["losses"]) if saved else 0)
+        _announce(job, task, config, device, backends)
+
+        trainer = _trainer(args, job, task, config, device, stopwatch)
+        if saved:
+            with job.sharing_errors():
+                trainer.restore(saved, outputs)
+            job.log(f"resuming after step {len(trainer.losses)} of {trainer.steps}")
+        stopwatch.lap("setup")
+        with explaining_failures("training", "lower --batch-size, --patch-size or --model-size"):
+            preview = trainer.run(outputs)
+        with job.sharing_errors():
+            if job.is_rank_zero and preview:
+                report(outputs, trainer, backends, preview)
+            if job.local_rank == 0 and args.cache_dir is None:
+                remove_temporary_cache(args.out)
+
+
+def _backends(device: torch.device, stock: bool) -> str:
+    # A forced backend that cannot run stops here, before any work.
+    choices = backend.explain(device)  # which also lists ops that have no GPU kernel
+    used = {choices[op].backend for op in ("adam", "dice", "dice_metric", "gather")}
+    return "stock" if stock else "+".join(sorted(used))
+
+
+def _task(args: Namespace, options: FolderOptions, job: Job) -> Task:
+    if args.data is not None:
+        return read_folder(args.data, job, options)
+    from fastcore.cli.train.cases.demo import read_demo
+
+    return read_demo(args.out, job, options)
+
+
+def _check_ranks_agree(job: Job, config: dict[str, Any], step: int) -> None:
+    """Each machine has its own command line and maybe its own checkpoint. Ranks that differ in those would hang."""
+    each = job.all_gather(config | {"the checkpoint's step": step})
+    with job.sharing_errors():
+        for key, value in each[job.rank].items():
+            if value != each[0].get(key):
+                raise UserError(f"{key} is {value} on rank {job.rank}, but {each[0].get(key)} on rank 0")
+
+
+def _announce(job: Job, task: Task, config: dict[str, Any], device: torch.device, backends: str) -> None:
+    cases = f"{len(task.all_training)} to train on, {len(task.all_held_out)} held out ({task.split})"
+    where = f"{device}" if job.world_size == 1 else f"{job.world_size} ranks of {device.type}"
+    network = f"{config['model_size']} {config['model']} with a {config['activation']}"
+    job.log(f"{task.name}: {cases}. {task.credit}".rstrip())
+    job.log(f"plan: {describe_plan(task.plan)}, patches of {describe_sizes(config['patch_size'])}")
+    job.log(f"{config['epochs']} epochs of a {network}, augment {config['augment']}, on {where}, backend {backends}")
+
+
+def _trainer(
+    args: Namespace, job: Job, task: Task, config: dict[str, Any], device: torch.device, stopwatch: Stopwatch
+) -> Trainer:
+    set_determinism(config["seed"])
+    with job.sharing_errors():
+        cache = choose_cache(args, task, job)
+        with explaining_failures(
+            "preparing the cases", f"pass {'' if cache else '--cache disk, or '}a larger --spacing"
+        ):
+            patches = plan_patches(task, config, cache, job)
+            if cache is None:
+                held_out = range(len(task.held_out))
+                cases = map_cases(task.held_out.__getitem__, held_out, "reading", case_threads(task), job)
+                task = replace(task, held_out=cases)
+    model = build_network(config).to(device)
+    if not config["stock"]:
+        accelerate(model)
+    parts = (stock_parts if config["stock"] else fastcore_parts)(patches, model, config, task.labels)
+    return Trainer(job, task, config, model, parts, stopwatch)

@@ -1,0 +1,207 @@
+"""The training loop, with its checkpoints."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections import defaultdict
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from fastcore.cli.common.errors import Ending, UserError
+from fastcore.cli.common.job import Job
+from fastcore.cli.train.cases.task import Task
+from fastcore.cli.train.outputs import Outputs
+from fastcore.cli.train.parts import Parts
+from fastcore.cli.train.resume import PROGRESS_VERSION, data_fingerprint
+from fastcore.cli.train.validation import Preview, mean_dice, validate
+from fastcore.training import create_checkpoint, load_checkpoint
+
+CHECKPOINT_SECONDS = 60.0  # between checkpoints within an epoch, which limits the work that a kill loses
+IGNORED_LOGIT = -100.0  # given to ignored voxels: with a target of 0, it adds nothing to Dice or cross-entropy
+
+
+class Stopwatch:
+    """Measures the time in each phase: `lap(phase)` adds the time since the previous lap to that phase."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._device, self._last = device, time.perf_counter()
+
+    def lap(self, phase: str) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        now = time.perf_counter()
+        self.seconds[phase] += now - self._last
+        self._last = now
+
+
+class Trainer:
+    """Trains and validates a model. It writes a checkpoint after each epoch, each minute, and on a signal to stop."""
+
+    def __init__(
+        self, job: Job, task: Task, config: dict[str, Any], model: nn.Module, parts: Parts, stopwatch: Stopwatch
+    ) -> None:
+        self.job, self.config, self.model, self.parts, self.stopwatch = job, config, model, parts, stopwatch
+        self.task, self.steps = task, config["epochs"] * len(parts.loader)
+        self.losses: list[float] = []  # each step's, averaged over the ranks
+        self.validations: list[dict[str, Any]] = []  # each one's epoch, step, mean_dice, and dice per region
+        self.device = next(model.parameters()).device
+        gpu = self.device.type == "cuda"
+        # bfloat16 has float32's range, so only float16 needs its loss scaled.
+        self._scaler = torch.amp.GradScaler(self.device.type, enabled=config["amp"] and gpu)
+        self._precision = torch.float16 if gpu else torch.bfloat16
+        self._masks, self._data = task.labels.masks(self.device), data_fingerprint(task)
+        self._network = self._wrap_in_ddp() if job.world_size > 1 else model
+
+    @property
+    def best(self) -> dict[str, Any]:
+        """The validation with the highest score. Of equals, the latest."""
+        return max(reversed(self.validations), key=lambda each: each["mean_dice"] or 0)
+
+    def _wrap_in_ddp(self) -> nn.Module:
+        replica = nn.parallel.DistributedDataParallel(self.model, [self.device] if self.device.type == "cuda" else None)
+        # DDP rebuilds its gradient buckets after its first step, which changes rounding on three ranks or more. A
+        # dummy step triggers that now. Otherwise a resumed run would differ from an uninterrupted one.
+        shape = (1, self.config["network"]["in_channels"], *self.config["patch_size"])
+        replica.eval()(torch.zeros(shape, device=self.device)).sum().backward()
+        replica.zero_grad()
+        return replica.train()
+
+    def restore(self, checkpoint: dict[str, Any], outputs: Outputs) -> None:
+        parts = self.parts
+        try:
+            load_checkpoint(checkpoint, self.model, parts.optimizer, parts.scheduler, self._scaler, loader=parts.loader)
+        except ValueError as error:
+            raise UserError(f"cannot resume from {outputs.checkpoint_path}: {error}") from None
+        self.losses = checkpoint["progress"]["losses"].tolist()
+        self.validations = checkpoint["progress"].get("validations", [])
+        self.stopwatch.seconds.update(checkpoint["progress"]["seconds"])
+
+    def run(self, outputs: Outputs) -> Preview | None:
+        """Train to the last step. Returns what the last validation shows of this rank's first held-out case."""
+        job, epochs, per_epoch = self.job, self.config["epochs"], len(self.parts.loader)
+        bar = tqdm(None, "training", self.steps, initial=len(self.losses), unit="step", disable=not job.shows_progress)
+        with bar, job.deferring_signals():
+            while len(self.losses) < self.steps:
+                # A run that stopped just after an epoch resumes with that epoch's validation.
+                if self.losses and len(self.losses) % (per_epoch * self.config["val_every"]) == 0:
+                    self._validate(outputs, bar)
+                epoch = len(self.losses) // per_epoch + 1
+                self._epoch(epoch, bar, outputs)
+                if bar.disable:
+                    job.log(f"epoch {epoch}/{epochs}: loss {np.mean(self.losses[-per_epoch:]):.4f}")
+                self._save(outputs)
+            return self._validate(outputs, bar)
+
+    def _validate(self, outputs: Outputs, bar: tqdm) -> Preview | None:
+        """Score the weights of the last checkpoint, and keep them as best.pt if none were better."""
+        job, config, step = self.job, self.config, len(self.losses)
+        # DDP copies rank 0's batch norm statistics only before a step, and it is rank 0's that are saved.
+        for buffer in self.model.buffers() if job.world_size > 1 else ():
+            torch.distributed.broadcast(buffer, 0)
+        arguments = (config["patch_size"], self.parts.metric, config["activation"] == "softmax", config["stock"])
+        scores, preview = validate(job, self.task, self.model, *arguments)
+        self.model.train()
+        self.stopwatch.lap("validation")
+        self._stop_if_asked()
+        result = {"epoch": step // len(self.parts.loader), "step": step, "mean_dice": mean_dice(scores), "dice": scores}
+        self.validations = [each for each in self.validations if each["step"] < step] + [result]
+        if job.is_rank_zero and step < self.steps and result["mean_dice"] is not None:
+            bar.write(f"after epoch {result['epoch']}: held-out mean Dice {result['mean_dice']:.3f}")
+        with job.sharing_errors():
+            if job.is_rank_zero and self.best is result:
+                outputs.best({"model": self.model.state_dict(), "config": config, **result})
+        self.stopwatch.lap("other")
+        return preview
+
+    def _epoch(self, epoch: int, bar: tqdm, outputs: Outputs) -> None:
+        job, due = self.job, time.monotonic() + CHECKPOINT_SECONDS
+        with closing(iter(self.parts.loader)) as batches:
+            for batch in batches:
+                loss, saving = job.all_reduce_sum(
+                    [self._step(batch) / job.world_size, job.stop_signal or time.monotonic() >= due]
+                )
+                if not math.isfinite(loss):
+                    raise Ending(f"error: the loss became {loss} at step {len(self.losses) + 1}; try a lower --lr")
+                self.losses.append(loss)
+                bar.set_postfix(epoch=epoch, loss=f"{loss:.3f}", refresh=False)
+                bar.update()
+                if saving and len(self.losses) % len(self.parts.loader):  # the last step is saved with its epoch
+                    self._save(outputs)
+                    due = time.monotonic() + CHECKPOINT_SECONDS
+                self.stopwatch.lap("other")
+
+    def _step(self, batch: dict[str, torch.Tensor]) -> float:
+        parts, scaler, lap = self.parts, self._scaler, self.stopwatch.lap
+        images = batch["image"].to(self.device)
+        target, ignored = self._target(batch["label"].to(self.device))
+        lap("data")
+        with torch.autocast(self.device.type, self._precision, enabled=self.config["amp"]):
+            logits = self._network(images)
+        lap("model")
+        # The graph is cut at the logits, so that the loss's backward pass is timed apart from the model's.
+        cut = logits.detach().requires_grad_()
+        loss = parts.loss(cut if ignored is None else self._as_background(cut, ignored), target)
+        scaler.scale(loss).backward()
+        lap("loss")
+        logits.backward(cut.grad)
+        lap("model")
+        scale = scaler.get_scale()
+        scaler.step(parts.optimizer)
+        scaler.update()
+        if scaler.get_scale() >= scale:  # a lower scale means a skipped step, which no schedule counts
+            parts.scheduler.step()
+        parts.optimizer.zero_grad()
+        lap("optimizer")
+        return loss.item()
+
+    def _target(self, label: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """What the loss compares the logits with, and the mask of any ignored voxels, where that is the background."""
+        labels = self.task.labels
+        if self.config["activation"] == "sigmoid":
+            return self._masks(label)
+        if labels.ignored is None:
+            return label, None
+        ignored = label == len(labels.values)
+        return label.masked_fill(ignored, 0), ignored
+
+    def _as_background(self, logits: torch.Tensor, ignored: torch.Tensor) -> torch.Tensor:
+        """The logits, made certain of the background in the ignored voxels."""
+        certain = logits.new_full((logits.shape[1], *[1] * (logits.dim() - 2)), IGNORED_LOGIT)
+        if self.config["activation"] == "softmax":
+            certain[0] = 0
+        return torch.where(ignored, certain, logits)
+
+    def _save(self, outputs: Outputs) -> None:
+        """Write a checkpoint, and then end the run if any rank was asked to stop."""
+        job, parts, done = self.job, self.parts, len(self.losses)
+        epoch, scaler = done // len(parts.loader), self._scaler if self._scaler.is_enabled() else None
+        # The loss comes before the update, so it cannot show that the last update made the weights non-finite.
+        tensors = itertools.chain(self.model.parameters(), self.model.buffers())
+        if job.all_reduce_sum([not all(tensor.isfinite().all() for tensor in tensors)])[0]:
+            raise Ending(f"error: the weights are not finite after step {done}; try a lower --lr")
+        states = create_checkpoint(self.model, parts.optimizer, epoch, parts.scheduler, scaler, loader=parts.loader)
+        progress = {
+            "version": PROGRESS_VERSION,
+            "losses": torch.tensor(self.losses, dtype=torch.float64),
+            "seconds": dict(self.stopwatch.seconds),
+            "validations": self.validations,
+            "data": self._data,
+        }
+        with job.sharing_errors():
+            if job.is_rank_zero:
+                outputs.checkpoint(states | {"config": self.config, "progress": progress})
+        self.stopwatch.lap("other")
+        self._stop_if_asked()
+
+    def _stop_if_asked(self) -> None:
+        if number := self.job.all_reduce_max(int(self.job.stop_signal)):
+            advice = "to carry on, repeat the command with --resume"
+            raise Ending(f"interrupted after step {len(self.losses)} of {self.steps}; {advice}", 128 + number)

@@ -1,0 +1,1 @@
+"""From a task's cases to batches of augmented patches."""

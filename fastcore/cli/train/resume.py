@@ -1,0 +1,82 @@
+"""Decides whether a checkpoint belongs to this run."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from fastcore.cli.common.errors import UserError
+from fastcore.cli.stored_run.loading import read_run_file
+from fastcore.cli.train.cases.first_release import completed_config
+from fastcore.cli.train.cases.task import Task
+from fastcore.cli.train.settings import STORED_FLAGS
+
+PROGRESS_VERSION = 2  # version 1 had no validations, and did not count the held-out cases
+
+
+def data_fingerprint(task: Task) -> dict[str, Any]:
+    cases = task.all_training + task.all_held_out
+    return {
+        "labels": [[list(region) for region in task.labels.regions], task.labels.ignored],
+        "cases": [[case.name, list(case.shape), case.checksum] for case in cases],
+        "held_out": len(task.all_held_out),
+    }
+
+
+def read_resumable(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UserError(f"there is no {path} to resume from; check --out, or drop --resume to start a new run")
+    checkpoint = read_run_file(path)
+    progress = checkpoint.get("progress")
+    if not isinstance(progress, dict):
+        raise UserError(f"{path} does not record a run's progress, so it cannot be resumed; choose another --out")
+    if progress.get("version") not in (1, PROGRESS_VERSION):
+        raise UserError(f"{path} is from a later release; upgrade fastcore-train to resume it")
+    return checkpoint | {"config": completed_config(checkpoint)}
+
+
+def check_same_flags(saved: dict[str, Any], path: Path, args: Namespace, ranks: int) -> None:
+    """`saved` is the run's config. A flag that chose nothing but what the run's plan has is no change."""
+    if args.data is None and saved.get("demo") is False:
+        raise UserError(f"cannot resume from {path}: the run was not the demo; name its DATA again")
+    planned = {"spacing": saved["plan"]["spacing"], "crop_zeros": saved["plan"]["crop_zeros"]}
+    had = {key: planned.get(key, saved.get(key)) for key in STORED_FLAGS}
+    given = {key: value for key in STORED_FLAGS if (value := getattr(args, key)) is not None}
+    for key in {"patch_size", "spacing"} & given.keys():
+        given[key] = given[key] * (len(saved["patch_size"]) if len(given[key]) == 1 else 1)
+    if keys := [key for key in given if _words(had[key]) != _words(given[key])]:
+        old, new = (" and ".join(_flag(key, settings[key]) for key in keys) for settings in (had, given))
+        raise _refusal(path, f"the run had {old}, but this command has {new}")
+    if saved["ranks"] != ranks:
+        raise _refusal(path, f"the run had {saved['ranks']} process(es), but this job has {ranks}")
+
+
+def check_same_data(checkpoint: dict[str, Any], path: Path, task: Task) -> None:
+    saved, data = checkpoint["progress"]["data"], data_fingerprint(task)
+    if saved["labels"] != data["labels"]:
+        raise _refusal(path, "the data has other labels than the run had")
+    if len(saved["cases"]) != len(data["cases"]):
+        raise _refusal(path, f"the run had {len(saved['cases'])} cases, but the data now has {len(data['cases'])}")
+    if saved.get("held_out", data["held_out"]) != data["held_out"]:
+        raise _refusal(path, f"the run held out {saved['held_out']} case(s), but the split now has {data['held_out']}")
+    for old, new in zip(saved["cases"], data["cases"], strict=True):
+        if old[0] != new[0]:
+            raise _refusal(path, f"the run had the case {old[0]} in place of {new[0]}")
+        if old != new:
+            raise _refusal(path, f"the case {old[0]} has changed")
+
+
+def _refusal(path: Path, problem: str) -> UserError:
+    return UserError(f"cannot resume from {path}: {problem}; restore that, or start a new run in another --out")
+
+
+def _words(value: Any) -> list[str]:
+    return list(map(str, value if isinstance(value, (tuple, list)) else [value]))
+
+
+def _flag(key: str, value: Any) -> str:
+    flag = "--" + key.replace("_", "-")
+    if value is None or isinstance(value, bool):
+        return flag if value else f"no {flag}"
+    return " ".join([flag, *_words(value)])
