@@ -19,7 +19,8 @@ _SMALLEST, _LARGEST = 1e-30, 1e30  # for a deviation, so that float32 holds the 
 
 # Two threads that both read a shared generator's state before either wrote it back would draw the same noise.
 _locks: dict[int, threading.Lock] = {}
-os.register_at_fork(after_in_child=_locks.clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_locks.clear)
 
 
 def draw_normal(random_state: np.random.RandomState, mean: float, std: float, shape: Sequence[int]) -> np.ndarray:
