@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from isal.igzip_lib import IsalError
 from monai import transforms as T
 from monai.data.image_reader import NibabelReader
 from monai.utils import ensure_tuple
@@ -24,9 +23,9 @@ from fastcore._lazy import executor
 from fastcore._lazy.compact import CompactArray
 from fastcore._lazy.image import LazyImage
 from fastcore._lazy.metadata import Metadata
-from fastcore._lazy.nifti import read_voxels, scaled_dtype
 from fastcore._lazy.rules.registry import Images, UnsupportedSample, apply_to_value, present_keys, rule
 from fastcore._lazy.sample import ARRAY, Backends, Sample
+from fastcore._nifti import read_voxels, scaled_dtype
 from fastcore._tree import as_plain_tensor, copied, map_leaves, wrap_as_subclass
 
 _MAX_FILES = 8  # for one key; the stand-in's own axes are longer than that
@@ -133,7 +132,7 @@ def _narrow_voxels(proxy: Any, dtype: np.dtype[Any]) -> np.ndarray:
     """In `dtype`, or in a narrower one that the gather reads and `dtype` holds exactly."""
     try:
         voxels = read_voxels(proxy)
-    except (OSError, EOFError, IsalError) as error:  # type: ignore[misc]  # isal declares it as an instance
+    except (OSError, EOFError) as error:
         raise OSError(f"{proxy.file_like} is damaged or truncated: {error}") from error
     is_narrow = voxels.dtype in (np.uint8, np.int8, np.int16, np.float32) and np.can_cast(voxels.dtype, dtype)
     return voxels if is_narrow else voxels.astype(dtype, copy=False)

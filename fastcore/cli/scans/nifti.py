@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,10 @@ import numpy as np
 from isal import igzip
 from numpy.lib.recfunctions import structured_to_unstructured
 
+from fastcore._nifti import read_stored
 from fastcore.cli.scans.formats import NIFTI, format_of
 from fastcore.cli.scans.header import Header, check_file_size, split_shape
 
-_CHUNK_BYTES = 2**20
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by the code of the header's unit: metres and micrometres
 _QUATERNION = ("quatern_b", "quatern_c", "quatern_d")
 _GEOMETRY = (
@@ -38,21 +37,12 @@ def read_header(path: Path) -> Header:
 
 def read_voxels(header: Header, label: bool) -> np.ndarray:
     stored = _stored_header(header.path)
-    # nibabel's own reader clears the whole buffer first, so a false header would cost all the memory that it claims.
-    voxels = np.empty(math.prod(stored.get_data_shape()), stored.get_data_dtype())
-    buffer = voxels.view(np.uint8).data
-    with _open(header.path) as file:
-        file.seek(_data_offset(stored))
-        for start in range(0, len(buffer), _CHUNK_BYTES):
-            chunk = buffer[start : start + _CHUNK_BYTES]
-            if file.readinto(chunk) < len(chunk):
-                raise ValueError(f"it ends before the {len(buffer):,} bytes of voxels that its header declares")
-        file.seek(0, os.SEEK_END)  # gzip's checksum is only compared at the end
-    voxels = voxels.reshape((*header.shape, -1), order="F")
+    shape = (*header.shape, split_shape(stored.get_data_shape())[1])
+    voxels = read_stored(header.path, _data_offset(stored), stored.get_data_dtype(), shape)
     if voxels.dtype.names:
         return np.moveaxis(structured_to_unstructured(voxels).reshape(*header.shape, -1), -1, 0)
     slope, intercept = stored.get_slope_inter()
-    if slope is not None and (slope, intercept) != (1, 0):
+    if slope is not None and (slope, intercept) != (1, 0):  # in float32 where it can be: half of nibabel's memory
         voxels = voxels * np.result_type(voxels.dtype, np.float32).type(slope)
         voxels += intercept
     return np.moveaxis(voxels, -1, 0)
@@ -82,12 +72,8 @@ def _is_gzip(path: Path) -> bool:
     return path.name.lower().endswith(".gz")
 
 
-def _open(path: Path) -> Any:
-    return igzip.open(path) if _is_gzip(path) else path.open("rb")
-
-
 def _stored_header(path: Path) -> Any:
-    with _open(path) as file:
+    with nibabel.openers.ImageOpener(str(path)) as file:
         block = file.read(nibabel.Nifti2Header.sizeof_hdr)
     kind = next((each for each in (nibabel.Nifti1Header, nibabel.Nifti2Header) if each.may_contain_header(block)), None)
     if kind is None:
