@@ -1,4 +1,4 @@
-// The learning-rate schedule inside an optimizer's step. fastcore/_backends/curve.py defines it.
+// The learning-rate schedule inside an optimizer's step. fastcore/_ops/step/curve.py defines it.
 #pragma once
 
 #include <cmath>

@@ -53,7 +53,7 @@ DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: 
 
 @triton.jit
 def _scheduled_lr(curve: tl.tensor, base: tl.tensor, position: tl.tensor) -> tl.tensor:
-    """The learning rate at step `position`. fastcore/_backends/curve.py defines it."""
+    """The learning rate at step `position`. fastcore/_ops/step/curve.py defines it."""
     period, growth, steps = (tl.load(curve), tl.load(curve + 1), position - tl.load(curve + 2))
     if growth == 1:
         steps -= period * tl.floor(steps / period)

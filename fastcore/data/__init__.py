@@ -1,5 +1,6 @@
 """MONAI's caches and loaders: the same batches, in less memory, resumable, with no error lost."""
 
+from fastcore import _moved  # noqa: F401
 from fastcore.data._cache import CacheDataset, CacheInfo
 from fastcore.data._loader import DataLoader, DataLoaderX, ThreadDataLoader
 from fastcore.data._loading.prefetch import BackgroundGenerator

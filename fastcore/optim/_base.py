@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcore._backends.schedule import Schedule
 from fastcore._compat.optimizers import scheduler_step_wrapper, with_step_hooks
 from fastcore._ops.step import shape_mismatch, take_step
+from fastcore._ops.step.schedule import Schedule
 from fastcore._ops.step.spec import GradientScaling, Group
 
 SCHEDULE_KEY = "fused_schedule"

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from fastcore._backends.curve import LOADED_CYCLE_KEYS
-from fastcore._backends.schedule import Schedule
 from fastcore._compat.optimizers import LAST_LR_ATTRIBUTE, LRScheduler, scheduler_progress
+from fastcore._ops.step.curve import LOADED_CYCLE_KEYS
+from fastcore._ops.step.schedule import Schedule
 from fastcore.optim._base import FusedOptimizer
 
 # Parameter groups, each with its rate before and after a scheduler's constructor set it.
@@ -46,7 +46,7 @@ class ScheduleAttribute:
 class FusableScheduler(LRScheduler):
     """A mixin to list before a torch scheduler. A subclass calls `_fuse` if `fused=True`, and `__init__` if not."""
 
-    _curve_kind: str  # the "kind" of its settings in fastcore/_backends/curve.py
+    _curve_kind: str  # the "kind" of its settings in fastcore/_ops/step/curve.py
     _rate_methods: tuple[str, ...] = ("get_lr",)  # a fused step bypasses these, so a subclass must not override them
     _schedule: Schedule | None = None
     _handed_over = False  # it was fused until another scheduler took over. Its saved state says so too.

@@ -12,9 +12,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from fastcore._backends.curve import Curve as _Curve
-from fastcore._backends.schedule import Schedule as _Schedule
 from fastcore._compat import optimizers as _stock
+from fastcore._ops.step.curve import Curve as _Curve
+from fastcore._ops.step.schedule import Schedule as _Schedule
 from fastcore.optim._fusable import FusableScheduler as _FusableScheduler
 from fastcore.optim._fusable import ScheduleAttribute as _ScheduleAttribute
 

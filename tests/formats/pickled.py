@@ -3,7 +3,8 @@
 A builder takes FASTCORE or STOCK, so that the test can take torch's or MONAI's class through the same history.
 
 To pin a release, check it out beside this tree, build it, and run this from its root:
-`PYTHONPATH=. python ../THIS_TREE/tests/formats/pickled.py`. An archive that exists is never written again.
+`PYTHONPATH=. python ../THIS_TREE/tests/formats/pickled.py VERSION`. An archive that exists is never written again.
+It leaves out a pickle that has the same classes and attributes in an earlier archive.
 """
 
 import functools
@@ -12,20 +13,23 @@ import math
 import operator
 import os
 import pickle
+import pickletools
+import sys
 import tempfile
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
 import monai
+import monai.handlers
 import numpy as np
 import torch
 from monai import transforms
 from monai.data import MetaTensor
 from torch.utils.data import DistributedSampler
 
-import fastcore
-from fastcore import backend, data, losses, metrics, optim, training
+import fastcore.transforms
+from fastcore import backend, data, handlers, inferers, losses, metrics, nn, optim, patch, training
 
 FASTCORE, STOCK = True, False
 KEYS = ("image", "label")
@@ -141,6 +145,37 @@ METRICS = {
     "DiceMetric-from-logits": functools.partial(metric, "sigmoid"),
 }
 
+OTHER_METRICS = {
+    "MeanIoU": {"ignore_empty": False},
+    "HausdorffDistanceMetric": {"percentile": 90, "directed": True},
+    "SurfaceDistanceMetric": {"symmetric": True},
+    "SurfaceDiceMetric": {"class_thresholds": [0.5, 1.0]},
+}
+
+
+def other_metric(name, ours):
+    options = OTHER_METRICS[name] | {"reduction": "mean_batch"} | ({"num_classes": 3} if ours else {})
+    made = getattr(metrics if ours else monai.metrics, name)(**options)
+    score(made, 0)
+    return made
+
+
+METRICS |= {name: functools.partial(other_metric, name) for name in OTHER_METRICS}
+
+
+def update(handler, seed):
+    logits, labels = prediction(seed)
+    handler.update(((logits > 0).float(), labels))
+    return handler
+
+
+def handler(name, ours):
+    made = getattr(handlers if ours else monai.handlers, name)(output_transform=tuple, save_details=False)
+    return update(made, 0)
+
+
+HANDLERS = {name: functools.partial(handler, name) for name in ("MeanDice", "HausdorffDistance", "SurfaceDistance")}
+
 
 # Caches and loaders
 
@@ -188,6 +223,13 @@ def served(dataset, ours):
     return dataset
 
 
+def cache_of_its_own_arrays(ours, crop):
+    """Its cached transform makes new arrays, so that it keeps an index of their voxels and not the caller's arrays."""
+    steps = [transforms.CastToTyped(KEYS, torch.float64), transforms.CastToTyped(KEYS, torch.float32)]
+    compose = transforms.Compose([*steps, *pipeline(crop).transforms[1:]]).set_random_state(3)
+    return served((data if ours else monai.data).CacheDataset(cases(), compose, progress=False), ours)
+
+
 def persistent(ours):
     """Its folder is relative to the working directory."""
     if not ours:
@@ -202,6 +244,8 @@ DATASETS = {
     "CacheDataset-partial": lambda ours: served(cache(ours, "few", cache_rate=0.5), ours),
     "CacheDataset-runtime": lambda ours: served(cache(ours, runtime_cache=True), ours),
     "CacheDataset-hashed": lambda ours: served(cache(ours, numpy=True, hash_as_key=True), ours),
+    "CacheDataset-own-pos-neg": lambda ours: cache_of_its_own_arrays(ours, "pos-neg"),
+    "CacheDataset-own-classes": lambda ours: cache_of_its_own_arrays(ours, "classes"),
     "PersistentDataset": persistent,
 }
 
@@ -253,6 +297,112 @@ def resuming_loader():
     return second
 
 
+def loader_mid_epoch(ours):
+    made = shuffling_loader(ours)
+    torch.manual_seed(1)
+    UNFINISHED.append(batches := iter(made))
+    next(batches)
+    return made
+
+
+UNFINISHED = []  # keeps those epochs open
+LOADERS["DataLoader-mid-epoch"] = loader_mid_epoch
+
+
+# Transforms, inferers and networks
+
+
+def segmentation(channels=1):
+    values = torch.from_numpy(np.random.RandomState(0).randint(3, size=(channels, 12, 13))).float()
+    values[:, 3:8, 3:8], values[:, 5, 5] = 1, 0
+    return MetaTensor(values, torch.diag(torch.tensor([2.0, 3.0, 1.0])))
+
+
+POST_PROCESSING = {  # the options, and the channels of the input
+    "Activations": ({"softmax": True}, 3),
+    "AsDiscrete": ({"argmax": True, "to_onehot": 3, "dtype": torch.uint8}, 3),
+    "FillHoles": ({"applied_labels": [1], "connectivity": 1}, 1),
+    "KeepLargestConnectedComponent": ({"applied_labels": [1, 2], "connectivity": 1}, 1),
+    "RemoveSmallObjects": ({"min_size": 3, "independent_channels": False}, 1),
+}
+
+
+def post_process(name, transform):
+    image = segmentation(POST_PROCESSING[name][1])
+    return transform({"pred": image})["pred"] if hasattr(transform, "keys") else transform(image)
+
+
+def post_processing(name, suffix, ours):
+    kind = getattr(fastcore.transforms if ours else transforms, name + suffix)
+    made = kind(*["pred"] * len(suffix), **POST_PROCESSING[name][0])
+    post_process(name, made)
+    return made
+
+
+TRANSFORMS = {
+    name + suffix: functools.partial(post_processing, name, suffix) for name in POST_PROCESSING for suffix in ("", "d")
+}
+
+
+def augmentation(ours):
+    """It has met a sample that fits its rules, and one that does not. It comes with a sample, and with its inverse."""
+    kinds = fastcore.transforms if ours else transforms
+    steps = [kinds.NormalizeIntensityd("image"), kinds.RandSpatialCropd(KEYS, 6), kinds.RandFlipd(KEYS, 0.9, 1)]
+    compose = kinds.Compose(steps).set_random_state(3)
+    compose({key: value.to(torch.complex64) if key == "label" else value for key, value in cases()[0].items()})
+    invert = kinds.Invertd("label", compose, "image")
+    invert(compose(cases()[1]))
+    compose.set_random_state(4)  # MONAI seeds the transforms at random when it inverts them
+    return compose, invert, compose(cases()[2])
+
+
+def network(ours):
+    torch.manual_seed(0)
+    made = monai.networks.nets.UNet(3, 1, 2, (4, 4), (2,), num_res_units=1, norm="batch")
+    if ours:
+        nn.accelerate(made)
+    made(volume()).sum().backward()
+    return made
+
+
+def volume():
+    return torch.linspace(0, 99, 32**3).sin().view(1, 1, 32, 32, 32)
+
+
+def inferer(ours):
+    kind = (inferers if ours else monai.inferers).SlidingWindowInferer
+    made = kind((8, 32, 32), 2, 0.5, "gaussian", cache_roi_weight_map=True)
+    made(volume(), torch.cos)
+    return made
+
+
+def stock_objects():
+    """Each has been used, under the patch if that is installed."""
+    return {
+        "loader": used(shuffling_loader(STOCK)),
+        "cache": cache_of_its_own_arrays(STOCK, "classes"),
+        "augmentation": augmentation(STOCK),
+        "network": network(STOCK),
+        "optimizer": trained("AdamW", "CosineAnnealingLR", False, STOCK),
+        "loss": loss("DiceCELoss", STOCK),
+        "metric": metric(False, STOCK),
+    }
+
+
+def under_the_patch(action):
+    patch.install(check=True, quiet=True)
+    try:
+        return action()
+    finally:
+        patch.uninstall()
+
+
+def patch_report():
+    loss("DiceLoss", STOCK)
+    transforms.Activations(other=torch.tanh)(segmentation())
+    return patch.report()
+
+
 # The rest
 
 
@@ -279,6 +429,14 @@ OTHERS = {
     "CacheInfo": lambda: cache(FASTCORE).cache_info(),
     "loader-explanation": lambda: distributed_loader(FASTCORE).explain(),
     "backend-explanation": backend.explain,
+    "Compose": lambda: augmentation(FASTCORE),
+    "Compose-explanation": lambda: augmentation(FASTCORE)[0].explain(),
+    "SlidingWindowInferer": lambda: inferer(FASTCORE),
+    "accelerated-network": lambda: network(FASTCORE),
+    "network-explanation": lambda: nn.explain(network(FASTCORE), volume()),
+    "handlers-with-defaults": lambda: [getattr(handlers, name)() for name in HANDLERS],
+    "stock-objects-under-the-patch": lambda: under_the_patch(lambda: pickle.dumps(stock_objects(), protocol=4)),
+    "patch-report": lambda: under_the_patch(patch_report),
     "errors": lambda: [
         backend.BackendError("a message"),
         backend.BackendWarning("a message"),
@@ -288,17 +446,34 @@ OTHERS = {
 }
 
 
-def write_archive():
+def archives():
+    """{version: its archive}"""
+    paths = sorted(Path(__file__).resolve().parent.glob("pickles_*.zip"))
+    return {path.stem.removeprefix("pickles_"): zipfile.Path(path) for path in paths}
+
+
+def form(pickled):
+    """The names of the classes and attributes in a pickle, among its other strings."""
+    return {value for _, value, _ in pickletools.genops(pickled) if isinstance(value, str) and not value.isdigit()}
+
+
+def write_archive(version):
     compared = TRAINED | {name: functools.partial(loss, name) for name in LOSSES} | METRICS | DATASETS | LOADERS
+    compared |= HANDLERS | TRANSFORMS
     builders = {name: functools.partial(build, FASTCORE) for name, build in compared.items()} | OTHERS
-    path = Path(__file__).resolve().with_name(f"pickles_{fastcore.__version__}.zip")
+    path = Path(__file__).resolve().with_name(f"pickles_{version}.zip")
+    earlier = [(each.stem, form(each.read_bytes())) for archive in archives().values() for each in archive.iterdir()]
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        pickles = {name: pickle.dumps(build(), protocol=4) for name, build in builders.items()}
+        built = {name: build() for name, build in builders.items()}
+        pickles = {
+            name: each if type(each) is bytes else pickle.dumps(each, protocol=4) for name, each in built.items()
+        }
     with zipfile.ZipFile(path, "x", zipfile.ZIP_LZMA) as archive:
         for name, pickled in pickles.items():
-            archive.writestr(f"{name}.pickle", pickled)
+            if (name, form(pickled)) not in earlier:
+                archive.writestr(f"{name}.pickle", pickled)
 
 
 if __name__ == "__main__":
-    write_archive()
+    write_archive(sys.argv[1])

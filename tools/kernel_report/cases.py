@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcore._backends.schedule import Schedule
 from fastcore._ops.box_convert import cuda as box_convert
 from fastcore._ops.box_convert.spec import Plan
 from fastcore._ops.box_overlap import cuda as box_overlap
@@ -22,6 +21,7 @@ from fastcore._ops.dice_metric.spec import ARGMAX, INDICES, MASKS, THRESHOLD
 from fastcore._ops.norm import cuda as norm
 from fastcore._ops.norm.spec import LEAKY, RELU, NormSpec, Parameters, Running
 from fastcore._ops.step import cuda as step
+from fastcore._ops.step.schedule import Schedule
 from fastcore._ops.step.spec import GradientScaling, Group
 from fastcore.boxes._formats import MONAI_PLANS, PLANS
 

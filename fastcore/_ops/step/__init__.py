@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcore._backends.schedule import Schedule
 from fastcore._ops.select import implementation, select
 from fastcore._ops.step.overlap import disjoint_parts, has_overlaps
+from fastcore._ops.step.schedule import Schedule
 from fastcore._ops.step.spec import DTYPES, PLAIN_TENSOR_TYPES, GradientScaling, Group, State
 
 

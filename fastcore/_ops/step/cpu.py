@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from fastcore._backends.schedule import Schedule
 from fastcore._ops.extension import _C
 from fastcore._ops.select import threads
+from fastcore._ops.step.schedule import Schedule
 from fastcore._ops.step.spec import GradientScaling, Group, State
 
 

@@ -6,9 +6,9 @@ from collections import defaultdict
 
 import torch
 
-from fastcore._backends.schedule import Schedule
 from fastcore._ops.launch import capturing, launch, on
 from fastcore._ops.step import reference, tables
+from fastcore._ops.step.schedule import Schedule
 from fastcore._ops.step.spec import GradientScaling, Group, State
 from fastcore.kernels import _step as kernels
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from fastcore._backends.schedule import Schedule
+from fastcore._ops.step.schedule import Schedule
 from fastcore._ops.step.spec import PLAIN_TENSOR_TYPES, GradientScaling, Group, State
 
 

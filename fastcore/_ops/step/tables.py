@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcore._backends.schedule import Schedule
 from fastcore._ops.launch import capturing, current_stream
 from fastcore._ops.memory import in_memory
 from fastcore._ops.select import extension
 from fastcore._ops.step.overlap import has_overlaps
+from fastcore._ops.step.schedule import Schedule
 from fastcore._ops.step.spec import DTYPES, PLAIN_TENSOR_TYPES, Group, State
 
 BLOCK = 1024  # eight elements for each thread of four warps: at least one 128-bit load of any dtype

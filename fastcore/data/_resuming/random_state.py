@@ -17,12 +17,18 @@ from monai.transforms import Transform
 
 from fastcore._compat.datasets import TorchDataset
 from fastcore._compat.generators import bit_generator_of, global_generators
-from fastcore.data._random_state import Counted
 from fastcore.data._resuming.object_graph import GENERATORS, Edge, walk
 
 # NumPy takes about 45 µs to give one generator's state, and a pipeline has a dozen. So states are saved only this
 # often, and resuming makes the batches since then again.
 SNAPSHOT_SECONDS = 0.1
+
+
+class Counted(int):
+    """A sampler's `epoch` while the loader advances it.
+
+    `set_epoch` stores a plain int, even for the same number, which tells the loader that the user has taken over.
+    """
 
 
 def get_state(generator: Any) -> Any:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcore._backends.curve import LOADED_CYCLE_KEYS, curve_from_settings
 from fastcore._compat.optimizers import in_place_write_count
+from fastcore._ops.step.curve import LOADED_CYCLE_KEYS, curve_from_settings
 
 ParamGroups = list[dict[str, Any]]
 

@@ -1,1 +1,0 @@
-"""Module paths that the first release's pickles name."""
