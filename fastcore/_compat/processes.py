@@ -3,21 +3,11 @@
 from __future__ import annotations
 
 import multiprocessing.context
-import multiprocessing.spawn
 import multiprocessing.util
 import runpy
 import sys
 from collections.abc import Callable
 from typing import Any
-
-# The dict that it returns is the first thing that a spawned child unpickles. The child ignores keys it does not know.
-preparation_data = multiprocessing.spawn.get_preparation_data
-
-# Lightning starts the other ranks by running the main module again, with a command line from one of these functions.
-LIGHTNING_LAUNCHERS = tuple(
-    f"{root}.strategies.launchers.subprocess_script" for root in ("lightning.fabric", "lightning_fabric")
-)
-LIGHTNING_COMMANDS = ("_basic_subprocess_cmd", "_hydra_subprocess_cmd")
 
 
 def run_module_as_main(name: str, sets_argv: bool) -> None:

@@ -4,10 +4,28 @@ A compiled kernel reads and writes raw memory, which no tracer or transform can 
 one. torch has no public test for most of these states.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
+from torch._C._dynamo import eval_frame
 
 in_func_transform = torch._C._are_functorch_transforms_active  # inside torch.func.vmap, grad, jvp and the like
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # from torch.autograd.grad(is_grads_batched=True)
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Keep torch.compile from starting a graph at this function. It still compiles those that the function calls."""
+    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+def is_compiler_active() -> bool:
+    """Whether torch.compile is tracing this call, or would compile a function that is called now."""
+    return torch.compiler.is_compiling() or bool(eval_frame.get_eval_frame_callback())
+
+
+never_compile(is_compiler_active)
 
 
 def is_recording() -> bool:

@@ -7,26 +7,22 @@ import functools
 import importlib
 import multiprocessing.spawn
 import os
+import pkgutil
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from fastcore._compat.processes import preparation_data
+from fastcore import _targets
 from fastcore._config import choices
+from fastcore._targets.target import TARGETS, Target, copied_function, summary
 from fastcore.patch._imports import ImportWatcher
-from fastcore.patch._lightning import launcher_actions
 from fastcore.patch._options import DEFAULT_CHECKED_CALLS, PARTS, Options
-from fastcore.patch._redirect import Redirect
+from fastcore.patch._redirect import redirect
 from fastcore.patch._report import Report, make_report, text_at_exit
 from fastcore.patch._session import Inheritance, Session
-
-# The modules of this package that have an `apply(session)`, under the library whose import they wait for.
-_MODULES = {
-    "torch": ("timers", "models", "optimizers"),
-    "monai": ("losses", "metrics", "transforms", "postprocessing", "caches", "loaders", "seeding", "inferers", "boxes"),
-}
 
 _latest: Session | None = None
 _is_installed = False
@@ -89,23 +85,45 @@ def _start(session: Session) -> None:
     global _latest, _is_installed
     uninstall()
     _latest, _is_installed = session, True
-    spawning = Redirect(preparation_data)
-    spawning.start(SimpleNamespace(call=lambda name: spawning.original(name) | {"fastcore": _for_child(session)}))
-    session.undo.callback(spawning.stop)
-    actions: dict[str, Callable[[], None]] = {
-        library: functools.partial(_apply, session, names) for library, names in _MODULES.items()
-    }
-    watcher = ImportWatcher(actions | launcher_actions(session))
+    # The dict that this returns is the first thing that a spawned child unpickles. It ignores keys it does not know.
+    prepare: Any = multiprocessing.spawn.get_preparation_data
+    stock = copied_function(prepare)
+    hook = SimpleNamespace(call=lambda name: stock(name) | {"fastcore": _for_child(session)})
+    session.undo.enter_context(redirect(prepare, stock, hook))
+    bound: set[Target] = set()
+    folders = [importlib.import_module(each.name) for each in _contents(_targets) if each.ispkg]
+    watcher = ImportWatcher(
+        {name: functools.partial(_bind_all, session, folder, bound) for folder in folders for name in folder.WAITS_FOR}
+    )
     session.undo.callback(watcher.stop)
     watcher.start()
 
 
-def _apply(session: Session, names: Iterable[str]) -> None:
-    for name in names:
-        try:
-            importlib.import_module(f"fastcore.patch._{name}").apply(session)
-        except Exception as error:  # such as a release of the library that has moved something
-            session.log.warn(f"the patch of the {name} failed, so stock code runs: {type(error).__name__}: {error}")
+def _contents(package: ModuleType) -> Iterable[pkgutil.ModuleInfo]:
+    return pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+
+
+def _bind_all(session: Session, folder: ModuleType, bound: set[Target]) -> None:
+    """Bind the targets of one library. One that fails, as when a release has moved something, leaves the others on."""
+    for module in _contents(folder):
+        with _failing_alone(session, module.name.rpartition(".")[2]):
+            importlib.import_module(module.name)
+    for target in list(TARGETS):
+        is_due = type(target).__module__.startswith(folder.__name__) and target.library in sys.modules
+        if is_due and target not in bound and (target.part is None or session.is_enabled(target.part)):
+            bound.add(target)
+            with _failing_alone(session, target.title):
+                from fastcore.patch._replacement import bind  # it imports torch
+
+                bind(session, target)
+
+
+@contextmanager
+def _failing_alone(session: Session, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        session.log.warn(f"the patch of {name} failed, so stock code runs: {summary(error)}")
 
 
 def _end(session: Session, quiet: bool) -> None:

@@ -8,26 +8,9 @@ from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from fastcore._targets.difference import Difference
+
 _MAX_TEXTS = 50  # for each entry. A reason may quote a value, and so be new in each call
-
-
-@dataclass
-class Difference:
-    """How far fastcore's results have been from the stock code's."""
-
-    relative: float = 0.0  # the largest difference, as a share of the largest value in the stock array
-    absolute: float = 0.0  # that same difference
-    labels: int = 0  # the elements of arrays that hold only whole numbers
-    differing_labels: int = 0
-    is_beyond_rounding: bool = False
-    mismatch: str | None = None  # a difference that is no number, such as one of shapes
-
-    def add(self, other: Difference) -> None:
-        self.relative, self.absolute = max((self.relative, self.absolute), (other.relative, other.absolute))
-        self.labels += other.labels
-        self.differing_labels += other.differing_labels
-        self.is_beyond_rounding |= other.is_beyond_rounding
-        self.mismatch = self.mismatch or other.mismatch
 
 
 @dataclass
@@ -43,7 +26,10 @@ class Entry:
     comparisons: int = 0  # finished
     difference: Difference = field(default_factory=Difference)
 
-    def fall_back(self, reason: str) -> None:
+    def count(self, reason: str | None) -> None:
+        if reason is None:
+            self.calls += 1
+            return
         if reason not in self.fallbacks and len(self.fallbacks) >= _MAX_TEXTS:
             reason = "other reasons"
         self.fallbacks[reason] = self.fallbacks.get(reason, 0) + 1

@@ -7,11 +7,10 @@ and would break its pickling. So the function's code is swapped for a trampoline
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
-
-_HOOK = "_fastcore_hook"
 
 
 def _trampoline(*args: Any, _fastcore_hook: Any, **kwargs: Any) -> Any:
@@ -28,29 +27,19 @@ def _with_cell(cell: Any) -> Callable[..., Any]:
     return trampoline
 
 
-class Redirect:
-    """Sends the calls of a function, from under any decorators, to `hook.call`. `original` still runs its old code."""
-
-    def __init__(self, decorated: Callable[..., Any]) -> None:
-        self.function = function = inspect.unwrap(decorated)
-        if not isinstance(function, FunctionType) or len(function.__closure__ or ()) > 1:
-            raise TypeError(f"{decorated!r} is not a plain Python function")
-        original = FunctionType(
-            function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
-        )
-        original.__kwdefaults__ = function.__kwdefaults__
-        for name in ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__"):
-            setattr(original, name, getattr(function, name))
-        self.original: Callable[..., Any] = original
-
-    def start(self, hook: Any) -> None:
-        function, template = self.function, _with_cell(None) if self.function.__closure__ else _trampoline
-        # Where `inspect` and TorchScript find the source and the signature.
-        vars(function).update(__wrapped__=self.original, __signature__=inspect.signature(self.original))
-        function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), _HOOK: hook}
-        function.__code__ = template.__code__.replace(co_name=function.__name__)
-
-    def stop(self) -> None:
-        self.function.__code__ = self.original.__code__
-        self.function.__kwdefaults__ = self.original.__kwdefaults__
-        del self.function.__wrapped__, self.function.__signature__
+@contextmanager
+def redirect(function: FunctionType, original: Callable[..., Any], hook: Any) -> Iterator[None]:
+    """Within the block, `function` passes its calls to `hook.call`. `original` is a copy that runs its code."""
+    code, defaults = function.__code__, function.__kwdefaults__
+    template = _with_cell(None) if function.__closure__ else _trampoline
+    function.__code__ = template.__code__.replace(co_name=function.__name__)
+    function.__kwdefaults__ = {**(defaults or {}), "_fastcore_hook": hook}
+    # `inspect` and TorchScript find the source and the signature by the first two.
+    marks = {"__wrapped__": original, "__signature__": inspect.signature(original), "original": original}
+    vars(function).update(marks)
+    try:
+        yield
+    finally:
+        function.__code__, function.__kwdefaults__ = code, defaults
+        for name in marks:
+            delattr(function, name)

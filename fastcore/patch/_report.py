@@ -42,8 +42,8 @@ class Report:
 
 
 def make_report(log: Log, options: Options) -> Report:
-    entries = sorted(log.entries.values(), key=lambda entry: list(PARTS).index(entry.part))
-    entries = [entry for entry in entries if entry.calls or entry.fallbacks]
+    entries = [entry for entry in log.entries.values() if entry.calls or entry.fallbacks]
+    entries.sort(key=lambda entry: [*PARTS, "other"].index(entry.part))
     seconds = dict(sorted(log.seconds.items(), key=lambda item: -item[1]))
     seconds["other"] = max(time.perf_counter() - log.started - sum(seconds.values()), 0.0)
     beyond_rounding = [entry.name for entry in entries if entry.difference.is_beyond_rounding]

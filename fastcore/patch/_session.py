@@ -38,9 +38,10 @@ class Session:
     def is_enabled(self, part: str) -> bool:
         return part not in self.options.disabled
 
-    def is_check_due(self, entry: Entry) -> bool:
-        wanted = self.options.checked_calls
-        return bool(wanted) and entry.checks + self._earlier_checks.get((entry.part, entry.name), 0) < wanted
+    def takes_check(self, entry: Entry) -> bool:
+        is_due = entry.checks + self._earlier_checks.get((entry.part, entry.name), 0) < self.options.checked_calls
+        entry.checks += is_due
+        return is_due
 
     @contextmanager
     def running_stock(self) -> Iterator[None]:

@@ -1,29 +1,12 @@
 """What `fastcore.patch` assumes of the private parts of Python, torch, MONAI and Lightning."""
 
-import importlib
-import inspect
 import multiprocessing.spawn
 
-import pytest
 import torch
 from monai.data import CacheDataset
 
-from fastcore._compat import monai_patch_points, processes, torch_patch_points
+from fastcore._compat import monai_patch_points, torch_patch_points
 from fastcore._compat.storage import write_counts
-
-
-@pytest.mark.parametrize(
-    ("function", "parameters"),
-    [
-        (torch_patch_points.fetch_batch, ["self", "possibly_batched_index"]),
-        (torch_patch_points.next_batch, ["self"]),
-        (torch_patch_points.call_module, ["self", "args", "kwargs"]),
-        (monai_patch_points.read_cached_sample, ["self", "index"]),
-        (processes.preparation_data, ["name"]),
-    ],
-)
-def test_a_replaced_function_has_the_expected_parameters(function, parameters):
-    assert list(inspect.signature(function).parameters) == parameters
 
 
 def test_a_spawned_child_ignores_unknown_preparation_data():
@@ -32,7 +15,7 @@ def test_a_spawned_child_ignores_unknown_preparation_data():
 
 def test_a_cache_fills_through_its_item_loader():
     dataset = CacheDataset([1, 2], progress=False)
-    assert monai_patch_points.fill_cache(monai_patch_points.WithEachLoadedItem(dataset, str)) == ["1", "2"]
+    assert CacheDataset._fill_cache(monai_patch_points.WithEachLoadedItem(dataset, str)) == ["1", "2"]
 
 
 def test_the_backward_pass_and_replicas_can_be_told():
@@ -47,8 +30,3 @@ def test_the_backward_pass_and_replicas_can_be_told():
 def test_writes_are_counted():
     tensor = torch.zeros(2)
     assert (write_counts([tensor, "text"]), write_counts([tensor.add_(1)])) == ([0], [1])
-
-
-@pytest.mark.parametrize("module", processes.LIGHTNING_LAUNCHERS)
-def test_lightning_builds_its_commands_in_these_functions(module):
-    assert set(processes.LIGHTNING_COMMANDS) <= vars(importlib.import_module(module)).keys()

@@ -12,8 +12,8 @@ from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subs
 
 import fastcore.data
 from fastcore import patch
+from fastcore._targets.monai import seeding
 from fastcore.data._caching.packed_list import Packed
-from fastcore.patch import _seeding
 from tests.patch.comparing import assert_same, cases, patched, same_as_stock, seeded
 from tests.support import LOOPBACK
 
@@ -215,7 +215,7 @@ def test_unseeded_workers_still_repeat_their_draws_and_are_warned_of():
         assert_same(first, second, 0)
         return first
 
-    assert same_as_stock(program).warnings == [_seeding.SAME_WORKERS]
+    assert same_as_stock(program).warnings == [seeding.SAME_WORKERS]
 
 
 @pytest.mark.parametrize("sets_epoch", [False, True])
@@ -224,7 +224,7 @@ def test_a_samplers_epoch_is_not_advanced_and_is_warned_of(sets_epoch):
         loader = D.DataLoader(range(8), sampler=DistributedSampler(range(8), 2, 0))
         return [(loader.sampler.set_epoch(epoch) if sets_epoch else None, list(loader)) for epoch in range(3)]
 
-    assert same_as_stock(program).warnings == ([] if sets_epoch else [_seeding.SAME_ORDER])
+    assert same_as_stock(program).warnings == ([] if sets_epoch else [seeding.SAME_ORDER])
 
 
 @pytest.mark.parametrize("other_seed", [0, 1])
@@ -236,4 +236,4 @@ def test_ranks_with_one_seed_are_warned_of(other_seed, tmp_path, monkeypatch):
         ranks = [patched(lambda: (torch.manual_seed(s), iter(D.DataLoader(cache()))))[1] for s in (0, other_seed)]  # noqa: B023
     finally:
         torch.distributed.destroy_process_group()
-    assert [report.warnings for report in ranks] == [[], [] if other_seed else [_seeding.SAME_RANKS]]
+    assert [report.warnings for report in ranks] == [[], [] if other_seed else [seeding.SAME_RANKS]]

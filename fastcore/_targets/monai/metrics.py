@@ -10,11 +10,9 @@ from torch import Tensor
 from fastcore import metrics
 from fastcore._compat import metrics as stock
 from fastcore._compat.monai_patch_points import SCORE_BATCH
-from fastcore.patch._drop_ins import DropInMethod
-from fastcore.patch._log import Entry
-from fastcore.patch._meta_tensors import with_metadata_of
-from fastcore.patch._replacement import Unsupported
-from fastcore.patch._session import Session
+from fastcore._targets.monai.meta_tensors import with_metadata_of
+from fastcore._targets.subclasses import DropInMethod
+from fastcore._targets.target import Reporter, Unsupported
 
 # MONAI's DiceMetric scores through a helper, which has its own copy of each of these.
 _DICE_OPTIONS = {"include_background": True, "ignore_empty": True, "num_classes": None}
@@ -22,17 +20,6 @@ _NEWER_DICE_OPTIONS = {"per_component": False, "ignore_index": None}
 _DICE_HELPER_OPTIONS = {"apply_argmax": False, "threshold": False, "get_not_nans": False, "reduction": "none"}
 
 _NO_NUM_CLASSES = property(lambda metric: None)  # a subclass's own `num_classes` is not the drop-in's option
-
-
-def apply(session: Session) -> None:
-    if not session.is_enabled("metrics"):
-        return
-    _Dice(session, stock.DiceMetric, metrics.DiceMetric, SCORE_BATCH, from_logits=False, **_NEWER_DICE_OPTIONS).start()
-    _IoU(session, stock.MeanIoU, metrics.MeanIoU, SCORE_BATCH, num_classes=_NO_NUM_CLASSES).start()
-    for name in ("HausdorffDistanceMetric", "SurfaceDistanceMetric", "SurfaceDiceMetric"):
-        _Surface(
-            session, getattr(stock, name), getattr(metrics, name), SCORE_BATCH, num_classes=_NO_NUM_CLASSES
-        ).start()
 
 
 class _Surface(DropInMethod):
@@ -45,8 +32,8 @@ class _Surface(DropInMethod):
 class _IoU(DropInMethod):
     part = "metrics"
 
-    def run(self, entry: Entry, metric: Any, /, y_pred: Tensor, y: Tensor) -> Any:
-        return with_metadata_of(super().run(entry, metric, y_pred, y), y_pred, y)
+    def run(self, reporter: Reporter, metric: Any, /, y_pred: Tensor, y: Tensor) -> Any:
+        return with_metadata_of(super().run(reporter, metric, y_pred, y), y_pred, y)
 
 
 class _Dice(DropInMethod):
@@ -55,13 +42,19 @@ class _Dice(DropInMethod):
     def fallback_reason(self, stand_in: Any) -> str:
         return "per_component" if stand_in.per_component else "labels with another number of classes"
 
-    def run(self, entry: Entry, metric: Any, /, y_pred: Tensor, y: Tensor) -> Any:
+    def run(self, reporter: Reporter, metric: Any, /, y_pred: Tensor, y: Tensor) -> Any:
         helper, defaults = metric.dice_helper, _DICE_OPTIONS | _NEWER_DICE_OPTIONS
         expected = {name: getattr(metric, name, default) for name, default in defaults.items()} | _DICE_HELPER_OPTIONS
         is_stock = type(helper).__module__ == stock.DiceMetric.__module__
         if not is_stock or any(getattr(helper, name, value) != value for name, value in expected.items()):
             raise Unsupported("its options or its dice_helper were changed after it was made")
-        scores = super().run(entry, metric, y_pred, y)
+        scores = super().run(reporter, metric, y_pred, y)
         # MONAI scores one sample at a time, so its result has the metadata of the first.
         source = y_pred if isinstance(y_pred, MetaTensor) else y
         return with_metadata_of(scores, source[0]) if isinstance(source, MetaTensor) else scores
+
+
+_Dice(stock.DiceMetric, metrics.DiceMetric, SCORE_BATCH, from_logits=False, **_NEWER_DICE_OPTIONS)
+_IoU(stock.MeanIoU, metrics.MeanIoU, SCORE_BATCH, num_classes=_NO_NUM_CLASSES)
+for name in ("HausdorffDistanceMetric", "SurfaceDistanceMetric", "SurfaceDiceMetric"):
+    _Surface(getattr(stock, name), getattr(metrics, name), SCORE_BATCH, num_classes=_NO_NUM_CLASSES)

@@ -13,15 +13,14 @@ import torch.distributed as dist
 from monai.transforms import Randomizable
 from torch.utils.data import DistributedSampler
 
-from fastcore._compat.torch_patch_points import default_store, is_compiler_active, start_pass
+from fastcore._compat.torch_patch_points import default_store
 from fastcore._compat.transforms import Compose
 from fastcore._lazy.planning import flattened, plan_steps
+from fastcore._targets.monai.loaders import fuses_batches
+from fastcore._targets.subclasses import is_drop_in
+from fastcore._targets.target import Observer, Reporter
 from fastcore.data._loading.fusing import Fuser, sources
 from fastcore.data._resuming.order import samplers_of
-from fastcore.patch._drop_ins import is_drop_in
-from fastcore.patch._loaders import fuses_batches
-from fastcore.patch._replacement import Replacement
-from fastcore.patch._session import Session
 
 SAME_ORDER = (
     "a DistributedSampler began several passes at the same epoch, so they had the same order. "
@@ -34,37 +33,32 @@ SAME_WORKERS = (
 SAME_RANKS = "two ranks have the same seed, so they draw the same augmentation. Add the rank to the seed"
 
 
-def apply(session: Session) -> None:
-    _StartPass(session, start_pass).start()
-
-
-class _StartPass(Replacement):
-    def start(self) -> None:
-        super().start()
+class _StartPass(Observer):
+    def start(self, reporter: Reporter) -> None:
         self._epochs: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
         self._has_compared_ranks = False
 
-    def call(self, loader: Any, /) -> Any:
-        if not is_compiler_active() and not is_drop_in(loader):
-            self._look_at_samplers(loader)
+    def intercept(self, reporter: Reporter, loader: Any, /) -> Any:
+        if not is_drop_in(loader):
+            self._look_at_samplers(reporter, loader)
             if transform := _first_random_transform(loader.dataset):
-                self._look_at_seeds(loader, transform)
-            if loader.num_workers and fuses_batches(self.session):
+                self._look_at_seeds(reporter, loader, transform)
+            if loader.num_workers and fuses_batches(reporter):
                 Fuser(loader.dataset, True).prepare()  # once, and not in each worker and epoch
         return self.original(loader)
 
-    def _look_at_samplers(self, loader: Any) -> None:
+    def _look_at_samplers(self, reporter: Reporter, loader: Any) -> None:
         for sampler in samplers_of(loader):
             if isinstance(sampler, DistributedSampler) and sampler.shuffle and isinstance(sampler, Hashable):
                 epoch, passes = self._epochs.get(sampler, (sampler.epoch, 0))
                 self._epochs[sampler] = sampler.epoch, (passes := passes + 1 if epoch == sampler.epoch else 1)
                 if passes > 2:  # a program may look at one batch before it trains
-                    self.session.log.warn(SAME_ORDER)
+                    reporter.warn(SAME_ORDER)
 
-    def _look_at_seeds(self, loader: Any, transform: Randomizable) -> None:
+    def _look_at_seeds(self, reporter: Reporter, loader: Any, transform: Randomizable) -> None:
         is_one_lasting_worker = loader.num_workers == 1 and loader.persistent_workers
         if loader.num_workers and loader.worker_init_fn is None and not is_one_lasting_worker:
-            self.session.log.warn(SAME_WORKERS)
+            reporter.warn(SAME_WORKERS)
         if self._has_compared_ranks or not (dist.is_available() and dist.is_initialized()):
             return
         self._has_compared_ranks = True
@@ -74,7 +68,7 @@ class _StartPass(Replacement):
             state = pickle.dumps(transform.R)
         try:
             if default_store().add(f"fastcore/random-state/{zlib.crc32(state)}", 1) > 1:
-                self.session.log.warn(SAME_RANKS)
+                reporter.warn(SAME_RANKS)
         except RuntimeError:  # the rank that held the store has ended
             pass
 
@@ -87,3 +81,6 @@ def _first_random_transform(dataset: Any) -> Randomizable | None:
 
 def _is_random(transform: Any) -> bool:
     return isinstance(transform, Randomizable) and not isinstance(transform, Compose)
+
+
+_StartPass("torch.utils.data.dataloader:DataLoader.__iter__")

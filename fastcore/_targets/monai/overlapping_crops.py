@@ -11,8 +11,7 @@ from typing import Any
 from monai import transforms as T
 
 from fastcore._compat.transforms import Compose
-from fastcore.patch._log import Log
-from fastcore.patch._replacement import UnsupportedThroughout
+from fastcore._targets.target import Reporter, UnsupportedThroughout
 
 # MONAI's transforms that write into their input, each with the options that make it do so. None: it always does.
 _WRITERS: dict[type, tuple[str, ...] | None] = {
@@ -32,13 +31,13 @@ _HOLDERS = {
 }
 
 
-def check_crops_are_not_overwritten(log: Log, transforms: Sequence[Any]) -> None:
+def check_crops_are_not_overwritten(reporter: Reporter, transforms: Sequence[Any]) -> None:
     """Raise Unsupported if one of MONAI's transforms may write into overlapping crops."""
     crop = None
     for transform in _flattened(transforms):
         if crop and _writes_in_place(transform):
             name, crop_name = type(transform).__name__, type(crop).__name__
-            log.warn(
+            reporter.warn(
                 f"{name} writes in place, and the crops of {crop_name} share memory, so MONAI may apply it to their "
                 "overlap several times. That is kept, at MONAI's speed. Move it before the crop, or use "
                 "fastcore.transforms.Compose, whose crops share nothing"

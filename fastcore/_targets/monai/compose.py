@@ -18,14 +18,12 @@ from fastcore._lazy.explain import missing_backend
 from fastcore._lazy.pipeline import WRITES_IN_PLACE
 from fastcore._lazy.planning import PlannedStep, flattened, plan_steps, unsupported_compose_options
 from fastcore._lazy.rules import RULES
+from fastcore._targets.compare import compare, copied_for_check, copies
+from fastcore._targets.monai.overlapping_crops import check_crops_are_not_overwritten, makes_several_crops
+from fastcore._targets.subclasses import is_drop_in
+from fastcore._targets.target import Reporter, Target, Unsupported
 from fastcore.data._caching.packed_list import Packed
 from fastcore.data._storage import unpack
-from fastcore.patch._compare import compare, copies
-from fastcore.patch._drop_ins import is_drop_in
-from fastcore.patch._log import Entry, Log
-from fastcore.patch._overlapping_crops import check_crops_are_not_overwritten, makes_several_crops
-from fastcore.patch._replacement import Replacement, Unsupported, checking, copied_for_check
-from fastcore.patch._session import Session
 
 # These have no rule, and are replaced as post-processing.
 _REPORTED_APART = (
@@ -34,25 +32,29 @@ _REPORTED_APART = (
 )
 
 
-def apply(session: Session) -> None:
-    if session.is_enabled("transforms"):
-        _ComposeCall(session).start()
-
-
-class _ComposeCall(Replacement):
+class _ComposeCall(Target):
     part = "transforms"
     is_repeatable = False  # the transforms have drawn numbers, and may have written files
 
-    def __init__(self, session: Session) -> None:
-        """A call's item may be `Packed`, from the patch of `CacheDataset`. Only `run` reads that where it lies."""
-        super().__init__(session, Compose.__call__)
-        stock_call = self.original
-        self.original = lambda compose, item, *options: stock_call(compose, _unpacked(item), *options)
+    def __init__(self) -> None:
+        super().__init__("monai.transforms.compose:Compose.__call__")
 
-    def call(
-        self, compose: Any, /, input_: Any, start: Any = 0, end: Any = None, threading: bool = False, lazy: Any = None
+    def intercept(
+        self,
+        reporter: Reporter,
+        compose: Any,
+        /,
+        input_: Any,
+        start: Any = 0,
+        end: Any = None,
+        threading: bool = False,
+        lazy: Any = None,
     ) -> Any:
-        return super().call(compose, input_, start, end, threading, lazy)
+        return reporter.replace(compose, input_, start, end, threading, lazy)
+
+    def stock(self, compose: Any, /, input_: Any, *args: Any, **kwargs: Any) -> Any:
+        """A call's item may be `Packed`, from the patch of `CacheDataset`. Only `run` reads that where it lies."""
+        return self.original(compose, _unpacked(input_), *args, **kwargs)
 
     def name(self, compose: Any, item: Any, start: Any, end: Any, /, *_: Any) -> str | None:
         stop = len(compose.transforms) if end is None else end
@@ -61,45 +63,50 @@ class _ComposeCall(Replacement):
             return None
         return pipeline_name("Compose", compose.transforms[start:end])
 
-    def run(self, entry: Entry, compose: Any, item: Any, start: int, end: Any, threading: bool, lazy: Any, /) -> Any:
-        self._check_supported(compose, start, end, lazy)
+    def run(
+        self, reporter: Reporter, compose: Any, item: Any, start: int, end: Any, threading: bool, lazy: Any, /
+    ) -> Any:
+        self._check_supported(reporter, compose, start, end, lazy)
         try:
             is_packed = type(item) is Packed
             return call_fused(compose, item.sample if is_packed else item, start, end, threading, is_packed)
         finally:
-            note_unfused(self.session.log, entry, compose, start, end)
+            note_unfused(reporter, compose, start, end)
 
     def run_checked(
-        self, entry: Entry, compose: Any, item: Any, start: int, end: Any, threading: bool, lazy: Any, /
+        self, reporter: Reporter, compose: Any, item: Any, start: int, end: Any, threading: bool, lazy: Any, /
     ) -> Any:
         """Each run of fused transforms is checked apart, so that no other, which may have side effects, runs twice."""
-        self._check_supported(compose, start, end, lazy)
-        item, checks = _unpacked(item), entry.checks + 1
+        self._check_supported(reporter, compose, start, end, lazy)
+        item = _unpacked(item)
         for is_fused, group in itertools.groupby(plan_steps(compose.transforms[start:end], start), is_wholly_fused):
             positions = [step.position[0] for step in group]
             first, stop = positions[0], positions[-1] + 1
             if is_fused:
-                item = self._run_fused_checked(entry, compose, item, first, stop, threading)
+                item = self._run_fused_checked(reporter, compose, item, first, stop, threading)
             else:
                 item = call_fused(compose, item, first, stop, threading)
-        entry.checks = checks
-        note_unfused(self.session.log, entry, compose, start, end)
+        note_unfused(reporter, compose, start, end)
         return item
 
-    def _run_fused_checked(self, entry: Entry, compose: Any, item: Any, start: int, end: int, threading: bool) -> Any:
+    def _run_fused_checked(
+        self, reporter: Reporter, compose: Any, item: Any, start: int, end: int, threading: bool
+    ) -> Any:
         spare = copied_for_check(lambda: (copies(item), with_own_random_states(compose.transforms[start:end])))
         shared_state = Randomizable.R.get_state()
         result = call_fused(compose, item, start, end, threading)
-        with checking(self.session, entry) as record, shared_generator_at(shared_state):
+        with reporter.checking() as record, shared_generator_at(shared_state):
             spare_item, spare_transforms = spare.result()
             record(compare(result, execute_compose(spare_item, spare_transforms, threading=threading)))
         return result
 
-    def _check_supported(self, compose: Any, start: int, end: int | None, lazy: bool | None) -> None:
+    def _check_supported(
+        self, reporter: Reporter, compose: Any, start: int, end: int | None, lazy: bool | None
+    ) -> None:
         if reason := unsupported_compose_options(compose, compose.lazy if lazy is None else lazy) or missing_backend():
             raise Unsupported(reason)
         transforms = compose.transforms[start:end]
-        check_crops_are_not_overwritten(self.session.log, transforms)
+        check_crops_are_not_overwritten(reporter, transforms)
         if not any(stock_class(each) in RULES or isinstance(each, Compose) for each in transforms):
             raise Unsupported("none of its transforms has a rule")
 
@@ -115,17 +122,17 @@ def pipeline_name(kind: str, transforms: Sequence[Any]) -> str:
     return f"{kind}({(' ... ' if len(transforms) > 2 else ', ').join(names)})"
 
 
-def note_unfused(log: Log, entry: Entry, compose: Any, start: int, end: int | None) -> None:
+def note_unfused(reporter: Reporter, compose: Any, start: int, end: int | None) -> None:
     """Note the transforms that run as written. Planning again takes time, so it is done ever less often."""
-    if entry.calls & (entry.calls - 1):
+    if reporter.calls & (reporter.calls - 1):
         return
     met, has_crops = fallbacks_of(compose), False
     for step in flattened(plan_steps(compose.transforms[start:end], start)):
         reason = step.fallback_reason or met.get((step.position, step.name))
         if reason and type(step.transform) not in _REPORTED_APART:
-            entry.note(f"{step.name} is not fused, as {reason}")
+            reporter.note(f"{step.name} is not fused, as {reason}")
         if has_crops and met.get((step.position, step.name)) == WRITES_IN_PLACE:
-            log.warn(
+            reporter.warn(
                 f"{step.name} writes in place after a crop with several samples. Each crop now has its own memory, "
                 "where MONAI would apply it to an overlap several times. --no-transforms does as MONAI"
             )
@@ -151,3 +158,6 @@ def shared_generator_at(state: Any) -> Iterator[None]:
         yield
     finally:
         Randomizable.R.set_state(now)
+
+
+_ComposeCall()

@@ -9,24 +9,15 @@ import torch
 from torch import Tensor
 
 from fastcore import boxes
-from fastcore._compat.monai_patch_points import BOX_FUNCTIONS
-from fastcore.patch._log import Entry
-from fastcore.patch._replacement import Replacement, Unsupported
-from fastcore.patch._session import Session
+from fastcore._targets.target import Reporter, Target, Unsupported
 
 _FLOATS = (torch.float32, torch.float64, np.dtype("f4"), np.dtype("f8"))
 
 
-def apply(session: Session) -> None:
-    for name, function in BOX_FUNCTIONS.items() if session.is_enabled("boxes") else ():
-        if function is not getattr(boxes, name):  # the program may have rebound the name
-            (_Suppression if name in ("batched_nms", "non_max_suppression") else _Function)(session, function).start()
-
-
-class _Function(Replacement):
+class _Function(Target):
     part = "boxes"
 
-    def run(self, entry: Entry, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, reporter: Reporter, /, *args: Any, **kwargs: Any) -> Any:
         given = args[0] if args else kwargs.get("boxes", kwargs.get("boxes1"))
         self._check_boxes(given)
         return getattr(boxes, self.original.__name__)(*args, **kwargs)
@@ -44,3 +35,9 @@ class _Suppression(_Function):
         super()._check_boxes(given)
         if not (given.isfinite() if isinstance(given, Tensor) else np.isfinite(given)).all():
             raise Unsupported("boxes that are not finite")
+
+
+for name in ("box_area", "box_giou", "box_iou", "box_pair_giou", "clip_boxes_to_image", "convert_box_mode"):
+    _Function(f"monai.data.box_utils:{name}")
+for name in ("batched_nms", "non_max_suppression"):
+    _Suppression(f"monai.data.box_utils:{name}")

@@ -8,37 +8,32 @@ from typing import Any
 from monai.transforms import Randomizable
 
 from fastcore._compat.datasets import ConcatDataset, Dataset, Subset
-from fastcore._compat.torch_patch_points import fetch_batch
 from fastcore._compat.transforms import Compose
 from fastcore._lazy.planning import plan_steps
-from fastcore.data._loading.fusing import Fuser, sources
-from fastcore.data._loading.readers import reader_for
-from fastcore.patch._compare import compare, copies
-from fastcore.patch._log import Entry
-from fastcore.patch._overlapping_crops import check_crops_are_not_overwritten
-from fastcore.patch._replacement import Replacement, Unsupported, checking, copied_for_check
-from fastcore.patch._session import Session
-from fastcore.patch._transforms import (
+from fastcore._targets.compare import compare, copied_for_check, copies
+from fastcore._targets.monai.compose import (
     is_wholly_fused,
     note_unfused,
     pipeline_name,
     shared_generator_at,
     with_own_random_states,
 )
+from fastcore._targets.monai.overlapping_crops import check_crops_are_not_overwritten
+from fastcore._targets.target import Reporter, Target, Unsupported
+from fastcore.data._loading.fusing import Fuser, sources
+from fastcore.data._loading.readers import reader_for
 
 
-def apply(session: Session) -> None:
-    if fuses_batches(session):
-        _Fetch(session, fetch_batch).start()
+def fuses_batches(reporter: Reporter) -> bool:
+    return reporter.is_enabled("loaders") and reporter.is_enabled("transforms")
 
 
-def fuses_batches(session: Session) -> bool:
-    return session.is_enabled("loaders") and session.is_enabled("transforms")
-
-
-class _Fetch(Replacement):
+class _Fetch(Target):
     part = "loaders"
     is_repeatable = False
+
+    def intercept(self, reporter: Reporter, /, *args: Any, **kwargs: Any) -> Any:
+        return (reporter.replace if fuses_batches(reporter) else self.original)(*args, **kwargs)
 
     def name(self, fetcher: Any, /, *args: Any, **kwargs: Any) -> str | None:
         source = next(iter(sources(fetcher.dataset)), None)
@@ -50,35 +45,34 @@ class _Fetch(Replacement):
         transforms = compose.transforms[getattr(reader_for(source), "start", 0) :]
         return pipeline_name("DataLoader", transforms) if transforms else None
 
-    def run(self, entry: Entry, fetcher: Any, indices: Any, /) -> Any:
-        readers = self._readers(fetcher)
+    def run(self, reporter: Reporter, fetcher: Any, indices: Any, /) -> Any:
+        readers = self._readers(reporter, fetcher)
         try:
             return Fuser(fetcher.dataset, True).batch(indices, fetcher.collate_fn)
         finally:
             for reader in readers:
-                note_unfused(self.session.log, entry, reader.dataset.transform, reader.start, None)
+                note_unfused(reporter, reader.dataset.transform, reader.start, None)
 
-    def run_checked(self, entry: Entry, fetcher: Any, indices: Any, /) -> Any:
-        readers = self._readers(fetcher)
+    def run_checked(self, reporter: Reporter, fetcher: Any, indices: Any, /) -> Any:
+        readers = self._readers(reporter, fetcher)
         is_monais = getattr(fetcher.collate_fn, "__module__", "").startswith(("monai.", "torch."))
         if not is_monais or len(readers) < len(sources(fetcher.dataset)) or not all(map(_runs_only_rules, readers)):
             # The program's own code must not run twice. The data set's Compose checks what lies between.
-            entry.checks += 1
             return self.original(fetcher, indices)
         spare, shared_state = copy.copy(fetcher), Randomizable.R.get_state()
         dataset = copied_for_check(lambda: _with_own_transforms(fetcher.dataset, {}))
-        batch = self.run(entry, fetcher, indices)
-        with checking(self.session, entry) as record, shared_generator_at(shared_state):
+        batch = self.run(reporter, fetcher, indices)
+        with reporter.checking() as record, shared_generator_at(shared_state):
             spare.dataset = dataset.result()
             record(compare(batch, self.original(spare, indices)))
         return batch
 
-    def _readers(self, fetcher: Any) -> list[Any]:
+    def _readers(self, reporter: Reporter, fetcher: Any) -> list[Any]:
         """Those of the data sets that can be fused."""
         readers = [reader_for(source) for source in sources(fetcher.dataset)]
         if fusable := [reader for reader in readers if not reader.fallback_reason]:
             for reader in fusable:
-                check_crops_are_not_overwritten(self.session.log, reader.dataset.transform.transforms)
+                check_crops_are_not_overwritten(reporter, reader.dataset.transform.transforms)
             return fusable
         raise Unsupported(readers[0].fallback_reason)
 
@@ -116,3 +110,6 @@ def _with_own_transforms(dataset: Any, composes: dict[int, Any]) -> Any:
             composes[id(dataset.transform)] = with_own_random_states([dataset.transform])[0]
         spare.transform, spare.data = composes[id(dataset.transform)], _CopiedItems(dataset.data)
     return spare
+
+
+_Fetch("torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch")

@@ -14,31 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from fastcore._compat.module_calls import is_overridden, remove_override
-from fastcore._compat.torch_patch_points import (
-    call_module,
-    is_compiler_active,
-    is_in_backward,
-    is_replica,
-    never_compile,
-)
-from fastcore._compat.tracing import is_recording, is_transforming
+from fastcore._compat.torch_patch_points import is_in_backward, is_replica
+from fastcore._compat.tracing import is_compiler_active, is_recording, is_transforming, never_compile
+from fastcore._targets.compare import compare, copies, isolated
+from fastcore._targets.target import Observer, Reporter, summary
 from fastcore._tree import as_plain_tensor, leaves
 from fastcore.nn import accelerate, explain, restore
 from fastcore.nn._accelerate import is_replaceable
 from fastcore.nn._known import may_start_region
-from fastcore.patch._compare import compare, copies, isolated
-from fastcore.patch._log import Entry
-from fastcore.patch._redirect import Redirect
-from fastcore.patch._replacement import checking, summary
-from fastcore.patch._session import Session
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _GRADIENT_ROUNDING = 2e-2  # rounding moves a few values across an activation's kink, and each changes the gradient
-
-
-def apply(session: Session) -> None:
-    if session.is_enabled("models"):
-        _Models(session).start()
 
 
 class _Hook(threading.local):
@@ -59,65 +45,45 @@ class _Seen:
     name: str | None = None  # in the report, if it is accelerated
 
 
-class _Models:
-    def __init__(self, session: Session) -> None:
-        self.session, self.redirect, self.hook = session, Redirect(call_module), _Hook(self.call_outermost)
-        self.original = self.redirect.original
-        self.seen: dict[int, _Seen] = {}  # by id, since a module's class may define equality
-        self.checked_calls: Counter[tuple[str, bool]] = Counter()
-        self.changed: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+class _Models(Observer):
+    part = "models"
 
-    def start(self) -> None:
-        self.redirect.start(self.hook)
-        self.session.undo.callback(self.stop)
-        for function in (call_module, _Models.call_outermost, _Hook.__init__):
-            never_compile(function)
+    def hook(self, call: Callable[..., Any]) -> Any:
+        self._hook = _Hook(call)
+        return self._hook
+
+    def start(self, reporter: Reporter) -> None:
+        self.reporter = reporter
+        self.seen: dict[int, _Seen] = {}  # by id, since a module's class may define equality
+        self.changed: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        reporter.at_uninstall(self.stop)
+        never_compile(_Hook.__init__)
 
     def stop(self) -> None:
-        self.redirect.stop()
         for module in list(self.changed.values()):
             remove_override(module)
 
-    def call_outermost(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        session = self.session
-        if is_compiler_active() or session.thread.runs_stock:
-            return self.original(module, *args, **kwargs)
+    def intercept(self, reporter: Reporter, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # What a checkpoint recomputes in the backward pass must run as it did the first time.
-        if is_in_backward() or is_replica(module):
+        if not reporter.is_enabled("models") or is_in_backward() or is_replica(module):
             return self.original(module, *args, **kwargs)
-        seen = self._accelerate(module)
-        if seen.name is None:
-            return self._call_unchanged(seen, module, args, kwargs)
-        entry = session.log.entry("models", seen.name)
-        before = session.log.switch_to("models")
-        self.hook.call = self._checking_call(entry) if self._takes_check(seen.name) else self.original
+        seen, outermost = self._accelerate(module), self._hook.call
+        # A module without parameters, such as a loss, is not timed as a model.
+        is_timed = seen.name or seen.has_parameters
+        before = reporter.switch_to("models") if is_timed else None
+        # Training and inference run different code, so each has its own first calls.
+        is_checked = (
+            seen.name and _can_check() and reporter.named(f"{seen.name} {torch.is_grad_enabled()}").takes_check()
+        )
+        self._hook.call = self._checking_call(reporter.named(seen.name)) if seen.name and is_checked else self.original
         try:
-            return self.hook.call(module, *args, **kwargs)
+            return self._hook.call(module, *args, **kwargs)
         finally:
-            self.hook.call = self.call_outermost
-            entry.calls += 1
-            session.log.switch_to(before)
-            if session.is_child:
-                session.save_for_parent()
-
-    def _takes_check(self, name: str) -> bool:
-        """Training and inference run different code, so each has its own first calls."""
-        key = name, torch.is_grad_enabled()
-        is_due = self.checked_calls[key] < self.session.options.checked_calls and _can_check()
-        self.checked_calls[key] += is_due
-        return is_due
-
-    def _call_unchanged(self, seen: _Seen, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """For a module with no layer to replace. One without parameters, such as a loss, is not timed as a model."""
-        log = self.session.log
-        before = log.switch_to("models") if seen.has_parameters else None
-        self.hook.call = self.original
-        try:
-            return self.original(module, *args, **kwargs)
-        finally:
-            self.hook.call = self.call_outermost
-            if seen.has_parameters:
-                log.switch_to(before)
+            self._hook.call = outermost
+            if seen.name:
+                reporter.named(seen.name).count()
+            if is_timed:
+                reporter.switch_to(before)
 
     def _accelerate(self, module: nn.Module) -> _Seen:
         if (seen := self.seen.get(key := id(module))) is None:
@@ -135,20 +101,20 @@ class _Models:
         return seen
 
     def _accelerate_now(self, model: nn.Module, name: str) -> bool:
-        entry = self.session.log.entry("models", name)
+        reporter = self.reporter.named(name)
         stock_modules = [module for _, module in model.named_modules() if not is_overridden(module)]
         self.changed.update({id(module): module for module in stock_modules})
         try:
             layers = explain(accelerate(model)).layers
         except Exception as error:  # such as a wrapper whose attributes are not those of an ordinary module
-            entry.fall_back(f"accelerate raised {summary(error)}")
+            reporter.count(f"accelerate raised {summary(error)}")
             return False
         left = [layer for layer in layers if not layer.replaced and ("Conv" in layer.kind or "Norm" in layer.kind)]
         for (kind, reason), count in Counter((layer.kind, layer.reason) for layer in left).items():
-            entry.note(f"{count} {kind} left to torch: {reason}")
+            reporter.note(f"{count} {kind} left to torch: {reason}")
         return True
 
-    def _checking_call(self, entry: Entry) -> Callable[..., Any]:
+    def _checking_call(self, reporter: Reporter) -> Callable[..., Any]:
         """Checks each largest part that runs none of the program's own code, since that must not run twice."""
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -156,16 +122,17 @@ class _Models:
                 return self.original(module, *args, **kwargs)
             if not (is_overridden(module) and may_start_region(module)):
                 return self.original(module, *args, **kwargs)
-            self.hook.call = self.original
+            self._hook.call = self.original
             try:
-                with checking(self.session, entry) as record:
+                with reporter.checking() as record:
                     found = _outputs_and_gradient(copy.deepcopy(module), args)
                     expected = _outputs_and_gradient(restore(copy.deepcopy(module)), args)
-                    record(compare(found[0], expected[0], "the output"))
-                    entry.difference.add(compare(found[1], expected[1], "the gradient", _GRADIENT_ROUNDING))
+                    difference = compare(found[0], expected[0], "the output")
+                    difference.add(compare(found[1], expected[1], "the gradient", _GRADIENT_ROUNDING))
+                    record(difference)
                 return self.original(module, *args)
             finally:
-                self.hook.call = call
+                self._hook.call = call
 
         never_compile(call)
         return call
@@ -186,3 +153,6 @@ def _outputs_and_gradient(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any
         parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
     return copies(outputs), torch.cat([as_plain_tensor(gradient).flatten() for gradient in gradients])
+
+
+_Models("torch.nn.modules.module:Module._wrapped_call_impl")

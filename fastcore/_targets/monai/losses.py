@@ -11,18 +11,10 @@ from torch import Tensor
 
 from fastcore import losses
 from fastcore._compat import losses as stock
-from fastcore.patch._compare import compare, copies, isolated
-from fastcore.patch._drop_ins import DropInMethod
-from fastcore.patch._log import Entry
-from fastcore.patch._meta_tensors import with_metadata_of
-from fastcore.patch._replacement import Unsupported, checking
-from fastcore.patch._session import Session
-
-
-def apply(session: Session) -> None:
-    for name in ("DiceLoss", "DiceCELoss", "DiceFocalLoss", "TverskyLoss") if session.is_enabled("losses") else ():
-        overrides = {"_run_monai_forward": _decline, "_syncs_batch": lambda loss: False}
-        _Forward(session, getattr(stock, name), getattr(losses, name), "forward", **overrides).start()
+from fastcore._targets.compare import compare, copies, isolated
+from fastcore._targets.monai.meta_tensors import with_metadata_of
+from fastcore._targets.subclasses import DropInMethod
+from fastcore._targets.target import Reporter, Unsupported
 
 
 def _decline(loss: Any, forward: Any, input: Tensor, target: Tensor, fallback_reason: str) -> NoReturn:
@@ -32,7 +24,7 @@ def _decline(loss: Any, forward: Any, input: Tensor, target: Tensor, fallback_re
 class _Forward(DropInMethod):
     part = "losses"
 
-    def run(self, entry: Entry, loss: Any, /, input: Tensor, target: Tensor) -> Any:
+    def run(self, reporter: Reporter, loss: Any, /, input: Tensor, target: Tensor) -> Any:
         if not {type(input), type(target)} <= {Tensor, MetaTensor, torch.nn.Parameter}:
             raise Unsupported(f"it was given a {type(input).__name__} and a {type(target).__name__}")
         is_half = input.dtype in (torch.float16, torch.bfloat16) and torch.is_autocast_enabled(input.device.type)
@@ -44,12 +36,12 @@ class _Forward(DropInMethod):
         if input.requires_grad and target.shape != input.shape:
             # MONAI's backward pass reads a one-hot copy, so the program may overwrite the class indices before it.
             labels = (target.as_tensor() if isinstance(target, MetaTensor) else target).clone()
-        return with_metadata_of(super().run(entry, loss, input, labels), input, target)
+        return with_metadata_of(super().run(reporter, loss, input, labels), input, target)
 
-    def run_checked(self, entry: Entry, loss: Any, /, input: Tensor, target: Tensor) -> Any:
-        result = self.run(entry, loss, input, target)
-        with checking(self.session, entry) as record, isolated(input):
-            found = _value_and_gradient(lambda *pair: self.run(entry, loss, *pair), input, target)
+    def run_checked(self, reporter: Reporter, loss: Any, /, input: Tensor, target: Tensor) -> Any:
+        result = self.run(reporter, loss, input, target)
+        with reporter.checking() as record, isolated(input):
+            found = _value_and_gradient(lambda *pair: self.run(reporter, loss, *pair), input, target)
             # MONAI's forward may store a changed class weight.
             spare = copy.copy(loss)
             record(compare(found, _value_and_gradient(lambda *pair: self.original(spare, *pair), input, target)))
@@ -62,3 +54,8 @@ def _value_and_gradient(forward: Any, input: Tensor, target: Tensor) -> dict[str
     has_gradient = value.requires_grad and input.requires_grad
     gradient = torch.autograd.grad(value.sum(), input)[0].as_subclass(Tensor) if has_gradient else None
     return {"loss": value, "gradient": gradient}
+
+
+for name in ("DiceLoss", "DiceCELoss", "DiceFocalLoss", "TverskyLoss"):
+    overrides = {"_run_monai_forward": _decline, "_syncs_batch": lambda loss: False}
+    _Forward(getattr(stock, name), getattr(losses, name), "forward", **overrides)

@@ -12,48 +12,41 @@ from torch import Tensor
 
 from fastcore import inferers
 from fastcore._compat import inferers as stock
+from fastcore._targets.compare import compare, copies
+from fastcore._targets.target import Reporter, Target, Unsupported, summary
 from fastcore._tree import map_leaves
 from fastcore.backend import BackendError
-from fastcore.patch._compare import compare, copies
-from fastcore.patch._log import Entry
-from fastcore.patch._replacement import Replacement, Unsupported, checking, summary
-from fastcore.patch._session import Session
 
 _CHECKED_CHANNELS = 2  # a check keeps these of every window's output. All of them may not fit in memory
 
 
-def apply(session: Session) -> None:
-    if session.is_enabled("inferers"):
-        _SlidingWindows(session, stock.sliding_window_inference).start()
-
-
-class _SlidingWindows(Replacement):
+class _SlidingWindows(Target):
     part = "inferers"
     is_repeatable = False  # the predictor may draw numbers, or update its statistics
 
-    def start(self) -> None:
-        super().start()
+    def start(self, reporter: Reporter) -> None:
+        self._reporter = reporter
         # The drop-in falls back through this name, whose function now leads back to the drop-in.
-        self.session.undo.callback(setattr, stock, "sliding_window_inference", stock.sliding_window_inference)
+        reporter.at_uninstall(lambda: setattr(stock, "sliding_window_inference", self.function))
         stock.sliding_window_inference = self._run_for_drop_in  # type: ignore[assignment]
 
     def _run_for_drop_in(
         self, inputs: Any, roi_size: Any, size: Any, predictor: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         note = "MONAI blended some outputs: those that need a gradient, are not float32 on the CPU, or are buffered"
-        self.session.log.entry(self.part, self.original.__name__).note(note)
+        self._reporter.note(note)
         return self.original(inputs, roi_size, size, predictor, *args, **kwargs)
 
-    def run(self, entry: Entry, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, reporter: Reporter, /, *args: Any, **kwargs: Any) -> Any:
         return self._run_observed(lambda output: None, args, kwargs)
 
-    def run_checked(self, entry: Entry, /, *args: Any, **kwargs: Any) -> Any:
+    def run_checked(self, reporter: Reporter, /, *args: Any, **kwargs: Any) -> Any:
         """The stock code blends the outputs that the predictor gave to fastcore's, so the predictor runs once."""
         outputs: deque[Any] = deque()
         result = self._run_observed(lambda output: outputs.append(copies(_first_channels(output))), args, kwargs)
         call = inspect.signature(self.original).bind(*args, **kwargs)
         if not call.arguments.get("process_fn"):
-            with checking(self.session, entry) as record, torch.no_grad():
+            with reporter.checking() as record, torch.no_grad():
                 call.arguments["predictor"] = lambda *args, **kwargs: outputs.popleft()
                 if call.arguments.get("progress"):
                     call.arguments["progress"] = False
@@ -85,3 +78,6 @@ class _SlidingWindows(Replacement):
 
 def _first_channels(outputs: Any) -> Any:
     return map_leaves(lambda value: value[:, :_CHECKED_CHANNELS] if isinstance(value, Tensor) else value, outputs)
+
+
+_SlidingWindows("monai.inferers.utils:sliding_window_inference")

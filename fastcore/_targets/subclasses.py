@@ -5,27 +5,25 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from fastcore.patch._log import Entry
-from fastcore.patch._replacement import Replacement, Unsupported
-from fastcore.patch._session import Session
+from fastcore._targets.target import Reporter, Target, Unsupported
 
 
 class StandIn:
     """Marks an object of a drop-in class that shares the attributes of a stock object, for one call."""
 
 
-class DropInMethod(Replacement):
+class DropInMethod(Target):
     """Replaces a stock class's method with that of its drop-in subclass."""
 
-    def __init__(self, session: Session, stock: type, drop_in: type, method: str, **overrides: Any) -> None:
-        super().__init__(session, vars(stock)[method])
-        self.stock, self.method = stock, method
+    def __init__(self, stock: type, drop_in: type, method: str, **overrides: Any) -> None:
+        super().__init__(f"{stock.__module__}:{stock.__name__}.{method}")
+        self.kind, self.method = stock, method
         self._stand_in_class = type(drop_in.__name__, (drop_in, StandIn), overrides)
 
-    def call(self, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def intercept(self, reporter: Reporter, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(owner, StandIn):  # the drop-in has turned to the stock method
             raise Unsupported(self.fallback_reason(owner))
-        return super().call(owner, *args, **kwargs)
+        return reporter.replace(owner, *args, **kwargs)
 
     def name(self, owner: Any, /, *args: Any, **kwargs: Any) -> str | None:
         return None if is_drop_in(owner) else type(owner).__name__
@@ -33,8 +31,8 @@ class DropInMethod(Replacement):
     def fallback_reason(self, stand_in: Any) -> str:
         return "an option or an input that only MONAI's code handles"
 
-    def run(self, entry: Entry, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        check_unchanged(owner, self.stock, self.method)
+    def run(self, reporter: Reporter, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        check_unchanged(owner, self.kind, self.method)
         stand_in: Any = object.__new__(self._stand_in_class)
         object.__setattr__(stand_in, "__dict__", vars(owner))
         # Through the class, since the object's own attribute may be a wrapper that has led here.

@@ -10,55 +10,45 @@ from torch import Tensor
 
 from fastcore import optim
 from fastcore._compat import optimizers as stock
-from fastcore._compat.torch_patch_points import is_compiler_active
 from fastcore._ops.select import select
 from fastcore._ops.step import take_step
 from fastcore._ops.step.spec import PLAIN_TENSOR_TYPES, GradientScaling
+from fastcore._targets.compare import compare, copied_for_check, copies
+from fastcore._targets.subclasses import check_unchanged
+from fastcore._targets.target import Observer, Reporter, Target, Unsupported
 from fastcore.optim._base import group_specs, with_step_counts_on_host
-from fastcore.patch._compare import compare, copies
-from fastcore.patch._drop_ins import check_unchanged
-from fastcore.patch._log import Entry
-from fastcore.patch._replacement import Replacement, Unsupported, checking, copied_for_check
-from fastcore.patch._session import Session
 
 _DTYPES = (torch.float32, torch.float64)
 
 
-def apply(session: Session) -> None:
-    if session.is_enabled("optimizers"):
-        _Step(session, stock.Adam, optim.Adam, "adam").start()  # AdamW inherits its step
-        _Step(session, stock.SGD, optim.SGD, "sgd").start()
-        _StateDict(session, torch.optim.Optimizer.state_dict).start()
-
-
-class _Step(Replacement):
+class _Step(Target):
     part = "optimizers"
     is_repeatable = False
 
-    def __init__(self, session: Session, kind: Any, drop_in: Any, op: str) -> None:
-        super().__init__(session, kind.step)
+    def __init__(self, kind: Any, drop_in: Any, op: str) -> None:
+        super().__init__(f"{kind.__module__}:{kind.__name__}.step")
         self.kind, self.group_spec, self.op = kind, drop_in._group_spec, op
 
-    def call(self, optimizer: Any, /, closure: Any = None) -> Any:
-        if closure is None or is_compiler_active():
-            return super().call(optimizer, closure)
+    def intercept(self, reporter: Reporter, optimizer: Any, /, closure: Any = None) -> Any:
+        if closure is None:
+            return reporter.replace(optimizer, closure)
         with torch.enable_grad():  # first, since its gradients decide whether torch's code runs
             loss = closure()
-        super().call(optimizer, None)
+        reporter.replace(optimizer, None)
         return loss
 
     def name(self, optimizer: Any, /, closure: None) -> str:
         return type(optimizer).__name__
 
-    def run(self, entry: Entry, optimizer: Any, /, closure: None) -> None:
+    def run(self, reporter: Reporter, optimizer: Any, /, closure: None) -> None:
         self._check_supported(optimizer)
         self._step(optimizer)
 
-    def run_checked(self, entry: Entry, optimizer: Any, /, closure: None) -> None:
+    def run_checked(self, reporter: Reporter, optimizer: Any, /, closure: None) -> None:
         self._check_supported(optimizer)
         spare = copied_for_check(lambda: _copy(optimizer))
         self._step(optimizer)
-        with checking(self.session, entry) as record:
+        with reporter.checking() as record:
             self.original(spare.result())
             record(compare(_values(optimizer), _values(spare.result())))
 
@@ -89,10 +79,12 @@ class _Step(Replacement):
             raise Unsupported(f"no compiled kernel runs on {first.device.type}")
 
 
-class _StateDict(Replacement):
+class _StateDict(Observer):
     """The GPU kernel keeps Adam's step counts on the GPU. What is saved has them where torch would."""
 
-    def call(self, optimizer: Any, /) -> Any:
+    part = "optimizers"
+
+    def intercept(self, reporter: Reporter, optimizer: Any, /) -> Any:
         state = self.original(optimizer)
         return with_step_counts_on_host(state) if isinstance(optimizer, stock.Adam) else state
 
@@ -118,3 +110,8 @@ def _params(optimizer: Any) -> list[Tensor]:
 
 def _values(optimizer: Any) -> list[dict[str, Any]]:
     return [{"parameter": param.data, **optimizer.state.get(param, {})} for param in _params(optimizer)]
+
+
+_Step(stock.Adam, optim.Adam, "adam")  # AdamW inherits its step
+_Step(stock.SGD, optim.SGD, "sgd")
+_StateDict("torch.optim.optimizer:Optimizer.state_dict")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from numbers import Number
 from typing import Any
@@ -14,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastcore._targets.difference import Difference
 from fastcore._tree import as_plain_tensor, map_leaves
-from fastcore.patch._log import Difference
 
 _ROUNDING = 1e-3  # of an array's largest value
 _HALF_ROUNDING = 5e-2
@@ -36,6 +37,16 @@ def copies(tree: Any, keeps_requires_grad: bool = True) -> Any:
         return twin.requires_grad_() if value.requires_grad and keeps_requires_grad else twin
 
     return map_leaves(copied, tree)
+
+
+def copied_for_check(make_copies: Callable[[], Any]) -> Future[Any]:
+    """Makes them now, before the call changes the originals. If that fails, `result()` raises, within `checking`."""
+    spare: Future[Any] = Future()
+    try:
+        spare.set_result(make_copies())
+    except Exception as error:
+        spare.set_exception(error)
+    return spare
 
 
 @contextmanager

@@ -1,0 +1,3 @@
+"""The targets in MONAI, and those in torch that only serve MONAI."""
+
+WAITS_FOR = ("monai",)

@@ -1,0 +1,3 @@
+"""The targets in torch."""
+
+WAITS_FOR = ("torch",)
