@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 
 PY := $(VENV)/bin/python
-SOURCES := pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*.h csrc/simd/* kernels/*.h)
+SOURCES := pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*.h csrc/*/* kernels/*.h)
 
 .PHONY: demo test test-fast lint bench kernel-report gpu-check gpu-rehearse sanitize aarch64 install
 

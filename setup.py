@@ -46,7 +46,8 @@ class BuildExtension(build_ext):
     def compile_objects(self, ext: Extension) -> list[str]:
         """All but the extension's own source, which setuptools compiles."""
         options = {"macros": ext.define_macros, "include_dirs": ext.include_dirs, "extra_postargs": FLAGS}
-        jobs = [(source, self.build_temp, options) for source in files("*.cpp") if source not in ext.sources]
+        drivers = sorted({*files("**/*.cpp")} - {*files("simd/*.cpp"), *ext.sources})
+        jobs = [(source, self.build_temp, options) for source in drivers]
         for name, flags in INSTRUCTION_SETS.items():
             options = {"macros": [("FASTCORE_ISA", name)], "extra_postargs": FLAGS + flags}
             jobs += [(source, os.path.join(self.build_temp, name), options) for source in files("simd/*.cpp")]

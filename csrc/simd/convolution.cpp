@@ -1,6 +1,5 @@
 // The convolutions' register-blocked products, and the copies that feed them.
-#include "../convolution.h"
-
+#include "../convolution/loops.h"
 #include "convolution_vec.h"
 #include "transpose.h"
 

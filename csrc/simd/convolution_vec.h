@@ -1,7 +1,7 @@
 // Vector helpers of the convolutions' loops.
 #pragma once
 
-#include "../convolution.h"
+#include "../convolution/loops.h"
 #include "vec.h"
 
 namespace fastcore {

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from fastcore._compat.saved_tensors import recomputing, version
-from fastcore._ops import convolution as op
+from fastcore._ops.convolution import convolve
+from fastcore._ops.convolution.spec import Geometry
+from fastcore._ops.convolution.table import choose
 from fastcore._ops.norm import recomputation
 from fastcore.nn._known import CONVOLUTIONS
 from fastcore.nn._region import current, is_dense_tensor
@@ -86,14 +88,16 @@ def _takes_identity(layer: Any) -> bool:
 
 
 def _convolve(layer: Any, weight: Tensor, input: Tensor) -> Tensor:
-    note = current.note
-    if reason := _fallback_reason(layer, weight, input):
-        if note:
-            note(layer, False, reason)
-        return layer.forward(input)
-    geometry = (layer.stride, _padding(layer), layer.dilation, layer.transposed, layer.output_padding, layer.groups)
-    arguments: tuple[Any, ...] = (input, weight, layer.bias, *geometry)
-    if note:
-        route = op.route(*arguments)
-        note(layer, route.startswith("fastcore"), route)
-    return op.convolution(*arguments)
+    kernels, text = (), _fallback_reason(layer, weight, input)
+    if not text:
+        options = (layer.stride, _padding(layer), layer.transposed, layer.output_padding, layer.dilation, layer.groups)
+        kernels, text = choose(input, weight, layer.bias, geometry := Geometry(*options))
+    if current.note:
+        current.note(layer, bool(kernels), text)
+    if kernels:
+        return convolve(input, weight, layer.bias, geometry, kernels)
+    return (
+        layer.forward(input)
+        if _fallback_reason(layer, weight, input)
+        else torch.convolution(input, weight, layer.bias, *geometry.torch_arguments())
+    )

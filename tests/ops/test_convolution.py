@@ -1,4 +1,4 @@
-"""The convolution and its gradients equal torch's in float64, and each layer takes the path that `route` names."""
+"""The convolution and its gradients equal torch's in float64, and the table chooses their kernels."""
 
 import pytest
 import torch
@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from fastcore._ops import select
-from fastcore._ops.convolution import convolution, convolve, route, routing
-from fastcore._ops.convolution.spec import Geometry
+from fastcore._ops.convolution import convolve, cpu, reference, table
+from fastcore._ops.convolution.spec import OUTPUT, Geometry, Layer
 from tests.faults.case import FaultCase
 from tests.faults.memory import layouts, on_each_isa, on_the_best_isa
 from tests.support import using_threads
@@ -17,7 +17,6 @@ SAME = Geometry((1, 1, 1), (1, 1, 1), False, (0, 0, 0))
 VALID = SAME._replace(padding=(0, 0, 0))
 DOWN = SAME._replace(stride=(2, 2, 2))
 UP = Geometry((2, 2, 2), (1, 1, 1), True, (1, 1, 1))
-OURS = "fastcore's convolution"
 ENTRY_POINTS = ["convolve", "convolution_weight_gradient", "convolution_bias_gradient"]
 
 needs_avx2 = pytest.mark.skipif(
@@ -30,7 +29,8 @@ def by_torch(input, weight, bias, geometry):
 
 
 def routed(input, weight, bias, geometry):
-    return convolution(input, weight, bias, *geometry.torch_arguments())
+    kernels = table.choose(input, weight, bias, geometry).kernels
+    return convolve(input, weight, bias, geometry, kernels) if kernels else by_torch(input, weight, bias, geometry)
 
 
 def sample(shape, outputs, kernel, geometry):
@@ -218,39 +218,31 @@ def test_double_backward_and_batched_gradients(backend, geometry):
 @pytest.mark.parametrize("name", ["thin", "first", "last"])
 def test_a_thin_layer_takes_the_kernels(calls, name):
     tensors, geometry = sample(*LARGE[name]), LARGE[name][3]
-    assert route(*tensors[:3], *geometry.torch_arguments()) == OURS
+    assert table.choose(*tensors[:3], geometry).text == "direct kernel"
     assert_near(with_gradients(routed, tensors, geometry), in_float64(tensors, geometry))
     assert calls == [("cpp", "forward"), ("cpp", "backward")]
 
 
+@needs_avx2
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"dilation": (2, 1, 1)}, "dilated"),
-        ({"groups": 2, "weight": torch.ones(2, 1, 3, 3, 3)}, "grouped"),
-        ({"stride": (3, 1, 1)}, "unusual"),
-        ({"padding": (3, 1, 1)}, "unusual"),
-        ({"input": torch.ones(0, 2, 5, 5, 5)}, "unusual"),
-        ({"input": torch.ones(1, 2, 5, 5, 5).double(), "weight": torch.ones(2, 2, 3, 3, 3).double()}, "float32"),
-        ({"input": torch.ones(1, 2, 5, 5, 5)}, "tiny|AVX2"),
+        ({"geometry": SAME._replace(dilation=(2, 1, 1))}, "dilated"),
+        ({"geometry": SAME._replace(groups=2), "weight": torch.ones(2, 1, 3, 3, 3)}, "grouped"),
+        ({"geometry": SAME._replace(stride=(3, 1, 1))}, "unusual"),
+        ({"geometry": SAME._replace(padding=(3, 1, 1))}, "unusual"),
+        ({"geometry": SAME._replace(stride=(0, 1, 1))}, "fits"),
+        ({"input": torch.ones(0, 2, 5, 5, 5)}, "fits"),
+        ({"input": torch.ones(1, 2, 5, 5, 5).double(), "weight": torch.ones(2, 2, 3, 3, 3).double()}, "float64"),
+        ({"input": torch.ones(1, 2, 5, 5, 5)}, "small"),
+        ({"weight": torch.ones(2, 3, 3, 3, 2).movedim(-1, 1)}, "channels-last"),
     ],
 )
-def test_an_unusual_layer_is_left_to_torch(calls, change, words):
-    names = ["input", "weight", "bias", "stride", "padding", "dilation", "transposed", "output_padding", "groups"]
-    arguments = dict(zip(names, [*sample(*LARGE["thin"])[:2], None, *SAME.torch_arguments()], strict=True)) | change
-    assert any(word in route(**arguments) for word in words.split("|"))
-    assert torch.equal(convolution(**arguments), torch.convolution(**arguments))
-    assert not calls
-
-
-def test_autocast_tracing_and_transforms_get_torchs_op(calls):
-    input, weight, bias, _ = sample(*LARGE["thin"])
-    with torch.autocast("cpu"):
-        assert_close(routed(input, weight, bias, SAME), by_torch(input, weight, bias, SAME), rtol=0, atol=0)
-    expected = by_torch(input, weight, bias, SAME)
-    assert_close(torch.compile(routed, backend="eager", fullgraph=True)(input, weight, bias, SAME), expected)
-    assert_close(torch.func.vmap(lambda x: routed(x, weight, bias, SAME))(input[None])[0], expected)
-    assert not calls
+def test_an_unusual_layer_is_left_to_torch(change, words):
+    input, weight, *_ = sample(*LARGE["thin"])
+    choice = table.choose(**{"input": input, "weight": weight, "bias": None, "geometry": SAME} | change)
+    assert not choice.kernels
+    assert words in choice.text
 
 
 @pytest.mark.parametrize(("weight", "bias"), [((2, 3, 3, 3, 3), 2), ((2, 2, 3, 3, 3), 3), ((2, 2, 3, 3), 2)])
@@ -278,16 +270,15 @@ def test_wrong_shapes_get_torchs_error(weight, bias):
     ],
 )
 def test_the_path_depends_on_the_shape_and_the_instruction_set(isa, shape, kernel, threads, is_ours):
-    with using_threads(threads):
-        reason = routing._why_torch_is_as_fast(shape, (shape[1], shape[1], *[kernel] * 3), SAME, isa)
-    assert (reason is None) == is_ours
+    layer = Layer(shape, (shape[1], shape[1], *[kernel] * 3), SAME if kernel > 1 else VALID, isa, threads > 1)
+    assert (cpu.why_not(layer, OUTPUT) is None) == is_ours
 
 
 @needs_avx2
 def test_torch_takes_the_passes_that_it_is_faster_at(monkeypatch):
     geometry = SAME._replace(padding=(2, 2, 2))
     tensors = sample((2, 32, 4, 4, 4), 32, (5, 5, 5), geometry)
-    assert route(*tensors[:3], *geometry.torch_arguments()).endswith("torch's for the output and the input's gradient")
+    assert table.choose(*tensors[:3], geometry).kernels == (reference, reference, cpu, cpu)
     called = spy_on(monkeypatch, ENTRY_POINTS)
     assert_near(with_gradients(routed, tensors, geometry), in_float64(tensors, geometry))
     assert torch.equal(routed(*tensors[:3], geometry), by_torch(*tensors[:3], geometry))

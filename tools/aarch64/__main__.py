@@ -40,7 +40,8 @@ def headers(folder: Path) -> list[str]:
 
 
 def build(folder: Path) -> Path:
-    loops, drivers = [*sorted(ROOT.glob("csrc/simd/*.cpp")), HERE / "runner.cpp"], sorted(ROOT.glob("csrc/*.cpp"))
+    loops = [*sorted(ROOT.glob("csrc/simd/*.cpp")), HERE / "runner.cpp"]
+    drivers = sorted({*ROOT.glob("csrc/**/*.cpp")} - {*loops})
     command = [COMPILER, *flags(), *headers(folder), "-c"]
 
     def compiled(source: Path) -> Path:

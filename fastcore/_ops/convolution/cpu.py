@@ -1,13 +1,47 @@
-"""The convolution and its gradients in C++, which takes contiguous float32 tensors with three spatial axes."""
+"""The direct convolution and its gradients in C++, which takes contiguous float32 tensors with three spatial axes."""
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from fastcore._ops.buffers import new_empty
-from fastcore._ops.convolution.spec import Geometry
+from fastcore._ops.convolution.spec import INPUT_GRADIENT, OUTPUT, Geometry, Layer
 from fastcore._ops.memory import readable
 from fastcore._ops.select import extension, threads
+
+LARGEST_KERNEL = 7
+
+
+def why_not(layer: Layer, computed: str) -> str | None:
+    """Why this kernel does not take one pass of the layer, or None."""
+    input, weight, geometry, isa, has_threads = layer
+    taps = max(weight[2:])
+    if isa not in ("avx2", "avx512"):
+        return "this CPU has no AVX2"
+    pads_too_much = any(padding >= size for padding, size in zip(geometry.padding, weight[2:], strict=True))
+    if taps > LARGEST_KERNEL or max(geometry.stride) > 2 or pads_too_much:
+        return "its kernel, stride or padding is unusually large"
+    # torch then passes over oneDNN for `slow_conv3d`, which copies the input once for each tap.
+    torch_unfolds = len(input) == 5 and input[0] == 1 and taps <= 3 and math.prod(input[:4]) <= 20480
+    is_product = max(taps, *geometry.stride) == 1
+    if is_product and (min(weight[:2]) >= (128 if isa == "avx512" else 64) or not has_threads or torch_unfolds):
+        return "it is a plain matrix product"
+    if geometry.transposed or taps == 1 or torch_unfolds:
+        return None
+    if isa == "avx512" and taps > 3 and weight[0] == 16 <= weight[1]:
+        return "oneDNN suits a large kernel with one vector of output channels"
+    if computed in (OUTPUT, INPUT_GRADIENT) and _is_mostly_padding(layer, weight[0 if computed == OUTPUT else 1]):
+        return "oneDNN skips the many taps that fall on the padding"
+    return None
+
+
+def _is_mostly_padding(layer: Layer, result_channels: int) -> bool:
+    is_wide = min(layer.weight[:2]) >= 32
+    if max(layer.weight[2:]) > 3:
+        return result_channels >= 16 if layer.isa == "avx2" else is_wide and max(layer.input[2:]) <= 8
+    is_small = layer.positions < (400 if len(layer.input) == 5 else 1024)
+    return layer.isa == "avx2" and is_small and is_wide and max(layer.geometry.stride) == 1
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:

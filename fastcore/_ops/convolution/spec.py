@@ -1,19 +1,30 @@
-"""What a convolution's backend is told, beside the tensors."""
+"""What a convolution's kernels are told, beside the tensors."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# The passes of a layer. Each may have a kernel of its own.
+PASSES = OUTPUT, INPUT_GRADIENT, WEIGHT_GRADIENT, BIAS_GRADIENT = (
+    "output",
+    "input's gradient",
+    "weight's gradient",
+    "bias's gradient",
+)
+
 
 class Geometry(NamedTuple):
-    """A convolution without dilation or groups. Each tuple has one number per spatial axis."""
+    """A convolution's options. Each tuple has one number per spatial axis, or for `dilation` one for all."""
 
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     transposed: bool
     output_padding: tuple[int, ...]
+    dilation: tuple[int, ...] = (1,)
+    groups: int = 1
 
     def output_shape(self, input: Sequence[int], weight: Sequence[int]) -> tuple[int, ...]:
-        """From the shapes of the input and the weight."""
+        """From the shapes of the input and the weight, without dilation or groups."""
         axes = zip(input[2:], weight[2:], self.stride, self.padding, self.output_padding, strict=True)
         if self.transposed:
             return input[0], weight[1], *[(n - 1) * s - 2 * p + k + extra for n, k, s, p, extra in axes]
@@ -21,14 +32,20 @@ class Geometry(NamedTuple):
 
     def torch_arguments(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], bool, tuple[int, ...], int]:
         """What `torch.convolution` takes after the tensors."""
-        return self.stride, self.padding, (1,) * len(self.stride), self.transposed, self.output_padding, 1
+        return self.stride, self.padding, self.dilation, self.transposed, self.output_padding, self.groups
 
 
-class TorchPasses(NamedTuple):
-    """Which passes of a layer torch's ops run, in place of the backend."""
+class Layer(NamedTuple):
+    """All that the choice of a kernel may depend on. Timing the kernels would let two runs round differently."""
 
-    output: bool
-    input_gradient: bool
+    input: tuple[int, ...]  # (batch, channel, ...)
+    weight: tuple[int, ...]
+    geometry: Geometry
+    isa: str
+    has_threads: bool  # more than one, on which torch's own choice depends
 
-
-NO_TORCH_PASSES = TorchPasses(False, False)
+    @property
+    def positions(self) -> int:
+        """How many times each weight is used."""
+        grid = self.input if self.geometry.transposed else self.geometry.output_shape(self.input, self.weight)
+        return grid[0] * math.prod(grid[2:])

@@ -1,6 +1,5 @@
 // The transforms and the product of Winograd's F(2, 3), along depth and height.
-#include "../convolution_winograd.h"
-
+#include "../convolution/strips.h"
 #include "convolution_vec.h"
 #include "transpose.h"
 

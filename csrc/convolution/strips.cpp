@@ -7,9 +7,9 @@
 //
 // A sum of infinities can be NaN where the plain convolution is infinite. So these functions report a result that is
 // not finite, and the caller computes it again without them.
-#include "convolution_winograd.h"
+#include "strips.h"
 
-#include "convolution_tiles.h"
+#include "tiles.h"
 
 namespace fastcore::convolution {
 namespace {

@@ -9,9 +9,9 @@
 #include <new>
 #include <vector>
 
-#include "convolution.h"
-#include "parallel.h"
-#include "tensor.h"
+#include "../parallel.h"
+#include "../tensor.h"
+#include "loops.h"
 
 namespace fastcore::convolution {
 
@@ -319,7 +319,7 @@ void sum_runs(const Batch& result, int64_t input_group, int64_t output_group, in
   });
 }
 
-// In convolution_winograd.cpp. They return false if the layer does not suit them, or if the result is not finite.
+// In strips.cpp. They return false if the layer does not suit them, or if the result is not finite.
 bool convolve_by_winograd(const Batch& input, const Batch& weights, const float* bias, const Batch& output,
                           const Triple& stride, Triple padding, bool transposed, int threads);
 bool weight_gradient_by_winograd(const Batch& input, const Batch& upstream, const Batch& result, const Triple& stride,

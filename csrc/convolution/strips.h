@@ -1,9 +1,9 @@
-// What the Winograd convolutions' driver and their vector loops share. convolution_winograd.cpp has the method.
+// What the Winograd convolutions' driver and their vector loops share. strips.cpp has the method.
 #pragma once
 
 #include <cstdint>
 
-#include "convolution.h"
+#include "loops.h"
 
 namespace fastcore {
 

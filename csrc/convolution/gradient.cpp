@@ -5,7 +5,7 @@
 // alone decide the tiles and runs, so the number of threads cannot change a result.
 #include <pybind11/stl.h>
 
-#include "convolution_tiles.h"
+#include "tiles.h"
 
 namespace fastcore::convolution {
 namespace {

@@ -5,7 +5,7 @@
 // chunks decide the order of a sum, so the tiles and groups may depend on the number of threads.
 #include <pybind11/stl.h>
 
-#include "convolution_tiles.h"
+#include "tiles.h"
 
 namespace fastcore::convolution {
 namespace {

@@ -1,0 +1,84 @@
+"""Chooses the kernel for each pass of a convolution: the first in `KERNELS` that takes it, or else torch's."""
+
+from __future__ import annotations
+
+import functools
+import math
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastcore._ops.convolution import cpu, reference
+from fastcore._ops.convolution.spec import PASSES, Geometry, Layer
+from fastcore._ops.select import cpu_implementation, extension, threads
+
+# The fastest first. Each module has `forward` and `backward` as reference.py does, and `why_not(layer, pass)`, which
+# returns None to take a pass of a valid layer, or its reason to decline.
+KERNELS: dict[str, ModuleType] = {"direct": cpu}
+
+MIN_MULTIPLICATIONS = 1 << 21  # below this, the calls through Python cost more than any kernel saves
+SMALL = "its input is small, so torch's layer is faster"
+
+
+class Choice(NamedTuple):
+    kernels: tuple[ModuleType, ...]  # one for each of `PASSES`, or none if torch runs them all
+    text: str  # which they are, or why there are none
+
+
+def choose(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Choice:
+    """For dense CPU tensors in eager mode."""
+    if input.dtype != torch.float32:
+        return Choice((), f"it is in {input.dtype}" + ", as under autocast" * (input.itemsize == 2))
+    if not cpu_implementation("convolution"):
+        return Choice((), "the cpp backend is not in use")
+    if weight.dtype != input.dtype or (bias is not None and bias.dtype != input.dtype):
+        return Choice((), "its tensors differ in dtype")
+    layer = Layer(input.shape, weight.shape, geometry, extension().isa(), threads() > 1)
+    return choose_by_shape(layer, None if bias is None else bias.shape, input.stride(), weight.stride())
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_by_shape(
+    layer: Layer, bias: tuple[int, ...] | None, input_strides: tuple[int, ...], weight_strides: tuple[int, ...]
+) -> Choice:
+    if reason := why_never(layer.geometry):
+        return Choice((), reason)
+    if not _is_valid(layer, bias):
+        return Choice((), "its input is not a batch of 2-D or 3-D images that fits it")
+    names = [next((name for name in KERNELS if not KERNELS[name].why_not(layer, each)), "torch's") for each in PASSES]
+    if set(names) == {"torch's"}:
+        return Choice((), [*KERNELS.values()][-1].why_not(layer, PASSES[0]))
+    if layer.positions * math.prod(layer.weight) < MIN_MULTIPLICATIONS:
+        return Choice((), SMALL)
+    if _may_be_channels_last(layer.input, input_strides) or _may_be_channels_last(layer.weight, weight_strides):
+        return Choice((), "it is channels-last, which torch's output keeps")
+    others = [f"{name} for the {each}" for name, each in zip(names[1:], PASSES[1:], strict=True) if name != names[0]]
+    return Choice(tuple(KERNELS.get(name, reference) for name in names), ", ".join([f"{names[0]} kernel", *others]))
+
+
+def why_never(geometry: Geometry) -> str | None:
+    """Why no kernel takes a layer with these options, whatever its input."""
+    return "it is grouped or dilated" if geometry.groups != 1 or set(geometry.dilation) != {1} else None
+
+
+def _is_valid(layer: Layer, bias: tuple[int, ...] | None) -> bool:
+    """Anything else is left to torch, which explains what is wrong."""
+    input, weight, (stride, padding, transposed, output_padding, dilation, _) = layer[:3]
+    axes = len(input) - 2
+    return (
+        axes in (2, 3)
+        and {len(weight) - 2, len(stride), len(padding), len(output_padding)} == {axes}
+        and len(dilation) in (1, axes)
+        and input[1] == weight[0 if transposed else 1]
+        and bias in (None, (weight[1 if transposed else 0],))
+        and min(padding) >= 0
+        and all(0 <= extra < (s if transposed else min(s, 1)) for s, extra in zip(stride, output_padding, strict=True))
+        and min(*input, *weight, *layer.geometry.output_shape(input, weight)) > 0
+    )
+
+
+def _may_be_channels_last(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """torch goes by the strides, even those of a single channel or tap, where `is_contiguous` does not."""
+    return strides[1] <= min(strides[2:]) and strides != tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
