@@ -1,6 +1,5 @@
-"""The engine behind fused transforms. It knows nothing of data sets or loaders.
+"""The engine behind fused transforms. It knows no library of transforms, and nothing of data sets or loaders.
 
-A rule (rules/) draws one MONAI transform's parameters and records their effect on a lazy image (image.py) as stages
-(stages.py) and metadata (metadata.py). pipeline.py takes samples through the rules of a Compose, and executor.py runs
-the stages that have gathered, for many images in one call.
+A library's rules, under `_targets/`, record what its transforms do to a lazy image (image.py) as stages (stages.py).
+executor.py runs the stages that have gathered, for many images in one call.
 """

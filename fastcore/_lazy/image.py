@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from fastcore._lazy.compact import CompactArray
-from fastcore._lazy.metadata import Metadata
 from fastcore._lazy.stages import (
     POSITIONAL_OPCODES,
     UNCHANGED_ORIENTATION,
@@ -42,14 +41,16 @@ class LazyImage:
     """A channel-first 2-D or 3-D image, as a source and the pass that is being built on it.
 
     Each method adds to that pass where it can, and otherwise closes it and starts another on its result. The methods
-    change voxels only, and take one entry for each spatial axis. A rule changes `metadata` to match.
+    change voxels only, and take one entry for each spatial axis. `metadata` is what a library keeps beside the
+    voxels, and a rule changes it to match. Here it needs only `copy()`, the result's type as `kind`, and that type's
+    `final_attributes()`.
 
     A cached source may wait in host memory while `device` is a GPU. It stays there through crops, flips and pads.
     """
 
     cached: CompactArray | None = None  # the cached array whose values are `source`, if there is one
 
-    def __init__(self, source: Tensor, dtype: torch.dtype, metadata: Metadata, backend: str, is_borrowed: bool) -> None:
+    def __init__(self, source: Tensor, dtype: torch.dtype, metadata: Any, backend: str, is_borrowed: bool) -> None:
         self.channels, self.ndim, self.device = source.shape[0], source.dim(), source.device
         self.dtype = dtype  # the one that MONAI would have now; the source's may be narrower
         self.metadata, self.backend = metadata, backend

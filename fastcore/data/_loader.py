@@ -12,11 +12,11 @@ import torch
 from fastcore._compat import datasets as stock
 from fastcore._compat.lightning_fetcher import lightning_is_fetching
 from fastcore._lazy.explain import Step
+from fastcore._targets.monai.batches import Fuser
 from fastcore.data._budget import resolve_device
 from fastcore.data._cache import CacheDataset
 from fastcore.data._loading.epoch import Epoch
 from fastcore.data._loading.fetcher import Options
-from fastcore.data._loading.fusing import Fuser
 from fastcore.data._loading.other_rank import adapt_to_rank
 from fastcore.data._loading.prefetch import BatchPrefetcher
 from fastcore.data._loading.ranks import data_rank, distributed_samplers, prepare_samplers

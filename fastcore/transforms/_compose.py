@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from fastcore._compat import transforms as stock
-from fastcore._lazy.compose import call_fused, fallbacks_of
-from fastcore._lazy.explain import Explanation, explain_steps, missing_backend
-from fastcore._lazy.planning import plan_steps, unsupported_compose_options
+from fastcore._lazy.backends import missing_backend
+from fastcore._lazy.explain import Explanation
+from fastcore._targets.monai.fusing.calls import call_fused, explain_steps, fallbacks_of
+from fastcore._targets.monai.fusing.planning import plan_steps, unsupported_compose_options
 
 
 class Compose(stock.Compose):

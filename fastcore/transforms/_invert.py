@@ -8,9 +8,10 @@ from typing import Any
 from monai import config
 
 from fastcore._compat import inverting as stock
-from fastcore._lazy.rules import UnsupportedSample
-from fastcore._lazy.rules.invert import invertd, unsupported_inversion
-from fastcore._lazy.sample import Backends, Sample, materialize
+from fastcore._lazy.backends import Backends
+from fastcore._targets.monai.rules import UnsupportedSample
+from fastcore._targets.monai.rules.invert import invertd, unsupported_inversion
+from fastcore._targets.monai.sample import Sample, materialize
 
 
 class Invertd(stock.Invertd):

@@ -5,7 +5,7 @@ import torch
 from monai import transforms as T
 
 from fastcore._compat.resizing import drawn_zoom
-from fastcore._lazy.regrid import Sampling, _base_grid
+from fastcore._targets.monai.rules.regrid import Sampling, _base_grid
 
 
 def test_rand_zoom_draws_a_factor_for_each_axis():

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from fastcore._lazy import executor
-from fastcore._lazy.sample import Backends, lazy_image
+from fastcore._lazy.backends import Backends
 from fastcore._ops.gather.spec import ADD, BORDER, MULTIPLY, NEAREST, SUBTRACT, Instruction, Taps
+from fastcore._targets.monai.sample import lazy_image
 
 
 def crop(image, values, random):

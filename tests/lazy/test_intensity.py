@@ -11,10 +11,10 @@ from monai import transforms as T
 from monai.data import MetaTensor, list_data_collate
 
 from fastcore._compat import releases
-from fastcore._lazy.collate import collate
-from fastcore._lazy.pipeline import Pipeline
-from fastcore._lazy.planning import plan_steps
-from fastcore._lazy.rules import arithmetic, noise, normalize
+from fastcore._targets.monai.fusing.collate import collate
+from fastcore._targets.monai.fusing.pipeline import Pipeline
+from fastcore._targets.monai.fusing.planning import plan_steps
+from fastcore._targets.monai.rules import arithmetic, noise, normalize
 from fastcore.transforms import Compose
 from tests.lazy.cases.intensity import CASES
 from tests.lazy.harness import KEYS, assert_fused, assert_matches, run_both, volume

@@ -11,8 +11,8 @@ from monai.data import NibabelReader
 from PIL import Image
 
 from fastcore._compat.image_reader import DelegatingNibabelReader, array_loader
-from fastcore._lazy.pipeline import Pipeline
-from fastcore._lazy.planning import plan_steps
+from fastcore._targets.monai.fusing.pipeline import Pipeline
+from fastcore._targets.monai.fusing.planning import plan_steps
 from fastcore.transforms import Compose
 from tests.lazy.harness import assert_fused, assert_matches, run_both
 

@@ -10,11 +10,12 @@ from monai.data import MetaTensor
 from scipy.spatial.transform import Rotation
 
 from fastcore._compat import releases
-from fastcore._lazy import regrid
+from fastcore._lazy.backends import Backends
 from fastcore._lazy.executor import materialize
-from fastcore._lazy.rules.resize import Interpolation, resize_to
-from fastcore._lazy.sample import Backends, lazy_image
 from fastcore._lazy.stages import Pass
+from fastcore._targets.monai.rules import regrid
+from fastcore._targets.monai.rules.resize import Interpolation, resize_to
+from fastcore._targets.monai.sample import lazy_image
 from fastcore.transforms import Compose
 from tests.lazy.harness import KEYS, assert_fused, assert_matches, run_both
 

@@ -8,8 +8,8 @@ import torch
 from monai import transforms as T
 
 from fastcore._compat.transforms import stock_class
-from fastcore._lazy.planning import COMPOSES, flattened, plan_steps
-from fastcore._lazy.rules import RULES
+from fastcore._targets.monai.fusing.planning import COMPOSES, flattened, plan_steps
+from fastcore._targets.monai.rules import RULES
 from fastcore._tree import map_leaves
 from tests.lazy.cases import CASES
 from tests.lazy.harness import assert_fused, assert_matches, run_both

@@ -54,7 +54,7 @@ def test_a_fault_in_each_part_is_found_and_named(monkeypatch):
     spoil(monkeypatch, "fastcore.inferers.sliding_window_inference", lambda output: 1.1 * output)
     spoil(monkeypatch, "fastcore._ops.channels.argmax", torch.zeros_like)
     spoil(monkeypatch, "fastcore._targets.monai.compose.call_fused", lambda item: item | {"image": item["image"] + 0.1})
-    spoil(monkeypatch, "fastcore.data._loading.fusing.collate", lambda batch: batch | {"image": batch["image"] + 0.1})
+    spoil(monkeypatch, "fastcore._targets.monai.batches.collate", lambda batch: batch | {"image": batch["image"] + 0.1})
     report = patched(job, check=1)[1]
     assert report.beyond_rounding == [
         "UNet",

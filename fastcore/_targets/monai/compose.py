@@ -13,13 +13,13 @@ from monai.transforms.compose import execute_compose
 
 from fastcore._compat import post_transforms as post
 from fastcore._compat.transforms import Compose, stock_class
-from fastcore._lazy.compose import call_fused, fallbacks_of
-from fastcore._lazy.explain import missing_backend
-from fastcore._lazy.pipeline import WRITES_IN_PLACE
-from fastcore._lazy.planning import PlannedStep, flattened, plan_steps, unsupported_compose_options
-from fastcore._lazy.rules import RULES
+from fastcore._lazy.backends import missing_backend
 from fastcore._targets.compare import compare, copied_for_check, copies
+from fastcore._targets.monai.fusing.calls import call_fused, fallbacks_of
+from fastcore._targets.monai.fusing.pipeline import WRITES_IN_PLACE
+from fastcore._targets.monai.fusing.planning import PlannedStep, flattened, plan_steps, unsupported_compose_options
 from fastcore._targets.monai.overlapping_crops import check_crops_are_not_overwritten, makes_several_crops
+from fastcore._targets.monai.rules import RULES
 from fastcore._targets.subclasses import is_drop_in
 from fastcore._targets.target import Reporter, Target, Unsupported
 from fastcore.data._caching.packed_list import Packed

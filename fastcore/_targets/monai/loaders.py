@@ -9,8 +9,8 @@ from monai.transforms import Randomizable
 
 from fastcore._compat.datasets import ConcatDataset, Dataset, Subset
 from fastcore._compat.transforms import Compose
-from fastcore._lazy.planning import plan_steps
 from fastcore._targets.compare import compare, copied_for_check, copies
+from fastcore._targets.monai.batches import Fuser, sources
 from fastcore._targets.monai.compose import (
     is_wholly_fused,
     note_unfused,
@@ -18,9 +18,9 @@ from fastcore._targets.monai.compose import (
     shared_generator_at,
     with_own_random_states,
 )
+from fastcore._targets.monai.fusing.planning import plan_steps
 from fastcore._targets.monai.overlapping_crops import check_crops_are_not_overwritten
 from fastcore._targets.target import Reporter, Target, Unsupported
-from fastcore.data._loading.fusing import Fuser, sources
 from fastcore.data._loading.readers import reader_for
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastcore import transforms
 from fastcore._compat import inverting, post_transforms
-from fastcore._lazy.rules import RULES
+from fastcore._targets.monai.rules import RULES
 from fastcore._targets.subclasses import DropInMethod
 from fastcore._targets.target import Reporter
 

@@ -15,11 +15,11 @@ from torch.utils.data import DistributedSampler
 
 from fastcore._compat.torch_patch_points import default_store
 from fastcore._compat.transforms import Compose
-from fastcore._lazy.planning import flattened, plan_steps
+from fastcore._targets.monai.batches import Fuser, sources
+from fastcore._targets.monai.fusing.planning import flattened, plan_steps
 from fastcore._targets.monai.loaders import fuses_batches
 from fastcore._targets.subclasses import is_drop_in
 from fastcore._targets.target import Observer, Reporter
-from fastcore.data._loading.fusing import Fuser, sources
 from fastcore.data._resuming.order import samplers_of
 
 SAME_ORDER = (

@@ -9,11 +9,11 @@ from monai import transforms as T
 
 from fastcore._compat.dataset_reading import first_random
 from fastcore._compat.transforms import Compose, stock_class
-from fastcore._lazy.compose import call_fused
-from fastcore._lazy.explain import missing_backend
-from fastcore._lazy.pipeline import Pipeline
-from fastcore._lazy.planning import FUSING, plan_steps, unsupported_outermost
-from fastcore._lazy.sample import Backends, materialize
+from fastcore._lazy.backends import Backends, missing_backend
+from fastcore._targets.monai.fusing.calls import call_fused
+from fastcore._targets.monai.fusing.pipeline import Pipeline
+from fastcore._targets.monai.fusing.planning import FUSING, plan_steps, unsupported_outermost
+from fastcore._targets.monai.sample import materialize
 from fastcore.data._storage import Fresh, unpack
 
 _CROPS = (T.RandSpatialCropd, T.RandSpatialCropSamplesd, T.RandCropByPosNegLabeld, T.RandCropByLabelClassesd)

@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 from fastcore._compat.dataloader import set_worker_dataset
 from fastcore._compat.datasets import IterableDataset, TorchDataLoader, TorchDataset
 from fastcore._compat.generators import global_generators
-from fastcore.data._loading.fusing import Fuser
+from fastcore._targets.monai.batches import Fuser
 from fastcore.data._loading.transfer import SideStream
 from fastcore.data._resuming.object_graph import walk
 from fastcore.data._resuming.random_state import (

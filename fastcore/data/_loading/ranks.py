@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from fastcore._compat.datasets import TorchDataLoader
-from fastcore.data._loading.fusing import sources
+from fastcore._targets.monai.batches import sources
 from fastcore.data._resuming.order import samplers_of
 from fastcore.data._resuming.random_state import Counted, is_stateful, reseed_for_rank
 from fastcore.data._shard import Share, in_group

@@ -13,13 +13,14 @@ from fastcore._compat import dataset_reading as stock
 from fastcore._compat.dataset_reading import applies_transforms_like, first_random, reads_like
 from fastcore._compat.datasets import CACHE_ATTRIBUTE
 from fastcore._compat.transforms import Compose
-from fastcore._lazy.batch import run_items
-from fastcore._lazy.compose import fallbacks_of
-from fastcore._lazy.explain import Explanation, explain_steps, missing_backend
-from fastcore._lazy.pipeline import Pipeline
-from fastcore._lazy.planning import PlannedStep, plan_steps, unsupported_compose_options
-from fastcore._lazy.rules.label_crop import LABEL_CROPS, candidate_centers
-from fastcore._lazy.sample import samples_in
+from fastcore._lazy.backends import missing_backend
+from fastcore._lazy.explain import Explanation
+from fastcore._targets.monai.fusing.batch import run_items
+from fastcore._targets.monai.fusing.calls import explain_steps, fallbacks_of
+from fastcore._targets.monai.fusing.pipeline import Pipeline
+from fastcore._targets.monai.fusing.planning import PlannedStep, plan_steps, unsupported_compose_options
+from fastcore._targets.monai.rules.label_crop import LABEL_CROPS, candidate_centers
+from fastcore._targets.monai.sample import samples_in
 from fastcore.data._cache import CacheDataset
 from fastcore.data._caching.packed_list import Packed, PackedList, packed_sample
 from fastcore.data._caching.transforms import fallback_reason

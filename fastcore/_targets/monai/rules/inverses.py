@@ -1,0 +1,187 @@
+"""The inverses of MONAI's transforms, for lazy images. Each reads the record that its transform wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+from monai import transforms as T
+from monai.utils import TraceKeys
+
+from fastcore._compat import releases
+from fastcore._compat.inverting import is_record_of
+from fastcore._lazy.image import LazyImage
+from fastcore._ops.gather.spec import ADD, MULTIPLY, Instruction
+from fastcore._targets.monai.rules.flip import flip_axes, quarter_turn
+from fastcore._targets.monai.rules.registry import UnsupportedSample, require_exact_alignment
+from fastcore._targets.monai.rules.regrid import Sampling, regrid, spatial_affine
+from fastcore._targets.monai.rules.resize import Interpolation, resize_to
+from fastcore._targets.monai.rules.spacing import axis_labels, orientations, reorient
+
+Record = dict[Any, Any]
+Undo = Callable[[Any, LazyImage, Record], None]
+
+_EXTRA, _SIZE, _FIRED, _NONE = TraceKeys.EXTRA_INFO, TraceKeys.ORIG_SIZE, TraceKeys.DO_TRANSFORM, TraceKeys.NONE
+
+# Both tables are by MONAI's `inverse` function, so they hold for a subclass unless it has its own.
+_UNDO: dict[Any, Undo] = {}
+# The array transform to which a dictionary transform hands its inverse.
+_PARTS = {
+    T.Cropd.inverse: attrgetter("cropper"),
+    T.Flipd.inverse: attrgetter("flipper"),
+    T.Orientationd.inverse: attrgetter("ornt_transform"),
+    T.Padd.inverse: attrgetter("padder"),
+    T.ResampleToMatchd.inverse: attrgetter("resampler"),
+    T.Resized.inverse: attrgetter("resizer"),
+    T.Rotate90d.inverse: attrgetter("rotator"),
+    T.Spacingd.inverse: attrgetter("spacing_transform.sp_resample"),
+    T.SpatialCropd.inverse: attrgetter("cropper"),
+    T.SpatialResampled.inverse: attrgetter("sp_transform"),
+    T.Zoomd.inverse: attrgetter("zoomer"),
+}
+
+
+def undo_last(transform: Any, image: LazyImage) -> None:
+    """As a dictionary transform's `inverse`. If it raises `UnsupportedSample`, the image may have been changed."""
+    if part := _PARTS.get(inverse_function(transform)):
+        transform = part(transform)
+    undo, record = _UNDO.get(inverse_function(transform)), image.metadata.pop_applied_operation()
+    if undo is None or record is None or not is_record_of(transform, record):
+        raise UnsupportedSample("its inverse has no rule, or the last record is not its own")
+    undo(transform, image, record)
+
+
+def inverse_function(transform: Any) -> Any:
+    return getattr(transform.inverse, "__func__", None)
+
+
+def _undoes(kind: Any) -> Callable[[Undo], Undo]:
+    return lambda undo: _UNDO.setdefault(kind.inverse, undo)
+
+
+@_undoes(T.SpatialResample)
+def _resampling(transform: Any, image: LazyImage, record: Record) -> None:
+    options, size = record[_EXTRA], _original_size(image, record)
+    align_corners = options["align_corners"] != _NONE and options["align_corners"]
+    require_exact_alignment(align_corners)
+    how = Sampling.of(options["mode"], options["padding_mode"], align_corners, getattr(torch, options["dtype"], None))
+    source, target = (spatial_affine(each, len(size)) for each in (image.metadata.affine(), options["src_affine"]))
+    if how is None:
+        raise UnsupportedSample("it is not nearest or linear sampling by torch")
+    regrid(image, source, target, size, how)
+
+
+@_undoes(T.Orientation)
+def _orientation(transform: Any, image: LazyImage, record: Record) -> None:
+    labels = axis_labels(transform, image)
+    axcodes = orientations.aff2axcodes(record[_EXTRA]["original_affine"], labels=labels)
+    reorient(image, image.metadata.affine().numpy(), axcodes, labels)
+
+
+@_undoes(T.Resize)
+def _resize(transform: Any, image: LazyImage, record: Record) -> None:
+    options, size = record[_EXTRA], _original_size(image, record)
+    if options.get("new_dim"):
+        raise UnsupportedSample("it added an axis")
+    align_corners = None if options["align_corners"] == _NONE else options["align_corners"]
+    resize_to(image, size, Interpolation.of(image, options["mode"], align_corners, options["dtype"]))
+
+
+@_undoes(T.Zoom)
+def _zoom(transform: Any, image: LazyImage, record: Record) -> None:
+    if record[_EXTRA]["do_padcrop"]:
+        _crop_then_pad(transform, image, record[_EXTRA]["padcrop"])
+    _resize(transform, image, record)
+
+
+@_undoes(T.RandZoomd)
+def _rand_zoom(transform: Any, image: LazyImage, record: Record) -> None:
+    if record[_FIRED] and record[_EXTRA][_FIRED]:
+        _zoom(transform, image, record[_EXTRA][_EXTRA])
+
+
+@_undoes(T.Crop)
+def _crop(transform: Any, image: LazyImage, record: Record) -> None:
+    margins = record[_EXTRA]["cropped"]
+    if len(margins) != 2 * (image.ndim - 1) or not all(type(margin) is int and margin >= 0 for margin in margins):
+        raise UnsupportedSample("its record does not have two margins for each spatial axis")
+    image.pad(list(zip(margins[::2], margins[1::2], strict=True)))
+    image.metadata.translate([-margin for margin in margins[::2]])
+
+
+@_undoes(T.Pad)
+def _pad(transform: Any, image: LazyImage, record: Record) -> None:
+    channels, *widths = ([int(before), int(after)] for before, after in record[_EXTRA]["padded"])
+    sizes = [length - sum(width) for length, width in zip(image.spatial_shape, widths, strict=False)]
+    if any(channels) or len(widths) != image.ndim - 1 or min(sizes) < 1 or min(map(min, widths)) < 0:
+        raise UnsupportedSample("its padding is not a spatial border around the image")
+    starts = [before for before, _ in widths]
+    image.crop(starts, sizes)
+    image.metadata.translate(starts)
+
+
+@_undoes(T.CropForeground)
+def _crop_foreground(transform: Any, image: LazyImage, record: Record) -> None:
+    _pad(transform, image, record[_EXTRA]["pad_info"])
+    _crop(transform, image, record)
+
+
+@_undoes(T.ResizeWithPadOrCrop)
+def _crop_then_pad(transform: Any, image: LazyImage, record: Record) -> None:
+    _pad(transform, image, record[_EXTRA]["pad_info"])
+    _crop(transform, image, record[_EXTRA]["crop_info"])
+
+
+@_undoes(T.Flip)
+def _flip(transform: Any, image: LazyImage, record: Record) -> None:
+    flip_axes(image, transform.spatial_axis)
+
+
+@_undoes(T.RandFlipd)
+def _rand_flip(transform: Any, image: LazyImage, record: Record) -> None:
+    if record[_FIRED]:
+        flip_axes(image, transform.flipper.spatial_axis)
+
+
+@_undoes(T.RandAxisFlipd)
+def _rand_axis_flip(transform: Any, image: LazyImage, record: Record) -> None:
+    if record[_FIRED] and record[_EXTRA][_FIRED]:
+        flip_axes(image, record[_EXTRA][_EXTRA][_EXTRA]["axes"])
+
+
+@_undoes(T.Rotate90)
+def _turn(transform: Any, image: LazyImage, record: Record) -> None:
+    quarter_turn(image, record[_EXTRA]["axes"], -record[_EXTRA]["k"] % 4)
+
+
+@_undoes(T.RandRotate90d)
+def _rand_turn(transform: Any, image: LazyImage, record: Record) -> None:
+    if record[_FIRED]:
+        _turn(transform, image, record[_EXTRA])
+
+
+def _normalization(transform: Any, image: LazyImage, record: Record) -> None:
+    """MONAI gives a prediction the scale of the image that it was made from, too."""
+    options = record[_EXTRA]
+    count = image.channels if options["channel_wise"] else 1
+    scales, shifts = options["div"][:count], options["sub"][:count]
+    are_numbers = len(scales) == count and all(np.ndim(each) == 0 for each in (*scales, *shifts))
+    if options["nonzero"] or not are_numbers or image.dtype != torch.float32:
+        raise UnsupportedSample("it did not scale and shift whole float32 channels")
+    scale, shift = (np.resize(np.fromiter(each, np.float32), image.channels) for each in (scales, shifts))
+    image.apply(Instruction(MULTIPLY, scale), Instruction(ADD, shift))
+
+
+if releases.NORMALIZATION_IS_INVERTIBLE:
+    _PARTS[T.NormalizeIntensityd.inverse] = attrgetter("normalizer")
+    _undoes(T.NormalizeIntensity)(_normalization)
+
+
+def _original_size(image: LazyImage, record: Record) -> tuple[int, ...]:
+    size = tuple(map(int, record[_SIZE]))
+    if len(size) != image.ndim - 1 or min(size) < 1:
+        raise UnsupportedSample("its record does not have one size for each spatial axis")
+    return size

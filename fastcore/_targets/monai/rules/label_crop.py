@@ -1,0 +1,113 @@
+"""Crops that are centred on a label's voxels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from monai import transforms as T
+from monai.utils import fall_back_tuple
+from torch import Tensor
+
+from fastcore._lazy.compact import CompactArray
+from fastcore._lazy.image import LazyImage
+from fastcore._lazy.voxel_index import index_voxels
+from fastcore._targets.monai.rules.crop import PATCH_INDEX, crop_to_box
+from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, common_spatial_shape, first_image, rule
+from fastcore._targets.monai.sample import Sample, lazy_image
+from fastcore._tree import as_plain_tensor, map_leaves
+
+LABEL_CROPS = (T.RandCropByPosNegLabeld, T.RandCropByLabelClassesd)
+
+
+@rule(*LABEL_CROPS)
+def crop_by_label_key(transform: Any, images: Images, sample: Sample) -> list[Sample]:
+    shape = common_spatial_shape(images)
+    label, indices = candidate_centers(transform, sample, shape)
+    for key in _index_keys(transform):
+        sample.values.pop(key, None)
+    return _draw_and_crop(transform.cropper, label, indices, images, sample)
+
+
+@rule(T.RandCropByPosNegLabel, T.RandCropByLabelClasses)
+def crop_by_own_label(transform: Any, images: Images, sample: Sample) -> list[Sample]:
+    shape = common_spatial_shape(images)
+    label = _checked(lazy_image(transform.label, True, sample.backends), shape)
+    if (indices := _own_indices(transform)) is None:
+        image = None if transform.image is None else _checked(lazy_image(transform.image, True, sample.backends), shape)
+        indices = _find_indices(transform, label, image, label.metadata.kind is np.ndarray)
+    return _draw_and_crop(transform, label, indices, images, sample)
+
+
+def candidate_centers(transform: Any, sample: Sample, shape: tuple[int, ...]) -> tuple[LazyImage, list[Any]]:
+    """A dictionary crop's label, and its flat indices for each class: the user's, if they have given any."""
+    cropper, label = transform.cropper, _checked(sample.image(transform.label_key), shape)
+    if _own_indices(cropper) is not None:
+        raise UnsupportedSample("its cropper holds indices")
+    given = [sample.values.get(key) for key in _index_keys(transform)]
+    if all(indices is not None for indices in given):
+        return label, map_leaves(_readable_indices, given if len(given) == 2 else given[0])
+    image = _checked(sample.image(transform.image_key), shape) if transform.image_key in sample.values else None
+    is_from_numpy = label.metadata.kind is np.ndarray or transform.label_key in sample.numpy_keys
+    return label, _find_indices(cropper, label, image, is_from_numpy)
+
+
+def _checked(guide: LazyImage | None, shape: tuple[int, ...]) -> LazyImage:
+    if guide is None or guide.spatial_shape != shape:
+        raise UnsupportedSample("its label or image is not an image of the same size")
+    return guide
+
+
+def _index_keys(transform: Any) -> list[Any]:
+    is_by_class = isinstance(transform, T.RandCropByLabelClassesd)
+    return [transform.indices_key] if is_by_class else [transform.fg_indices_key, transform.bg_indices_key]
+
+
+def _own_indices(cropper: Any) -> Any:
+    if isinstance(cropper, T.RandCropByLabelClasses):
+        return cropper.indices
+    return (
+        None if cropper.fg_indices is None or cropper.bg_indices is None else [cropper.fg_indices, cropper.bg_indices]
+    )
+
+
+def _readable_indices(value: Any) -> Any:
+    """Without a copy, since only a few of them are read."""
+    if isinstance(value, CompactArray):
+        value = value.values
+    return as_plain_tensor(value).cpu().numpy() if isinstance(value, Tensor) else value
+
+
+def _find_indices(cropper: Any, label: LazyImage, image: LazyImage | None, is_from_numpy: bool) -> list[Any]:
+    if not isinstance(cropper, T.RandCropByLabelClasses):
+        return index_voxels(label, image, cropper.image_threshold, None, None, is_from_numpy)
+    num_classes = label.channels if label.channels > 1 else cropper.num_classes
+    if num_classes is None:
+        raise ValueError("a label with one channel holds class indices, so num_classes must be given")
+    return index_voxels(
+        label, image, cropper.image_threshold, num_classes, cropper.max_samples_per_class, is_from_numpy
+    )
+
+
+def _draw_and_crop(cropper: Any, label: Any, indices: Any, images: Images, sample: Sample) -> list[Sample]:
+    if isinstance(cropper, T.RandCropByLabelClasses):
+        cropper.randomize(label, indices)
+    else:
+        cropper.randomize(label, *indices)
+    return crop_around_centers(cropper, images, sample)
+
+
+def crop_around_centers(cropper: Any, images: Images, sample: Sample) -> list[Sample]:
+    """One sample for each of the `centers` that the cropper has drawn."""
+    shape, pieces = first_image(images).spatial_shape, []
+    wanted = [int(length) for length in fall_back_tuple(cropper.spatial_size, shape)]
+    for index, center in enumerate(cropper.centers):
+        starts = [max(int(at) - length // 2, 0) for at, length in zip(center, wanted, strict=True)]
+        sizes = [min(length, limit - start) for length, limit, start in zip(wanted, shape, starts, strict=True)]
+        pieces.append(piece := sample.copy())
+        for key in images:
+            image = piece.values[key]
+            crop_to_box(cropper, image, starts, sizes, "SpatialCrop")
+            image.metadata.update({PATCH_INDEX: index, "crop_center": center})
+            image.metadata.wrap_record(cropper, shape)
+    return pieces

@@ -1,0 +1,120 @@
+"""Transforms that rearrange a sample's keys, or an image's axes and channels."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from monai import transforms as T
+from monai.data import get_track_meta
+from torch import Tensor
+
+from fastcore._lazy import executor
+from fastcore._lazy.compact import CompactArray, private_copy
+from fastcore._lazy.image import LazyImage
+from fastcore._targets.monai.metadata import Metadata
+from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, present_keys, rule
+from fastcore._targets.monai.sample import ARRAY, Sample, is_ordinary_metadata, materialize_keys
+
+
+@rule(T.Identity, T.Identityd, T.SelectItemsd, T.DeleteItemsd, takes_images=False)
+def pass_values_on(transform: Any, images: Images, sample: Sample) -> None:
+    """These never look at a value, so MONAI's own code can handle lazy ones."""
+    if separator := getattr(transform, "sep", None):  # DeleteItemsd changes the dicts that a dotted key leads into
+        materialize_keys([sample], [key.split(separator)[0] for key in transform.keys if separator in key])
+    if ARRAY not in sample.values:
+        sample.values = transform(sample.values)
+        sample.borrowed.intersection_update(sample.values)
+
+
+@rule(T.CopyItemsd, takes_images=False)
+def copy_items(transform: Any, images: Images, sample: Sample) -> None:
+    keys, names = present_keys(transform, sample), transform.names
+    if len(set(names)) < len(names) or any(name in sample.values or name in transform.keys for name in names):
+        raise UnsupportedSample("a new key is in use")
+    for key, name in zip(transform.keys * transform.times, names, strict=True):
+        if key not in keys:
+            continue
+        value = sample.values[key]
+        if isinstance(value, CompactArray):
+            sample.set(name, copy.copy(value))
+        elif image := sample.image(key):
+            sample.set(name, twin := image.copy())
+            twin.metadata = _own_metadata(image)
+        else:
+            sample.set(name, private_copy(value))
+
+
+@rule(T.ConcatItemsd, converts_to_tensor=False)
+def concat_items(transform: Any, images: Images, sample: Sample) -> None:
+    first, *_ = parts = list(images.values())
+    if len({(part.spatial_shape, part.dtype, part.metadata.kind, part.device) for part in parts}) > 1:
+        raise UnsupportedSample("its keys differ in size, type or device")
+    if transform.dim not in (0, -first.ndim):
+        raise UnsupportedSample("it joins along a spatial axis")
+    channels = [part.channels for part in parts]
+    dtype = first.narrow_dtype if len({part.narrow_dtype for part in parts}) == 1 else first.dtype
+    joined = executor.allocate((sum(channels), *first.spatial_shape), dtype, first.device)
+    for part, out in zip(parts, joined.split(channels), strict=True):
+        executor.write_batch([part], out[None])
+    sample.set(transform.name, LazyImage(joined, first.dtype, _own_metadata(first), first.backend, False))
+
+
+@rule(T.RepeatChannel, T.RepeatChanneld)
+def repeat_channel(transform: Any, images: Images, sample: Sample) -> None:
+    repeats = getattr(transform, "repeater", transform).repeats
+    for key, image in images.items():
+        values = executor.read_values(image)
+        values = values.expand(repeats, *values.shape[1:]) if len(values) == 1 else values.repeat_interleave(repeats, 0)
+        sample.values[key] = LazyImage(values, image.dtype, image.metadata, image.backend, True)
+
+
+@rule(T.Transpose, T.Transposed)
+def transpose(transform: Any, images: Images, sample: Sample) -> None:
+    indices = getattr(transform, "transform", transform).indices
+    for image in images.values():
+        if not indices or indices[0] != 0 or sorted(indices) != list(range(image.ndim)):
+            raise UnsupportedSample("it moves the channel axis")
+        image.permute([index - 1 for index in indices[1:]])  # MONAI leaves the affine as it is
+        if isinstance(transform, T.Transposed):
+            image.metadata.push_record(transform, image.spatial_shape, {"indices": indices})
+
+
+@rule(
+    T.ConvertToMultiChannelBasedOnBratsClasses,
+    T.ConvertToMultiChannelBasedOnBratsClassesd,
+    converts_to_tensor=False,
+)
+def brats_regions(transform: Any, images: Images, sample: Sample) -> None:
+    enhancing = getattr(getattr(transform, "converter", transform), "et_label", 4)
+    for image in images.values():
+        if (image.ndim == 4 and image.channels > 1) or enhancing not in range(128):
+            raise UnsupportedSample("it is not given one channel of small labels")
+        if image.metadata.is_tracked and not is_ordinary_metadata(image.metadata.attributes, 3):
+            raise UnsupportedSample("it makes a 3-D image of one with 2-D metadata")
+    for key, image in images.items():
+        labels = executor.read_values(image)
+        regions = _brats_regions(labels[0] if image.ndim == 4 else labels, enhancing)
+        sample.values[key] = LazyImage(
+            regions, torch.bool, _own_metadata(image), image.backend, not regions.is_contiguous()
+        )
+
+
+def _brats_regions(labels: Tensor, enhancing: int) -> Tensor:
+    """The tumour core, the whole tumour and the enhancing tumour, with the labels' own order in memory."""
+    order = sorted(range(3), key=labels.stride, reverse=True)
+    labels = labels.permute(order)
+    core, whole, active = regions = labels.new_empty((3, *labels.shape), dtype=torch.bool)
+    torch.eq(labels, enhancing, out=active)
+    torch.eq(labels, 1, out=core).logical_or_(active)
+    torch.eq(labels, 2, out=whole).logical_or_(core)
+    return regions.permute(0, *(np.argsort(order) + 1).tolist())
+
+
+def _own_metadata(image: LazyImage) -> Metadata:
+    """The metadata of a torch op's result: a copy of the input's, or none while metadata is not tracked."""
+    if image.metadata.is_tracked and not get_track_meta():
+        return Metadata.default(False, image.ndim)
+    return image.metadata.private_copy()
