@@ -8,6 +8,7 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from fastcore.cli.common.errors import Ending, UserError, one_line
@@ -19,7 +20,7 @@ from fastcore.cli.train.flags import add_train_command
 if TYPE_CHECKING:
     from fastcore.cli.common.job import Job
 
-_TRAIN_EXTRA = ("nibabel", "SimpleITK", "tifffile", "imagecodecs", "PIL", "tqdm", "matplotlib")
+_TRAIN_EXTRA = ("nibabel", "SimpleITK", "tifffile", "imagecodecs", "PIL", "tqdm", "matplotlib", "psutil", "filelock")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,9 +50,9 @@ def _run(args: argparse.Namespace) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a data set's name may not fit the console's encoding
     job, status = Job(), 0
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), ExitStack() as held:
             warnings.showwarning = _show_warning
-            _command(args, job)
+            _command(args, job, held)
     except Ending as ending:
         if job.local_rank == 0:
             print(ending, file=sys.stderr, flush=True)
@@ -67,33 +68,20 @@ def _run(args: argparse.Namespace) -> int:
     return status
 
 
-def _command(args: argparse.Namespace, job: Job) -> None:
+def _command(args: argparse.Namespace, job: Job, held: ExitStack) -> None:
+    """What a command puts on `held`, such as the lock on its folder, lasts until it ends."""
     if args.command == "info":
         from fastcore.cli.info import info
 
-        info()
-        return
-    if args.command == "evaluate":
-        _require("train", *_TRAIN_EXTRA)
-        from fastcore.cli.evaluate.command import evaluate
-
-        evaluate(args)
-        return
-    job.init_process_group(args.device)
-    if args.command == "predict":
-        with job.sharing_errors():
-            _require("train", *_TRAIN_EXTRA)
-        from fastcore.cli.predict.command import predict
-
-        predict(args, job)
-        return
+        return info()
+    if args.command != "evaluate":
+        job.init_process_group(args.device)
     with job.sharing_errors():
-        _require("train", *_TRAIN_EXTRA, "psutil")
-        if args.data is None:
+        _require("train", *_TRAIN_EXTRA)
+        if args.command == "train" and args.data is None:
             _require("demo", "nilearn")
-    from fastcore.cli.train.command import train
-
-    train(args, job)
+    command = importlib.import_module(f"fastcore.cli.{args.command}.command")
+    getattr(command, args.command)(args, job, held)
 
 
 def _show_warning(message: object, *_: object, **__: object) -> None:

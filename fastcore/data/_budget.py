@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from fastcore._memory import is_out_of_memory
 from fastcore._tree import leaves, map_leaves, unchanged
 from fastcore.data._storage import Stored
 
@@ -109,13 +110,6 @@ class Budget:
         if device not in self.left:
             self.left[device] = self.limit if self.limit is not None else FREE_SHARE * _free_bytes(device)
         return self.left[device]
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """Follows the causes, since MONAI wraps a transform's error in others."""
-    while error is not None and not isinstance(error, torch.OutOfMemoryError):
-        error = error.__cause__
-    return error is not None
 
 
 def _free_bytes(device: torch.device) -> float:

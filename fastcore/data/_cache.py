@@ -22,7 +22,8 @@ from monai.utils import optional_import
 
 from fastcore._compat.cache_hooks import CacheDatasetHooks
 from fastcore._compat.dataset_reading import first_random
-from fastcore.data._budget import HOST, Budget, arrays_of, is_out_of_memory, resolve_device
+from fastcore._memory import is_out_of_memory
+from fastcore.data._budget import HOST, Budget, arrays_of, resolve_device
 from fastcore.data._caching.callers_arrays import CallersArrays
 from fastcore.data._caching.repeated_items import content_digest, first_listings, give_equal_results
 from fastcore.data._caching.transforms import run_all_transforms, run_cached_transforms, run_random_transforms

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence, Sized
 from typing import Any, TypeVar
 
-import torch.distributed as dist
 from torch.utils.data import DistributedSampler
+
+from fastcore._distributed import get_rank, get_world_size
 
 T = TypeVar("T")
 
@@ -17,13 +18,9 @@ class Share(list[T]):
     rank, world_size = 0, 1
 
 
-def in_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
 def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None and world_size is None:
-        return (dist.get_rank(), dist.get_world_size()) if in_group() else (0, 1)
+        return get_rank(), get_world_size()
     if rank is None or world_size is None or not 0 <= rank < world_size:
         raise ValueError(
             f"got rank={rank} and world_size={world_size}; pass both, with 0 <= rank < world_size, "

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from fastcore._atomic import atomic_write
 from fastcore._compat.processes import call_when_child_ends
 from fastcore.patch._log import Entry, Log
 from fastcore.patch._options import Options
@@ -104,9 +105,8 @@ class Session:
         if self._children_folder:
             path = self._children_folder / f"{self._file_stem}.running"
             with suppress(OSError):  # the parent has ended, or the disk is full: neither should stop the training
-                draft = path.with_suffix(f".{threading.get_ident()}")
-                draft.write_text(json.dumps(self.log.as_json()), encoding="utf-8")
-                draft.replace(path)
+                with atomic_write(path, durable=False) as draft:
+                    draft.write_text(json.dumps(self.log.as_json()), encoding="utf-8")
                 if has_ended:
                     path.replace(path.with_suffix(".ended"))
 

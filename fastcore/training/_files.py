@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import pickle
 import re
+import shutil
+import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
+from fastcore._atomic import atomic_write, partial_path
 from fastcore._compat.numpy_pickles import NUMPY_SAFE_GLOBALS
 from fastcore._distributed import get_rank
-from fastcore.training._atomic import atomic_write
 from fastcore.training._storable import StorableConverter
+
+if sys.platform != "win32":
+    import fcntl
 
 VERSION_KEY, VERSION = "fastcore_version", 1
 
@@ -41,7 +48,7 @@ def write_checkpoint(checkpoint: Mapping[str, Any], path: PathLike) -> None:
     checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:
-        with atomic_write(Path(path)) as file:
+        with _replacing(Path(os.path.realpath(path))) as file:
             torch.save(contents, file)
     except (OSError, RuntimeError) as error:
         # torch's writer raises a second error as it closes, which hides the first: a full disk or Ctrl-C.
@@ -54,6 +61,31 @@ def write_checkpoint(checkpoint: Mapping[str, Any], path: PathLike) -> None:
         raise OSError(cause.errno, reason, os.fspath(path)) from None
     finally:
         torch.serialization.set_crc32_options(checksums)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """An atomic write that respects the file's permissions, and deletes what killed writers of it left behind."""
+    if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):  # a rename ignores its permissions
+        raise PermissionError(errno.EACCES, "This is write-protected, or is not an ordinary file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for abandoned in path.parent.glob(partial_path(path, "*").name):
+        with suppress(OSError), ExitStack() as held:
+            if abandoned.stat().st_size:  # an empty one may be about to be locked
+                _lock(abandoned, held)
+                abandoned.unlink()
+    with ExitStack() as held, atomic_write(path) as partial, partial.open("xb") as file:
+        with suppress(OSError):  # not every file system has locks
+            _lock(partial, held)
+        with suppress(OSError):
+            shutil.copymode(path, partial)
+        yield file
+
+
+def _lock(path: Path, held: ExitStack) -> None:
+    """Raises `OSError` if a running writer has the file. Windows needs no lock: it deletes no open file."""
+    if sys.platform != "win32":
+        fcntl.flock(held.enter_context(path.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def read_checkpoint(path: PathLike) -> dict[str, Any]:

@@ -1,5 +1,4 @@
 import sys
-from contextlib import closing
 
 import monai.metrics
 import numpy as np
@@ -16,7 +15,6 @@ from fastcore.cli.train.cases.demo import read_demo
 from fastcore.cli.train.cases.folder import FolderOptions
 from fastcore.cli.train.cases.task import Case, Labels, Task
 from fastcore.cli.train.loop import Trainer
-from fastcore.cli.train.outputs import Outputs
 from fastcore.cli.train.patches.epochs import epoch_cases
 from fastcore.cli.train.validation import metric_options, validate
 from fastcore.metrics import DiceMetric
@@ -104,7 +102,8 @@ def test_more_labels_than_fit_a_byte(tmp_path):
         (["--mirror", "x", "none"], "none alone"),
         (["--cache", "memory", "--cache-dir", "unused"], "drop one"),
         (["--fold", "5"], "the folds 0 to 4"),
-        (["--device", "cuda:99"], "this machine has only cpu"),
+        (["--device", "0,1"], "start several with torchrun"),
+        (["--device", "cuda:99"], "--device is 'cuda:99', but torch"),
         (["--lr", "1e30", "--epochs", "9"], "try a lower --lr"),
     ],
 )
@@ -145,13 +144,6 @@ def test_a_missing_extra_is_named(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "nilearn", None)
     assert main(["train", "--out", str(tmp_path)]) == 1
     assert '".[demo]"' in capsys.readouterr().err
-
-
-def test_two_runs_do_not_share_a_folder(data, tmp_path, capsys):
-    with closing(Outputs(tmp_path / "out")) as running:
-        running.prepare(replace=False)
-        assert train(data, tmp_path / "out", "--overwrite") == 1
-    assert "another run is writing" in capsys.readouterr().err
 
 
 # A fused scale and shift round once. Fused resampling computes its coordinates in another order.

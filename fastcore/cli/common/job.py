@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from fastcore.backend import BackendError
 from fastcore.cli.common.errors import Ending, UserError, one_line
-from fastcore.training import all_gather_values
+from fastcore.training import all_gather_values, select_device
 
 EXPECTED_ERRORS = (UserError, BackendError, OSError)
 
@@ -56,20 +56,18 @@ class Job:
 
     def select_device(self, name: str | None) -> torch.device:
         """Check `--device`, and make this rank's GPU the current one."""
-        name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-        present = ["cpu", *(["cuda", *gpus] if gpus else [])]
-        if name not in present:
-            raise UserError(f"--device is {name!r}, but this machine has only {', '.join(present)}")
-        if self.world_size > 1 and name == "cuda":
-            if self.local_rank >= len(gpus):
-                raise UserError(f"this machine has {len(gpus)} GPU(s) and more processes; lower --nproc-per-node")
-            name = gpus[self.local_rank]
-        elif self.local_rank and name != "cpu":
+        if name and "," in name:
+            raise UserError(f"--device is {name!r}, but a process uses one GPU; start several with torchrun")
+        if self.world_size > 1 and name in (None, "cuda") and (gpus := torch.cuda.device_count()):
+            if self.local_rank >= gpus:
+                raise UserError(f"this machine has {gpus} GPU(s) and more processes; lower --nproc-per-node")
+            name = f"cuda:{self.local_rank}"
+        elif self.local_rank and name not in (None, "cpu", "cuda"):
             raise UserError(f"--device is {name!r}, but each process needs a GPU of its own; pass --device cuda")
-        if name in gpus:
-            torch.cuda.set_device(name)
-        return torch.device(name)
+        try:
+            return select_device(device=name)
+        except ValueError as error:
+            raise UserError(f"--{error}") from None
 
     def log(self, text: str) -> None:
         """Print on rank 0 only."""

@@ -9,12 +9,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
-import torch
 
+from fastcore._memory import is_out_of_memory
 from fastcore.cli.common.errors import UserError
 from fastcore.cli.common.job import EXPECTED_ERRORS
-
-_SIGNS = ("can't allocate memory", "not enough memory", "bad_alloc", "can't start new thread", "Cannot allocate memory")
 
 
 def available_bytes() -> int:
@@ -48,22 +46,16 @@ def describe_bytes(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
-        return True
-    return isinstance(error, (RuntimeError, OSError)) and any(sign in str(error) for sign in _SIGNS)
-
-
 @contextmanager
 def explaining_failures(activity: str, advice: str) -> Iterator[None]:
     """Turn a lack of memory into a `UserError`, and unwrap a user's error that MONAI wrapped in its own."""
     try:
         yield
     except Exception as error:
+        if is_out_of_memory(error, or_on_host=True):
+            raise UserError(f"out of memory while {activity}; {advice}") from None
         cause: BaseException | None = error
         while cause is not None:
-            if is_out_of_memory(cause):
-                raise UserError(f"out of memory while {activity}; {advice}") from None
             if isinstance(cause, EXPECTED_ERRORS):
                 raise cause from None
             cause = cause.__cause__

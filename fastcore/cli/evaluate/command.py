@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import argparse
 import functools
-import json
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,12 @@ from tqdm import tqdm
 
 from fastcore.cli import scans
 from fastcore.cli.common.errors import Ending, UserError
+from fastcore.cli.common.job import Job
 from fastcore.cli.common.json_files import read_json
 from fastcore.cli.common.list_names import list_names
 from fastcore.cli.common.memory import explaining_failures
 from fastcore.cli.common.read_ahead import read_ahead
+from fastcore.cli.common.results import claimed_folder, write_json, writing_whole
 from fastcore.cli.evaluate.matching import Match, match_cases, read_label_maps
 from fastcore.cli.evaluate.picture import save_picture, worst_slice
 from fastcore.cli.evaluate.report import CaseScores, as_csv, as_table, class_names, summarise
@@ -34,11 +36,12 @@ WORST_CASES = 5
 
 
 @explaining_failures("scoring", "free some, or crop the label maps")
-def evaluate(args: argparse.Namespace) -> None:
+def evaluate(args: argparse.Namespace, job: Job, held: ExitStack) -> None:
     matches = match_cases(args.predictions, args.labels, args.out / PICTURE)
     labels = _classes(args.dataset, args.labels)
     images = {case.name: case.paths[0] for case in scans.find_images(args.images, 1)} if args.images else None
-    _prepare_folder(args.out, args.overwrite)
+    held.enter_context(claimed_folder(args.out))
+    _refuse_earlier_results(args.out, args.overwrite)
 
     unlabelled = [match.name for match in matches if not match.labels]
     missing = [match.name for match in matches if not match.predictions]
@@ -52,12 +55,10 @@ def evaluate(args: argparse.Namespace) -> None:
     settings = {"tolerance_mm": args.tolerance, "only_predicted": args.only_predicted}
 
     (args.out / METRICS).unlink(missing_ok=True)  # written last, so that it is never beside another run's files
-    with scans.writing_whole(args.out / TABLE) as partial:  # Excel needs the byte-order mark to read UTF-8
+    with writing_whole(args.out / TABLE) as partial:  # Excel needs the byte-order mark to read UTF-8
         partial.write_bytes(as_csv(cases, names).encode("utf-8-sig", "backslashreplace"))
     _draw_worst_cases(args.out / PICTURE, cases, labels, images)
-    with scans.writing_whole(args.out / METRICS) as partial:
-        contents = {"format_version": FORMAT_VERSION, **settings, **summary, **notes}
-        partial.write_text(json.dumps(contents, indent=2, allow_nan=False) + "\n")
+    write_json(args.out / METRICS, {"format_version": FORMAT_VERSION, **settings, **summary, **notes})
 
     print(as_table(summary))
     print(f"scored {len(cases)} case(s); the results are in {args.out}", flush=True)
@@ -88,12 +89,11 @@ def _classes(given: Path | None, labels: Path) -> Labels:
     return declared or Labels({})
 
 
-def _prepare_folder(folder: Path, overwrite: bool) -> None:
+def _refuse_earlier_results(folder: Path, overwrite: bool) -> None:
     if (folder / CHECKPOINT).exists():
         raise UserError(f"{folder} holds a run, with a {METRICS} of its own; pass --out {folder / 'evaluation'}")
     if not overwrite and (found := [name for name in (METRICS, TABLE, PICTURE) if (folder / name).exists()]):
         raise UserError(f"{folder} already holds {', '.join(found)}; choose another --out, or pass --overwrite")
-    scans.make_folder(folder)
 
 
 def _score_cases(matches: Sequence[Match], labels: Labels, tolerance: float) -> tuple[list[CaseScores], dict[str, str]]:
@@ -125,7 +125,7 @@ def _draw_worst_cases(path: Path, cases: Sequence[CaseScores], labels: Labels, i
         score = "no foreground" if case.mean_dice is None else f"Dice {case.mean_dice:.3f}"
         title = f"{name if len(name) < 32 else '...' + name[-28:]}\n{'no usable prediction' if case.problem else score}"
         slices.append(worst_slice(title, maps, None if images is None else _first_channel(images, name, maps.header)))
-    with scans.writing_whole(path) as partial:
+    with writing_whole(path) as partial:
         save_picture(partial, slices, {region[0]: name for region, name in labels.regions.items() if len(region) == 1})
 
 

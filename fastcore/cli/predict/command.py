@@ -8,20 +8,20 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
-from fastcore.cli import scans
 from fastcore.cli.common.errors import Ending, UserError, one_line
 from fastcore.cli.common.job import Job
 from fastcore.cli.common.memory import explaining_failures
 from fastcore.cli.common.read_ahead import read_ahead
+from fastcore.cli.common.results import claimed_folder
 from fastcore.cli.predict.cases import Case, find_cases, unfinished
 from fastcore.cli.predict.steps import Steps
 from fastcore.cli.stored_run.loading import Run, load_run
 from fastcore.nn import accelerate
 
 
-def predict(args: argparse.Namespace, job: Job) -> None:
+def predict(args: argparse.Namespace, job: Job, held: ExitStack) -> None:
     started = time.perf_counter()
     with job.sharing_errors():
         device = job.select_device(args.device)
@@ -32,8 +32,10 @@ def predict(args: argparse.Namespace, job: Job) -> None:
             warnings.warn("--mirror has no effect, since the run was trained without mirroring", stacklevel=1)
         steps = Steps(run, args.mirror, _values_to_clean(args.keep_largest, run), args.amp, args.stock)
         found = find_cases(args.images, run.channels, args.out)
+        if job.is_rank_zero:
+            held.enter_context(claimed_folder(args.out))
+    with job.sharing_errors():
         cases = unfinished(found, run.path, args.overwrite, args.skip_existing)
-        scans.make_folder(args.out)
     skipped = f", skipping {len(found) - len(cases)} that are finished" if len(cases) < len(found) else ""
     job.log(f"predicting {len(cases)} case(s) with {run.path} on {device}{skipped}")
 

@@ -14,7 +14,7 @@ from fastcore.cli.scans.formats import ENDINGS, label_ending, split_ending
 from fastcore.cli.scans.header import MAX_CHANNELS, MAX_VALUES, Header, Scan
 from fastcore.cli.scans.reading import read_header, read_image, read_label
 from fastcore.cli.scans.values import label_values, narrowest_dtype, number_labels
-from fastcore.cli.scans.writing import make_folder, write_label, writing_whole
+from fastcore.cli.scans.writing import write_label
 
 __all__ = [
     "ENDINGS",
@@ -29,7 +29,6 @@ __all__ = [
     "find_scans",
     "label_ending",
     "label_values",
-    "make_folder",
     "narrowest_dtype",
     "number_labels",
     "other_files",
@@ -39,5 +38,4 @@ __all__ = [
     "split_channel",
     "split_ending",
     "write_label",
-    "writing_whole",
 ]

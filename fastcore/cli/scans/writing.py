@@ -1,28 +1,19 @@
-"""Writes files whole or not at all."""
+"""Writes a label map whole or not at all."""
 
 from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from fastcore._atomic import atomic_write
 from fastcore.cli.common.errors import UserError
-from fastcore.cli.scans.formats import format_of, split_ending
+from fastcore.cli.scans.formats import NIFTI, format_of, split_ending
 from fastcore.cli.scans.header import Header
-from fastcore.cli.scans.reading import library_message
-
-
-def make_folder(folder: Path) -> None:
-    """Create a folder for results, and check that it can be written before any work is done."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UserError(f"cannot write to the folder {folder}: {error.strerror}") from None
+from fastcore.cli.scans.reading import library_message, read_label
 
 
 def write_label(path: Path, values: np.ndarray, like: Header) -> None:
@@ -36,25 +27,29 @@ def write_label(path: Path, values: np.ndarray, like: Header) -> None:
     if values.shape != like.shape:
         raise ValueError(f"the label map has shape {values.shape}, but {like.path} has shape {like.shape}")
     stem, ending = split_ending(path.name)
-    with writing_whole(path, stem + ending.lower()) as partial:  # ITK knows its endings only in lower case
-        format_of(partial).module.write(partial, values, like)
-
-
-@contextmanager
-def writing_whole(path: Path, partial_name: str | None = None) -> Iterator[Path]:
-    """Yield a path in a hidden folder. Once the block has written it, it is flushed to disk and renamed to `path`.
-
-    A file written beside it, such as the voxels of an .mhd header, is moved first.
-    """
     try:
+        # A header such as .mhd names the file with its voxels, so both are written under their own names.
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
-            partial = Path(folder, partial_name or path.name)
-            yield partial
-            written = sorted(Path(folder).iterdir(), key=lambda each: each == partial)
+            draft = Path(folder, stem + ending.lower())  # ITK knows its endings only in lower case
+            format_of(draft).module.write(draft, values, like)
+            written = sorted(Path(folder).iterdir(), key=lambda each: each == draft)
+            if format_of(draft) is not NIFTI:  # which Python writes, and so raises
+                _check_whole(written, values)
             for each in written:
-                with each.open("rb+") as file:
-                    os.fsync(file.fileno())
-            for each in written:
-                each.replace(path if each == partial else path.with_name(each.name))
+                with atomic_write(path if each == draft else path.with_name(each.name)) as partial:
+                    each.replace(partial)
     except (OSError, RuntimeError, ValueError) as error:
         raise UserError(f"cannot write {path}: {library_message(error)}") from None
+
+
+def _check_whole(written: list[Path], values: np.ndarray) -> None:
+    """ITK and Pillow do not always report a full disk. The last of the files is the one that a reader opens."""
+    for each in written:  # readers do not miss a trailer, but a file that was cut short cannot grow
+        with each.open("ab") as file:
+            size = file.tell()
+            file.write(b"\0")
+        os.truncate(each, size)
+    with suppress(UserError):  # in case that some room has been freed meanwhile
+        if np.array_equal(read_label(written[-1]).voxels[0], values):
+            return
+    raise ValueError("it does not read back as it was written; check that the disk has room")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,8 @@ from fastcore import backend
 from fastcore.cli.common.errors import UserError
 from fastcore.cli.common.job import Job
 from fastcore.cli.common.memory import explaining_failures
+from fastcore.cli.common.results import claimed_folder
+from fastcore.cli.stored_run.loading import CHECKPOINT
 from fastcore.cli.stored_run.networks import build_network
 from fastcore.cli.stored_run.plan import describe_sizes
 from fastcore.cli.train.cases.fitting import describe_plan
@@ -22,7 +24,7 @@ from fastcore.cli.train.cases.folder import FolderOptions, read_folder
 from fastcore.cli.train.cases.task import Task
 from fastcore.cli.train.cases.threads import map_cases
 from fastcore.cli.train.loop import Stopwatch, Trainer
-from fastcore.cli.train.outputs import Outputs
+from fastcore.cli.train.outputs import Checkpoints, refuse_earlier_run
 from fastcore.cli.train.parts import fastcore_parts, stock_parts
 from fastcore.cli.train.patches.cache import case_threads, choose_cache, remove_temporary_cache
 from fastcore.cli.train.patches.epochs import plan_patches
@@ -32,23 +34,26 @@ from fastcore.cli.train.settings import check_step, folder_options, run_config, 
 from fastcore.nn import accelerate
 
 
-def train(args: Namespace, job: Job) -> None:
-    with closing(Outputs(args.out)) as outputs, explaining_failures("setting up", "free some, or pass --cache disk"):
+def train(args: Namespace, job: Job, held: ExitStack) -> None:
+    path = args.out / CHECKPOINT
+    with explaining_failures("setting up", "free some, or pass --cache disk"):
         with job.sharing_errors():
             device = job.select_device(args.device)
-            saved = read_resumable(outputs.checkpoint_path) if args.resume else None
+            saved = read_resumable(path) if args.resume else None
             if saved:
-                check_same_flags(saved["config"], outputs.checkpoint_path, args, job.world_size)
+                check_same_flags(saved["config"], path, args, job.world_size)
             args = with_defaults(args, saved and saved["config"])
             backends, options = _backends(device, args.stock), folder_options(args, saved and saved["config"])
             if job.is_rank_zero:
-                outputs.prepare(args.overwrite, args.resume)
+                held.enter_context(claimed_folder(args.out))
+                if not (args.overwrite or args.resume):
+                    refuse_earlier_run(args.out)
         stopwatch = Stopwatch(device)
         set_track_meta(False)
         task = _task(args, options, job)
         with job.sharing_errors():
             if saved:
-                check_same_data(saved, outputs.checkpoint_path, task)
+                check_same_data(saved, path, task)
             config = run_config(args, task, job, saved and saved["config"])
             check_step(config, device)
         _check_ranks_agree(job, config, len(saved["progress"]["losses"]) if saved else 0)
@@ -57,14 +62,14 @@ def train(args: Namespace, job: Job) -> None:
         trainer = _trainer(args, job, task, config, device, stopwatch)
         if saved:
             with job.sharing_errors():
-                trainer.restore(saved, outputs)
+                trainer.restore(saved, path)
             job.log(f"resuming after step {len(trainer.losses)} of {trainer.steps}")
         stopwatch.lap("setup")
         with explaining_failures("training", "lower --batch-size, --patch-size or --model-size"):
-            preview = trainer.run(outputs)
+            preview = trainer.run(Checkpoints(args.out, args.resume))
         with job.sharing_errors():
             if job.is_rank_zero and preview:
-                report(outputs, trainer, backends, preview)
+                report(args.out, trainer, backends, preview)
             if job.local_rank == 0 and args.cache_dir is None:
                 remove_temporary_cache(args.out)
 

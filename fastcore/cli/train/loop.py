@@ -7,6 +7,7 @@ import math
 import time
 from collections import defaultdict
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,9 @@ from tqdm import tqdm
 
 from fastcore.cli.common.errors import Ending, UserError
 from fastcore.cli.common.job import Job
+from fastcore.cli.stored_run.loading import BEST, CHECKPOINT
 from fastcore.cli.train.cases.task import Task
-from fastcore.cli.train.outputs import Outputs
+from fastcore.cli.train.outputs import Checkpoints
 from fastcore.cli.train.parts import Parts
 from fastcore.cli.train.resume import PROGRESS_VERSION, data_fingerprint
 from fastcore.cli.train.validation import Preview, mean_dice, validate
@@ -74,17 +76,17 @@ class Trainer:
         replica.zero_grad()
         return replica.train()
 
-    def restore(self, checkpoint: dict[str, Any], outputs: Outputs) -> None:
+    def restore(self, checkpoint: dict[str, Any], path: Path) -> None:
         parts = self.parts
         try:
             load_checkpoint(checkpoint, self.model, parts.optimizer, parts.scheduler, self._scaler, loader=parts.loader)
         except ValueError as error:
-            raise UserError(f"cannot resume from {outputs.checkpoint_path}: {error}") from None
+            raise UserError(f"cannot resume from {path}: {error}") from None
         self.losses = checkpoint["progress"]["losses"].tolist()
         self.validations = checkpoint["progress"].get("validations", [])
         self.stopwatch.seconds.update(checkpoint["progress"]["seconds"])
 
-    def run(self, outputs: Outputs) -> Preview | None:
+    def run(self, outputs: Checkpoints) -> Preview | None:
         """Train to the last step. Returns what the last validation shows of this rank's first held-out case."""
         job, epochs, per_epoch = self.job, self.config["epochs"], len(self.parts.loader)
         bar = tqdm(None, "training", self.steps, initial=len(self.losses), unit="step", disable=not job.shows_progress)
@@ -100,7 +102,7 @@ class Trainer:
                 self._save(outputs)
             return self._validate(outputs, bar)
 
-    def _validate(self, outputs: Outputs, bar: tqdm) -> Preview | None:
+    def _validate(self, outputs: Checkpoints, bar: tqdm) -> Preview | None:
         """Score the weights of the last checkpoint, and keep them as best.pt if none were better."""
         job, config, step = self.job, self.config, len(self.losses)
         # DDP copies rank 0's batch norm statistics only before a step, and it is rank 0's that are saved.
@@ -117,11 +119,11 @@ class Trainer:
             bar.write(f"after epoch {result['epoch']}: held-out mean Dice {result['mean_dice']:.3f}")
         with job.sharing_errors():
             if job.is_rank_zero and self.best is result:
-                outputs.best({"model": self.model.state_dict(), "config": config, **result})
+                outputs.write(BEST, {"model": self.model.state_dict(), "config": config, **result})
         self.stopwatch.lap("other")
         return preview
 
-    def _epoch(self, epoch: int, bar: tqdm, outputs: Outputs) -> None:
+    def _epoch(self, epoch: int, bar: tqdm, outputs: Checkpoints) -> None:
         job, due = self.job, time.monotonic() + CHECKPOINT_SECONDS
         with closing(iter(self.parts.loader)) as batches:
             for batch in batches:
@@ -179,7 +181,7 @@ class Trainer:
             certain[0] = 0
         return torch.where(ignored, certain, logits)
 
-    def _save(self, outputs: Outputs) -> None:
+    def _save(self, outputs: Checkpoints) -> None:
         """Write a checkpoint, and then end the run if any rank was asked to stop."""
         job, parts, done = self.job, self.parts, len(self.losses)
         epoch, scaler = done // len(parts.loader), self._scaler if self._scaler.is_enabled() else None
@@ -197,7 +199,7 @@ class Trainer:
         }
         with job.sharing_errors():
             if job.is_rank_zero:
-                outputs.checkpoint(states | {"config": self.config, "progress": progress})
+                outputs.write(CHECKPOINT, states | {"config": self.config, "progress": progress})
         self.stopwatch.lap("other")
         self._stop_if_asked()
 

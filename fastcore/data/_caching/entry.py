@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import functools
 import json
-import os
 import pathlib
 import sys
-import uuid
 from collections import OrderedDict
 from enum import Enum
 from typing import Any
@@ -20,6 +18,7 @@ import xxhash
 from monai.data import MetaTensor
 from torch import Tensor
 
+from fastcore._atomic import atomic_write
 from fastcore.data._storage import SMALLEST, Stored, unpack
 
 VERSION = 1
@@ -78,12 +77,8 @@ class Entry:
             "checksum": self._checksum(stamp),
         }
         contents = safetensors.torch.save(self.arrays, header)
-        partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
-        try:
+        with atomic_write(path, durable=False) as partial:
             partial.write_bytes(contents)
-            os.replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
 
     def packed(self) -> Any:
         """The sample, whose large arrays still map the file. Copy the parts needed: the file could be truncated."""

@@ -10,10 +10,11 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from fastcore._compat.datasets import TorchDataLoader
+from fastcore._distributed import in_group
 from fastcore._targets.monai.batches import sources
 from fastcore.data._resuming.order import samplers_of
 from fastcore.data._resuming.random_state import Counted, is_stateful, reseed_for_rank
-from fastcore.data._shard import Share, in_group
+from fastcore.data._shard import Share
 
 
 def distributed_samplers(loader: TorchDataLoader[Any]) -> list[DistributedSampler[Any]]:

@@ -13,9 +13,9 @@ import torch
 
 from fastcore._compat.dataloader import index_sampler
 from fastcore._compat.datasets import TorchDataLoader, TorchDataset
+from fastcore._distributed import in_group
 from fastcore.data._resuming.object_graph import walk
 from fastcore.data._resuming.random_state import Counted, StateHolders, get_global_states, get_state, set_global_states
-from fastcore.data._shard import in_group
 
 
 def samplers_of(loader: TorchDataLoader[Any]) -> list[Any]:

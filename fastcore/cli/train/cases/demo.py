@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import gzip
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import numpy as np
 from nilearn import datasets
 
 from fastcore.cli.common.job import Job
-from fastcore.cli.scans import writing_whole
+from fastcore.cli.common.results import write_json, writing_whole
 from fastcore.cli.scans.labels import Labels
 from fastcore.cli.stored_run.plan import Plan
 from fastcore.cli.train.cases.first_release import array_checksum
@@ -75,11 +75,11 @@ def _write_folder(folder: Path) -> None:
         for key, voxels in volumes.items():
             path = folder / entries[-1][key]
             path.parent.mkdir(parents=True, exist_ok=True)
+            image = nibabel.Nifti1Image(voxels, t1.affine).slicer[brain].slicer[:, slab]
             with writing_whole(path) as partial:
-                nibabel.save(nibabel.Nifti1Image(voxels, t1.affine).slicer[brain].slicer[:, slab], partial)
+                partial.write_bytes(gzip.compress(image.to_bytes(), 1))
     fields = {"name": NAME, "reference": CREDIT, "modality": {0: "T1"}, "labels": {0: "background", **CLASSES}}
-    with writing_whole(folder / "dataset.json") as partial:
-        partial.write_text(json.dumps(fields | {"training": entries[:-1], "validation": entries[-1:]}, indent=2))
+    write_json(folder / "dataset.json", fields | {"training": entries[:-1], "validation": entries[-1:]})
 
 
 def _first_release_task() -> Task:

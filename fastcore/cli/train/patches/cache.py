@@ -106,5 +106,10 @@ def cached_dataset(
     kind = stock_data.PersistentDataset if stock else data.PersistentDataset
     # Reading an item stores it. Without the random transforms, that draws no random number.
     filler = kind(items, stock_transforms.Compose([load]), folder)
-    map_cases(lambda index: len(filler[index]), range(len(items)), "caching", threads, job)
+    try:
+        map_cases(lambda index: len(filler[index]), range(len(items)), "caching", threads, job)
+    except RuntimeError as error:
+        if "inline_container" not in str(error):  # torch.save's word for a failed write
+            raise
+        raise UserError(f"cannot write MONAI's cache; free some room in {folder} and the temporary folder") from None
     return kind(items, stock_transforms.Compose([load, *random]), folder)
