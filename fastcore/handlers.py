@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal
 
+from monai import handlers as stock
 from monai.utils import MetricReduction
 
 from fastcore import metrics
-from fastcore._compat import handlers as stock
 
 __all__ = ["HausdorffDistance", "MeanDice", "SurfaceDistance"]
 

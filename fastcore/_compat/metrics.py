@@ -1,30 +1,17 @@
-"""MONAI's metric classes, bound at import, and the private methods and buffers through which a metric is extended."""
+"""The private methods and buffers through which one of MONAI's metrics is extended."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from monai.metrics.hausdorff_distance import HausdorffDistanceMetric
-from monai.metrics.meandice import DiceMetric
-from monai.metrics.meaniou import MeanIoU
-from monai.metrics.metric import CumulativeIterationMetric
-from monai.metrics.surface_dice import SurfaceDiceMetric
-from monai.metrics.surface_distance import SurfaceDistanceMetric
+from monai.metrics import CumulativeIterationMetric
 from torch import Tensor
 
 from fastcore import _distributed
 
-__all__ = [
-    "DiceMetric",
-    "HausdorffDistanceMetric",
-    "MeanIoU",
-    "MetricOverrides",
-    "SurfaceDiceMetric",
-    "SurfaceDistanceMetric",
-    "newer_options",
-]
+SCORE_BATCH = "_compute_tensor"
 
 
 def newer_options(ignore_index: int | None, per_component: bool = False) -> dict[str, Any]:
@@ -33,22 +20,17 @@ def newer_options(ignore_index: int | None, per_component: bool = False) -> dict
     return options | {"per_component": True} if per_component else options
 
 
-class MetricOverrides(CumulativeIterationMetric):
-    """Replaces how a MONAI metric scores a batch and gathers its scores. List it before that metric among the bases."""
+class DropInMetric(CumulativeIterationMetric):
+    """Hands each batch to the metric's target, and gathers the scores. List it before MONAI's among the bases."""
 
-    @abstractmethod
-    def _score_batch(self, y_pred: Tensor, y: Tensor, **options: Any) -> Tensor:
-        """The scores, of shape (batch, classes). `options` are the call's keyword arguments."""
-
-    def _score_batch_with_monai(self, y_pred: Tensor, y: Tensor, **options: Any) -> Tensor:
-        return super()._compute_tensor(y_pred, y, **options)  # type: ignore[safe-super, return-value]
+    _target: Callable[..., Tensor]
 
     def _options_per_sample(self, y_pred: Any, y: Any, options: dict[str, Any]) -> list[dict[str, Any]] | None:
         """For lists of samples, each sample's own keyword arguments, or None if all get `options`."""
         return None
 
     def _compute_tensor(self, y_pred: Tensor, y: Any = None, **kwargs: Any) -> Tensor:
-        return self._score_batch(y_pred, y, **kwargs)
+        return self._target(self, y_pred, y, **kwargs)
 
     def _compute_list(self, y_pred: Any, y: Any = None, **kwargs: Any) -> Any:
         compute: Any = super()._compute_list

@@ -17,7 +17,7 @@ from fastcore._ops.memory import readable
 from fastcore._ops.select import extension, implementation, select, threads
 from fastcore._ops.volume import FLOATS, READABLE
 
-_EXACT_IN_FLOAT32 = (*FLOATS, torch.uint8, torch.int8, torch.int16)
+EXACT_IN_FLOAT32 = (*FLOATS, torch.uint8, torch.int8, torch.int16)
 _CPP_LABELS = (torch.uint8, torch.int16, torch.int32, torch.int64, torch.float32)
 
 
@@ -29,7 +29,7 @@ def label_dtype(classes: int) -> torch.dtype:
 def argmax(values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Each voxel's largest channel, as (1, ...), by default in `label_dtype`. Ties and NaN fall as in torch."""
     dtype = dtype or label_dtype(len(values))
-    return _backend(values, _EXACT_IN_FLOAT32).argmax(values.detach(), dtype)
+    return _backend(values, EXACT_IN_FLOAT32).argmax(values.detach(), dtype)
 
 
 def one_hot(labels: Tensor, classes: int, dtype: torch.dtype = torch.float32) -> Tensor:

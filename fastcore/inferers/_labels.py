@@ -6,6 +6,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,11 +14,11 @@ from monai.data import MetaTensor
 from monai.utils import BlendMode, PytorchPadMode, convert_to_dst_type
 from torch import Tensor
 
-from fastcore._compat import inferers as stock
 from fastcore._ops import channels
 from fastcore._ops.volume import plain
-from fastcore.inferers._stitching import LabelStitcher, add_outputs, output_grids
-from fastcore.inferers._windows import Grid, Outputs, Predictor, WindowPredictor, pack, unpack, with_progress
+from fastcore._targets.monai.sliding_window import SLIDING_WINDOWS
+from fastcore._targets.monai.sliding_window.stitching import LabelStitcher, add_outputs, output_grids
+from fastcore._targets.monai.sliding_window.windows import Grid, Outputs, Predictor, WindowPredictor, pack, unpack
 
 # A slab along the first axis keeps MONAI's order of additions, and so its roundings. Another axis is chosen only if
 # that slab has more than this many voxels, and the other's is at most this share of it.
@@ -84,6 +85,7 @@ def sliding_window_labels(
         >>> labels.shape, labels.dtype
         (torch.Size([1, 1, 40, 50]), torch.uint8)
     """
+    call = SimpleNamespace(**locals())
     images = plain(inputs, "inputs")
     grid = Grid(images, roi_size, overlap, sw_batch_size)
     if sigmoid and threshold is not None and not 0 <= threshold <= 1:
@@ -96,20 +98,17 @@ def sliding_window_labels(
         blending = (overlap, mode, sigma_scale, padding_mode, cval, sw_device, device, progress, roi_weight_map)
         options = (*blending, process_fn, buffer_steps, buffer_dim, with_coord)
         keys, outputs = unpack(
-            stock.sliding_window_inference(images, roi_size, sw_batch_size, predictor, *options, *args, **kwargs)
+            SLIDING_WINDOWS.stock(images, roi_size, sw_batch_size, predictor, *options, *args, **kwargs)
         )
         classes = [output.shape[1] for output in outputs]
         labels = [torch.stack([decide(image) for image in output]) for output in outputs]
     else:
-        slab_device, window_device = torch.device(device or images.device), sw_device or images.device
-        weights = grid.weights(roi_weight_map, mode, sigma_scale, window_device, images.dtype)
-        predict = WindowPredictor(predictor, images, grid, padding_mode, cval, window_device, with_coord, args, kwargs)
-        axis = _slab_axis(grid)
+        predict, axis = WindowPredictor(call, grid), _slab_axis(grid)
         stitchers: list[LabelStitcher] = []
-        for windows in with_progress(grid.batches(axis), progress):
+        for windows in predict.batches(axis):
             keys, outputs = unpack(predict(windows))
             if not stitchers:
-                grids = output_grids(grid, outputs, weights, slab_device)
+                grids = output_grids(grid, outputs, predict.weights, torch.device(device or images.device))
                 stitchers = [LabelStitcher(each, axis, decide) for each in grids]
             add_outputs(stitchers, outputs, windows)
             del outputs  # before the predictor makes the next

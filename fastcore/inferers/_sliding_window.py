@@ -6,24 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from monai.data import MetaTensor
-from monai.utils import BlendMode, PytorchPadMode, convert_to_dst_type
+from monai import inferers as stock
+from monai.utils import BlendMode, PytorchPadMode
 from torch import Tensor
 
-from fastcore._compat import inferers as stock
-from fastcore._compat.tracing import is_plain_eager
-from fastcore._ops.volume import FLOATS, plain
-from fastcore.inferers._stitching import ValueStitcher, add_outputs, output_grids
-from fastcore.inferers._windows import (
-    Grid,
-    Outputs,
-    Prediction,
-    Predictor,
-    WindowPredictor,
-    pack,
-    unpack,
-    with_progress,
-)
+from fastcore._targets.monai.sliding_window import SLIDING_WINDOWS
+from fastcore._targets.monai.sliding_window.windows import Outputs, Predictor
+from fastcore._targets.upstream import Upstream
+
+_INFERER = Upstream("monai.inferers.inferer:SlidingWindowInferer")
 
 
 def sliding_window_inference(
@@ -79,51 +70,9 @@ def sliding_window_inference(
         ...     sliding_window_inference(torch.rand(1, 1, 40, 50), 32, 4, torch.nn.Conv2d(1, 3, 1)).shape
         torch.Size([1, 3, 40, 50])
     """
-
-    def run_stock(predictor: Predictor) -> Outputs:
-        blending = (overlap, mode, sigma_scale, padding_mode, cval, sw_device, device, progress, roi_weight_map)
-        rare = (process_fn, buffer_steps, buffer_dim, with_coord)
-        return stock.sliding_window_inference(
-            inputs, roi_size, sw_batch_size, predictor, *blending, *rare, *args, **kwargs
-        )
-
-    if process_fn or buffer_steps or not _is_plain(inputs) or not (roi_weight_map is None or _is_plain(roi_weight_map)):
-        return run_stock(predictor)
-    grid = Grid(inputs, roi_size, overlap, sw_batch_size)
-    blend_device, window_device = torch.device(device or inputs.device), sw_device or inputs.device
-    if blend_device.type != "cpu" or inputs.dtype != torch.float32 or len(grid.roi_size) > 3:
-        return run_stock(predictor)
-
-    weights = grid.weights(roi_weight_map, mode, sigma_scale, window_device, inputs.dtype)
-    predict = WindowPredictor(predictor, inputs, grid, padding_mode, cval, window_device, with_coord, args, kwargs)
-    stitchers: list[ValueStitcher] = []
-    for windows in with_progress(grid.batches(), progress):
-        keys, outputs = unpack(prediction := predict(windows))
-        if not stitchers:  # only a prediction shows its dtype, and whether it needs gradients
-            if not all(_is_plain(output) and output.dtype in FLOATS for output in outputs):
-                return run_stock(_replaying(prediction, predictor))
-            stitchers = [ValueStitcher(each) for each in output_grids(grid, outputs, weights, blend_device)]
-        add_outputs(stitchers, outputs, windows)
-        del prediction, outputs  # before the predictor makes the next
-
-    # MONAI's last step, which gives a lone output the metadata of the inputs, and a tuple's or dictionary's none.
-    like = MetaTensor([]).copy_meta_from(inputs, copy_attr=False) if isinstance(inputs, MetaTensor) else inputs
-    return convert_to_dst_type(pack(keys, [each.result() for each in stitchers]), like, device=blend_device)[0]
-
-
-def _is_plain(tensor: object) -> bool:
-    """Whether it is a tensor that neither autograd nor a compiler or tracer needs to follow."""
-    if not isinstance(tensor, Tensor) or torch.compiler.is_compiling():
-        return False
-    tensor = plain(tensor, "tensor")
-    needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
-    return is_plain_eager(tensor) and not needs_gradient
-
-
-def _replaying(first: Prediction, predictor: Predictor) -> Predictor:
-    """A predictor that answers its first call with `first`, so that batch norm and dropout see no batch twice."""
-    pending = [first]
-    return lambda *args, **kwargs: pending.pop() if pending else predictor(*args, **kwargs)
+    blending = (overlap, mode, sigma_scale, padding_mode, cval, sw_device, device, progress, roi_weight_map)
+    options = (*blending, process_fn, buffer_steps, buffer_dim, with_coord)
+    return SLIDING_WINDOWS(inputs, roi_size, sw_batch_size, predictor, *options, *args, **kwargs)
 
 
 class SlidingWindowInferer(stock.SlidingWindowInferer):
@@ -167,6 +116,8 @@ class SlidingWindowInferer(stock.SlidingWindowInferer):
         Returns:
             The network's outputs for the whole images, each of shape (batch, class, ...).
         """
+        if _INFERER.reason:
+            return super().__call__(inputs, network, *args, **kwargs)
         if (condition := kwargs.get("condition")) is not None and condition.shape != inputs.shape:
             raise ValueError(
                 f"condition must have the shape of inputs, {tuple(inputs.shape)}; got {tuple(condition.shape)}"

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import torch
+from monai import metrics as stock
 from monai.utils import MetricReduction
-from torch import Tensor
 
-from fastcore._compat import metrics as stock
-from fastcore._ops.iou import iou_counts
-from fastcore.metrics import _inputs
+from fastcore._compat.metrics import newer_options
+from fastcore._targets.monai.metrics import IOU
+from fastcore.metrics._label_maps import LabelMapMetric, check_num_classes
 
 
-class MeanIoU(stock.MetricOverrides, stock.MeanIoU):
+class MeanIoU(LabelMapMetric, stock.MeanIoU):
     """``monai.metrics.MeanIoU``: each class's intersection over union, counted in one pass over the masks.
 
     Call it with ``y_pred`` and ``y``, each of shape ``(batch, classes, *spatial)`` or a list of such samples. A call
@@ -37,8 +34,7 @@ class MeanIoU(stock.MetricOverrides, stock.MeanIoU):
         tensor([[1.0000, 0.5000, 0.5000]])
     """
 
-    ignore_index: int | None = None
-    num_classes: int | None = None
+    _target = IOU
 
     def __init__(
         self,
@@ -50,20 +46,5 @@ class MeanIoU(stock.MetricOverrides, stock.MeanIoU):
         *,
         num_classes: int | None = None,
     ) -> None:
-        super().__init__(include_background, reduction, get_not_nans, ignore_empty, **stock.newer_options(ignore_index))
-        self.num_classes = _inputs.check_num_classes(num_classes)
-
-    def _options_per_sample(self, y_pred: Any, y: Any, options: dict[str, Any]) -> None:
-        _inputs.check_list_lengths(y_pred, y)
-
-    def _score_batch(self, y_pred: Tensor, y: Tensor) -> Tensor:  # type: ignore[override]
-        pair = _inputs.segmentation_pair(y_pred, y, self.num_classes, self.include_background, self.ignore_index)
-        if not pair.labels.values.numel():
-            return self._score_batch_with_monai(*_inputs.as_one_hot(pair, y_pred, y))
-        both, predicted, labelled = iou_counts(pair).unbind(2)
-        union = predicted + labelled - both
-        if self.ignore_empty:
-            scores = torch.where(labelled > 0, both / union, torch.nan)
-        else:
-            scores = torch.where(union > 0, both / union, 1.0)
-        return scores.to(torch.float64 if torch.float64 in (y_pred.dtype, y.dtype) else torch.float32)
+        super().__init__(include_background, reduction, get_not_nans, ignore_empty, **newer_options(ignore_index))
+        self.num_classes = check_num_classes(num_classes)

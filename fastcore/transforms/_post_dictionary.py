@@ -1,18 +1,13 @@
 """The dictionary forms of the post-processing transforms: MONAI's, with fastcore's array transform inside."""
 
-from __future__ import annotations
+from monai import transforms as stock
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
-
-import numpy as np
-from monai.config import KeysCollection
-
-from fastcore._compat import post_transforms as stock
 from fastcore.transforms._components import FillHoles, KeepLargestConnectedComponent, RemoveSmallObjects
 from fastcore.transforms._discrete import Activations, AsDiscrete
+from fastcore.transforms._drop_in import dictionary_form
 
 
+@dictionary_form(Activations)
 class Activationsd(stock.Activationsd):
     """`Activations` for the images of a dictionary. Each option is one value, or one for each key.
 
@@ -30,21 +25,8 @@ class Activationsd(stock.Activationsd):
         [[0.5, 0.5]]
     """
 
-    _stock_class = stock.Activationsd
 
-    def __init__(
-        self,
-        keys: KeysCollection,
-        sigmoid: Sequence[bool] | bool = False,
-        softmax: Sequence[bool] | bool = False,
-        other: Sequence[Callable] | Callable | None = None,
-        allow_missing_keys: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(keys, sigmoid, softmax, other, allow_missing_keys, **kwargs)
-        self.converter = Activations(**kwargs)
-
-
+@dictionary_form(AsDiscrete)
 class AsDiscreted(stock.AsDiscreted):
     """`AsDiscrete` for the images of a dictionary. Each option is one value, or one for each key.
 
@@ -64,22 +46,8 @@ class AsDiscreted(stock.AsDiscreted):
         [[0.0], [1.0]]
     """
 
-    _stock_class = stock.AsDiscreted
 
-    def __init__(
-        self,
-        keys: KeysCollection,
-        argmax: Sequence[bool] | bool = False,
-        to_onehot: Sequence[int | None] | int | None = None,
-        threshold: Sequence[float | None] | float | None = None,
-        rounding: Sequence[str | None] | str | None = None,
-        allow_missing_keys: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(keys, argmax, to_onehot, threshold, rounding, allow_missing_keys, **kwargs)
-        self.converter = AsDiscrete(**kwargs)
-
-
+@dictionary_form(KeepLargestConnectedComponent)
 class KeepLargestConnectedComponentd(stock.KeepLargestConnectedComponentd):
     """`KeepLargestConnectedComponent` for the images of a dictionary.
 
@@ -98,23 +66,8 @@ class KeepLargestConnectedComponentd(stock.KeepLargestConnectedComponentd):
         [[[1, 1, 0, 0]]]
     """
 
-    _stock_class = stock.KeepLargestConnectedComponentd
 
-    def __init__(
-        self,
-        keys: KeysCollection,
-        applied_labels: Sequence[int] | int | None = None,
-        is_onehot: bool | None = None,
-        independent: bool = True,
-        connectivity: int | None = None,
-        num_components: int = 1,
-        allow_missing_keys: bool = False,
-    ) -> None:
-        options = (applied_labels, is_onehot, independent, connectivity, num_components)
-        super().__init__(keys, *options, allow_missing_keys)
-        self.converter = KeepLargestConnectedComponent(self.converter.applied_labels, *options[1:])
-
-
+@dictionary_form(RemoveSmallObjects)
 class RemoveSmallObjectsd(stock.RemoveSmallObjectsd):
     """`RemoveSmallObjects` for the images of a dictionary.
 
@@ -133,23 +86,8 @@ class RemoveSmallObjectsd(stock.RemoveSmallObjectsd):
         [[[1, 1, 1, 0, 0]]]
     """
 
-    _stock_class = stock.RemoveSmallObjectsd
 
-    def __init__(
-        self,
-        keys: KeysCollection,
-        min_size: int = 64,
-        connectivity: int = 1,
-        independent_channels: bool = True,
-        by_measure: bool = False,
-        pixdim: Sequence[float] | float | np.ndarray | None = None,
-        allow_missing_keys: bool = False,
-    ) -> None:
-        options = (min_size, connectivity, independent_channels, by_measure, pixdim)
-        super().__init__(keys, *options, allow_missing_keys)
-        self.converter = RemoveSmallObjects(*options)
-
-
+@dictionary_form(FillHoles)
 class FillHolesd(stock.FillHolesd):
     """`FillHoles` for the images of a dictionary.
 
@@ -165,15 +103,3 @@ class FillHolesd(stock.FillHolesd):
         >>> FillHolesd("pred")({"pred": ring})["pred"].tolist()
         [[[1, 1, 1], [1, 1, 1], [1, 1, 1]]]
     """
-
-    _stock_class = stock.FillHolesd
-
-    def __init__(
-        self,
-        keys: KeysCollection,
-        applied_labels: Iterable[int] | int | None = None,
-        connectivity: int | None = None,
-        allow_missing_keys: bool = False,
-    ) -> None:
-        super().__init__(keys, applied_labels, connectivity, allow_missing_keys)
-        self.converter = FillHoles(self.converter.applied_labels, connectivity)

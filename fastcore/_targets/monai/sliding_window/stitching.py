@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from fastcore._ops.blend import add_windows
 from fastcore._ops.volume import plain
-from fastcore.inferers._windows import Grid, Window
+from fastcore._targets.monai.sliding_window.windows import Grid, Window
 
 
 class OutputGrid:

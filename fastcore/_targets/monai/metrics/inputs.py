@@ -3,34 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastcore._ops.masks import MAX_CLASSES, Segmentation, SegmentationPair, check_label_maps
+from fastcore._ops.masks import Segmentation, SegmentationPair, check_label_maps
 from fastcore._ops.volume import READABLE, check_device, plain
-
-
-def check_num_classes(num_classes: int | None) -> int | None:
-    if num_classes is None:
-        return None
-    if isinstance(num_classes, bool) or not isinstance(num_classes, Integral) or not 1 <= num_classes <= MAX_CLASSES:
-        raise ValueError(
-            f"num_classes must be None, or a whole number from 1 to {MAX_CLASSES} that counts the background too; "
-            f"got {num_classes!r}"
-        )
-    return int(num_classes)
-
-
-def check_list_lengths(y_pred: Any, y: Any) -> None:
-    """MONAI would score only as many samples as the shorter list has."""
-    if y is None:
-        raise TypeError("y must be a tensor, or a list of tensors with one per sample; got None")
-    if len(y_pred) != len(y):
-        raise ValueError(f"y_pred has {len(y_pred)} samples but y has {len(y)}; give each prediction its labels")
 
 
 def segmentation_pair(
@@ -86,7 +66,8 @@ def spacing_array(spacing: Any) -> np.ndarray:
     return np.abs(array.astype(np.float64))  # an affine's diagonal may be negative
 
 
-def spacing_per_sample(spacing: Any, batch_size: int, spatial_dims: int) -> list[list[float]]:
+def spacing_per_sample(spacing: Any, batch: Tensor) -> list[list[float]]:
+    batch_size, spatial_dims = len(batch), batch.dim() - 2
     array = spacing_array(1.0 if spacing is None else spacing)
     if array.shape not in ((), (spatial_dims,), (batch_size, spatial_dims)):
         raise ValueError(

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from monai.data.utils import compute_importance_map
 from monai.utils import (
-    BlendMode,
     PytorchPadMode,
     convert_to_tensor,
     ensure_tuple,
@@ -72,32 +71,6 @@ class Grid:
             widths[:0] = before, padded - size - before
         return functional.pad(images, widths, look_up_option(mode, PytorchPadMode), value)
 
-    def weights(
-        self,
-        given: Tensor | None,
-        mode: BlendMode | str,
-        sigma_scale: Sequence[float] | float,
-        device: torch.device | str,
-        dtype: torch.dtype,
-    ) -> Tensor:
-        """The weight of each voxel of a window."""
-        if given is None:
-            return compute_importance_map(self.roi_size, mode, sigma_scale, device, dtype)
-        weights = convert_to_tensor(given, dtype, device)
-        try:
-            return weights.expand(1, 1, *self.roi_size)[0, 0]
-        except RuntimeError:
-            raise ValueError(
-                f"roi_weight_map must have the window's shape, {self.roi_size}; got {tuple(weights.shape)}"
-            ) from None
-
-    def batches(self, outer_axis: int = 0) -> list[list[Window]]:
-        """All windows, `sw_batch_size` at a time. With the first axis outermost, the order is MONAI's."""
-        grid = itertools.product(*(range(len(starts)) for starts in self.starts))
-        indices = sorted(grid, key=lambda index: index[outer_axis])
-        windows = [Window(image, index) for image in range(self.images) for index in indices]
-        return [windows[first : first + self.sw_batch_size] for first in range(0, len(windows), self.sw_batch_size)]
-
     def slices(self, window: Window) -> list[slice]:
         """The window's place in the padded batch."""
         spans = zip(self.starts, window.place, self.roi_size, strict=True)
@@ -106,42 +79,66 @@ class Grid:
 
 
 class WindowPredictor:
-    """Calls the predictor on a batch of windows, with the arguments that MONAI gives it."""
+    """Calls the predictor on a batch of windows, with the arguments that MONAI gives it.
 
-    def __init__(
-        self,
-        predictor: Predictor,
-        inputs: Tensor,
-        grid: Grid,
-        padding_mode: PytorchPadMode | str,
-        cval: float,
-        device: torch.device | str,
-        with_coord: bool,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        self.predictor, self.grid, self.device, self.with_coord = predictor, grid, device, with_coord
-        self.args, self.kwargs = args, dict(kwargs)
-        self.inputs = grid.pad(convert_to_tensor(inputs), padding_mode, cval)
+    `call` has the arguments of `sliding_window_inference` as its attributes.
+    """
+
+    def __init__(self, call: Any, grid: Grid) -> None:
+        self.call, self.grid, self.device = call, grid, call.sw_device or call.inputs.device
+        self.weights = self._weights()
+        self.inputs = grid.pad(convert_to_tensor(call.inputs), call.padding_mode, call.cval)
+        self.kwargs = dict(call.kwargs)
         condition = self.kwargs.pop("condition", None)
-        self.condition = None if condition is None else grid.pad(condition, padding_mode, cval)
+        self.condition = None if condition is None else grid.pad(condition, call.padding_mode, call.cval)
+
+    def _weights(self) -> Tensor:
+        """The weight of each voxel of a window."""
+        call, size = self.call, self.grid.roi_size
+        if call.roi_weight_map is None:
+            return compute_importance_map(size, call.mode, call.sigma_scale, self.device, call.inputs.dtype)
+        weights = convert_to_tensor(call.roi_weight_map, call.inputs.dtype, self.device)
+        try:
+            return weights.expand(1, 1, *size)[0, 0]
+        except RuntimeError:
+            raise ValueError(
+                f"roi_weight_map must have the window's shape, {size}; got {tuple(weights.shape)}"
+            ) from None
+
+    def batches(self, outer_axis: int = 0) -> Iterable[list[Window]]:
+        """All windows, `sw_batch_size` at a time. With the first axis outermost, the order is MONAI's."""
+        grid, size = self.grid, self.grid.sw_batch_size
+        indices = itertools.product(*(range(len(starts)) for starts in grid.starts))
+        ordered = sorted(indices, key=lambda index: index[outer_axis])
+        windows = [Window(image, index) for image in range(grid.images) for index in ordered]
+        batches = [windows[first : first + size] for first in range(0, len(windows), size)]
+        return optional_import("tqdm", name="tqdm")[0](batches) if self.call.progress else batches
 
     def __call__(self, windows: list[Window]) -> Prediction:
         coordinates = [self.grid.slices(window) for window in windows]
         kwargs = self.kwargs
         if self.condition is not None:
             kwargs = kwargs | {"condition": self._cut(self.condition, coordinates)}
-        args = (coordinates, *self.args) if self.with_coord else self.args
-        return self.predictor(self._cut(self.inputs, coordinates), *args, **kwargs)
+        args = (coordinates, *self.call.args) if self.call.with_coord else self.call.args
+        return self.call.predictor(self._cut(self.inputs, coordinates), *args, **kwargs)
+
+    def replaying(self, windows: list[Window], prediction: Prediction) -> Predictor:
+        """A predictor for MONAI's code that has answered the first batch, which batch norm must not see twice."""
+        pending, is_padded = [prediction], self.grid.padded_size != self.grid.image_size
+
+        def predict(batch: Tensor, /, *args: Any, **kwargs: Any) -> Prediction:
+            if not pending:
+                return self.call.predictor(batch, *args, **kwargs)
+            if is_padded and self.grid.sw_batch_size == 1:  # MONAI's padded copy lacks what the predictor wrote
+                batch.copy_(self.inputs[tuple(self.grid.slices(windows[0]))].detach())
+            return pending.pop()
+
+        return predict
 
     def _cut(self, images: Tensor, coordinates: list[list[slice]]) -> Tensor:
         patches = [images[tuple(slices)] for slices in coordinates]
         # MONAI copies the windows unless sw_batch_size is 1, which matters to a predictor that writes to its input.
         return (torch.cat(patches) if self.grid.sw_batch_size > 1 else patches[0]).to(self.device)
-
-
-def with_progress(batches: list[list[Window]], progress: bool) -> Iterable[list[Window]]:
-    return optional_import("tqdm", name="tqdm")[0](batches) if progress else batches
 
 
 def unpack(prediction: Prediction) -> tuple[list[Any] | None, tuple[Tensor, ...]]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import cc3d
 import numpy as np
 import torch
+from fastcore._targets.target import Unsupported
 from torch import Tensor
 
 from fastcore._ops.memory import readable
@@ -18,10 +19,12 @@ Box = tuple[slice, ...]
 _NEIGHBOURS = {2: (4, 8), 3: (6, 18, 26)}  # by the number of axes, then by the connectivity
 
 
-def as_label_array(image: Tensor) -> np.ndarray | None:
-    """The values on the CPU in a narrow integer dtype, or None if some are not whole. It may share their memory."""
+def as_label_array(image: Tensor) -> np.ndarray:
+    """The values on the CPU in a narrow integer dtype. It may share their memory."""
     labels = narrowest(readable(image.detach()))
-    return None if labels.is_floating_point() else labels.cpu().numpy()
+    if labels.is_floating_point():
+        raise Unsupported("a label is not a whole number")
+    return labels.cpu().numpy()
 
 
 def bounding_box(labels: np.ndarray) -> Box | None:
