@@ -3,6 +3,7 @@ import re
 import sys
 import threading
 import warnings
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -148,6 +149,34 @@ def test_a_gpu_kernel_that_disagrees_is_not_used(fresh, monkeypatch, op, kernel)
         step()
     assert {name for name, choice in backend.explain().items() if "unavailable" in choice.reason} == sharing
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def failing_on_first_use(monkeypatch, errors):
+    """Sends CPU tensors to the cuda backend, whose check of each of these ops raises its error."""
+    pytest.importorskip("triton")
+    monkeypatch.setitem(select._NATIVE, "cpu", "cuda")
+    monkeypatch.setenv("FASTCORE_BACKEND", "auto")
+    for op, error in errors.items():
+        monkeypatch.setattr(select.implementation(op, "cuda"), "self_check", Mock(side_effect=error))
+
+
+def test_each_broken_gpu_kernel_warns_once(fresh, monkeypatch):
+    errors = {"dice": RuntimeError("first"), "norm": RuntimeError("second")}
+    failing_on_first_use(monkeypatch, errors)
+    with pytest.warns(backend.BackendWarning) as caught:
+        assert {select.select(op, torch.device("cpu")) for op in [*errors] * 2} == {"reference"}
+    first, second = (str(warning.message) for warning in caught)
+    assert "dice kernels" in first
+    assert "norm kernels" in second
+    assert "FASTCORE_BACKEND" not in first
+
+
+def test_a_missing_cupy_is_explained_without_a_warning(fresh, monkeypatch):
+    failing_on_first_use(monkeypatch, {"gather": ModuleNotFoundError("No module named 'cupy'", name="cupy")})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert select.select_if_compiled("gather", torch.device("cpu")) is None
+    assert select.choose("gather", torch.device("cpu")).reason == "cuda is unavailable: CuPy is not installed"
 
 
 def large_step(tensors):

@@ -24,6 +24,7 @@ _REMEDIES = {
     "cpp": "Reinstall fastcore-train with a C++17 compiler, and without FASTCORE_NO_EXTENSION",
     "cuda": "Install the extra cuda12 or cuda13 of fastcore-train, to match torch's CUDA version",
 }
+_NO_CUPY = "CuPy is not installed"  # it is optional: without it, CUDA tensors go through MONAI's transforms
 
 
 @dataclass(frozen=True)
@@ -60,14 +61,16 @@ def select(op: str, device: torch.device, fallback_reason: str | None = None) ->
     if not fallback_reason and device == _CPU and _defaults_to_cpp(op):
         return "cpp"
     name, _, load_error = _decide(op, device, fallback_reason)
-    if load_error and (missing := _NATIVE[device.type]) not in _warned:
-        _warned.add(missing)
-        warnings.warn(
-            f"fastcore's {missing} backend is unavailable: {load_error}. Using the slower reference backend. "
-            f"{_REMEDIES[missing]}; or set FASTCORE_BACKEND=reference to silence this.",
-            BackendWarning,
-            stacklevel=2,
-        )
+    if load_error and load_error != _NO_CUPY:
+        missing = _NATIVE[device.type]
+        if (topic := load_error if missing == "cuda" else missing) not in _warned:  # GPU kernels fail one by one
+            _warned.add(topic)
+            warnings.warn(
+                f"fastcore's {missing} backend is unavailable: {load_error}. Slower code runs in its place. "
+                f"{_REMEDIES[missing]}; or ignore fastcore.backend.BackendWarning to silence this.",
+                BackendWarning,
+                stacklevel=2,
+            )
     return name
 
 
@@ -198,7 +201,8 @@ def _load_error(op: str, name: str, device: torch.device) -> str | None:
             with _syncs_allowed(device):
                 backend.self_check(device)
         except Exception as error:  # a compiler or driver can fail in any way
-            load_error = f"its {op} kernels failed their first-use check ({type(error).__name__}: {error})"
+            failed = f"its {op} kernels failed their first-use check ({type(error).__name__}: {error})"
+            load_error = _NO_CUPY if isinstance(error, ModuleNotFoundError) and error.name == "cupy" else failed
     _load_errors[key] = load_error
     return load_error
 

@@ -124,13 +124,13 @@ class WindowPredictor:
 
     def replaying(self, windows: list[Window], prediction: Prediction) -> Predictor:
         """A predictor for MONAI's code that has answered the first batch, which batch norm must not see twice."""
-        pending, is_padded = [prediction], self.grid.padded_size != self.grid.image_size
+        pending, window = [prediction], self.inputs[tuple(self.grid.slices(windows[0]))].detach()
 
         def predict(batch: Tensor, /, *args: Any, **kwargs: Any) -> Prediction:
             if not pending:
                 return self.call.predictor(batch, *args, **kwargs)
-            if is_padded and self.grid.sw_batch_size == 1:  # MONAI's padded copy lacks what the predictor wrote
-                batch.copy_(self.inputs[tuple(self.grid.slices(windows[0]))].detach())
+            if self.grid.sw_batch_size == 1 and batch.data_ptr() != window.data_ptr():
+                batch.copy_(window)  # MONAI's copy of the images lacks what the predictor wrote into ours
             return pending.pop()
 
         return predict
