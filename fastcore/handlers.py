@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal
 
-from monai import handlers as stock
+from monai.handlers import hausdorff_distance, mean_dice, surface_distance
 from monai.utils import MetricReduction
 
 from fastcore import metrics
@@ -17,7 +17,7 @@ def _identity(output: Any) -> Any:
     return output
 
 
-class MeanDice(stock.MeanDice):
+class MeanDice(mean_dice.MeanDice):
     """``monai.handlers.MeanDice``, computed by ``fastcore.metrics.DiceMetric``.
 
     Args:
@@ -67,7 +67,7 @@ class MeanDice(stock.MeanDice):
         )
 
 
-class HausdorffDistance(stock.HausdorffDistance):
+class HausdorffDistance(hausdorff_distance.HausdorffDistance):
     """``monai.handlers.HausdorffDistance``, computed by ``fastcore.metrics.HausdorffDistanceMetric``, in voxels.
 
     Args:
@@ -112,7 +112,7 @@ class HausdorffDistance(stock.HausdorffDistance):
         self.metric_fn = metrics.HausdorffDistanceMetric(*options, num_classes=num_classes)
 
 
-class SurfaceDistance(stock.SurfaceDistance):
+class SurfaceDistance(surface_distance.SurfaceDistance):
     """``monai.handlers.SurfaceDistance``, computed by ``fastcore.metrics.SurfaceDistanceMetric``, in voxels.
 
     Args:

@@ -7,7 +7,6 @@ from typing import Any
 
 from fastcore._compat.datasets import CacheDataset
 
-SCORE_BATCH = "_compute_tensor"  # the method of a metric that scores one batch
 FILL_CACHE = "_fill_cache"
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from monai import inferers as stock
+from monai.inferers import inferer as stock
 from monai.utils import BlendMode, PytorchPadMode
 from torch import Tensor
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from monai import metrics as stock
+from monai.metrics import meandice as stock
 from monai.utils import MetricReduction
 
 from fastcore._compat.metrics import DropInMetric, newer_options

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from monai import metrics as stock
+from monai.metrics import meaniou as stock
 from monai.utils import MetricReduction
 
 from fastcore._compat.metrics import newer_options

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from monai import metrics as stock
+from monai.metrics import hausdorff_distance, surface_dice, surface_distance
 from monai.utils import MetricReduction
 
 from fastcore._compat.metrics import newer_options
@@ -10,7 +10,7 @@ from fastcore._targets.monai import metrics as targets
 from fastcore.metrics._label_maps import LabelMapMetric, check_num_classes
 
 
-class HausdorffDistanceMetric(LabelMapMetric, stock.HausdorffDistanceMetric):
+class HausdorffDistanceMetric(LabelMapMetric, hausdorff_distance.HausdorffDistanceMetric):
     """``monai.metrics.HausdorffDistanceMetric``: the longest distance from one surface to the other, or a percentile.
 
     Call it with ``y_pred`` and ``y``, each of shape ``(batch, classes, *spatial)`` or a list of such samples, and
@@ -58,7 +58,7 @@ class HausdorffDistanceMetric(LabelMapMetric, stock.HausdorffDistanceMetric):
         self.num_classes = check_num_classes(num_classes)
 
 
-class SurfaceDistanceMetric(LabelMapMetric, stock.SurfaceDistanceMetric):
+class SurfaceDistanceMetric(LabelMapMetric, surface_distance.SurfaceDistanceMetric):
     """``monai.metrics.SurfaceDistanceMetric``: the mean distance from the prediction's surface to that of the labels.
 
     Call it with ``y_pred`` and ``y``, each of shape ``(batch, classes, *spatial)`` or a list of such samples, and
@@ -107,7 +107,7 @@ class SurfaceDistanceMetric(LabelMapMetric, stock.SurfaceDistanceMetric):
         self.num_classes = check_num_classes(num_classes)
 
 
-class SurfaceDiceMetric(LabelMapMetric, stock.SurfaceDiceMetric):
+class SurfaceDiceMetric(LabelMapMetric, surface_dice.SurfaceDiceMetric):
     """``monai.metrics.SurfaceDiceMetric``: the share of both surfaces' voxels that lie near the other surface.
 
     Call it with ``y_pred`` and ``y``, each of shape ``(batch, classes, *spatial)`` or a list of such samples, and

@@ -1,6 +1,6 @@
 """Cleans a segmentation by its connected components."""
 
-from monai import transforms as stock
+from monai.transforms.post import array as stock
 
 from fastcore._targets.monai.components import FILL_HOLES, KEEP_LARGEST, REMOVE_SMALL
 from fastcore.transforms._drop_in import array_form

@@ -1,6 +1,6 @@
 """From logits to probabilities, label maps and masks."""
 
-from monai import transforms as stock
+from monai.transforms.post import array as stock
 
 from fastcore._targets.monai.discrete import ACTIVATIONS, AS_DISCRETE
 from fastcore.transforms._drop_in import array_form

@@ -1,6 +1,6 @@
 """The dictionary forms of the post-processing transforms: MONAI's, with fastcore's array transform inside."""
 
-from monai import transforms as stock
+from monai.transforms.post import dictionary as stock
 
 from fastcore.transforms._components import FillHoles, KeepLargestConnectedComponent, RemoveSmallObjects
 from fastcore.transforms._discrete import Activations, AsDiscrete

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from fastcore import inferers
-from fastcore._compat import inferers as stock
 
 
 def parameters(function):
@@ -16,7 +15,7 @@ def parameters(function):
 
 @pytest.mark.parametrize("ours", [inferers.sliding_window_inference, inferers.sliding_window_labels])
 def test_the_arguments_can_be_passed_on_by_position(ours):
-    assert parameters(ours) == parameters(stock.sliding_window_inference)
+    assert parameters(ours) == parameters(monai.inferers.sliding_window_inference)
 
 
 def test_the_stock_function_is_found_after_its_name_is_rebound(monkeypatch):

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import fastcore.metrics
-from fastcore._compat import metrics as stock
 
 
 class Recorder(monai.metrics.CumulativeIterationMetric):
@@ -48,7 +47,6 @@ def test_scores_wait_as_rows_in_one_buffer_and_are_read_from_the_synced_tensors(
 @pytest.mark.parametrize("name", fastcore.metrics.__all__)
 def test_a_metric_works_after_monais_name_is_rebound_to_it(monkeypatch, name):
     ours, original = getattr(fastcore.metrics, name), getattr(monai.metrics, name)
-    assert getattr(stock, name) is original
     for module in ("monai.metrics", original.__module__):
         monkeypatch.setattr(f"{module}.{name}", ours)
     arguments, masks = [[1.0]] * (name == "SurfaceDiceMetric"), torch.rand(2, 1, 2, 6, 6).round()

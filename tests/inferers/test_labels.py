@@ -7,8 +7,9 @@ from monai.inferers import sliding_window_inference as stock_inference
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
-from fastcore.inferers import _labels, _stitching, sliding_window_labels
-from fastcore.inferers._windows import Grid
+from fastcore._targets.monai.sliding_window import stitching
+from fastcore._targets.monai.sliding_window.windows import Grid
+from fastcore.inferers import _labels, sliding_window_labels
 from tests.inferers.predictors import STRUCTURED, jobs, logits, resized
 
 
@@ -49,9 +50,9 @@ def test_the_first_axis_is_left_only_to_save_much_memory(size, roi_size, axis):
 
 
 def test_only_a_slab_of_logits_is_held(monkeypatch):
-    shapes, add_windows = set(), _stitching.add_windows
+    shapes, add_windows = set(), stitching.add_windows
     monkeypatch.setattr(
-        _stitching, "add_windows", lambda sums, *rest: (shapes.add(sums.shape), add_windows(sums, *rest))
+        stitching, "add_windows", lambda sums, *rest: (shapes.add(sums.shape), add_windows(sums, *rest))
     )
     monkeypatch.setattr(_labels, "SMALL_SLAB_VOXELS", 0)
     arguments = (torch.randn(2, 1, 10, 12, 70), 8, 4, logits, 0.5, "gaussian")

@@ -2,10 +2,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from monai import transforms as stock
 from torch.nn.functional import interpolate, one_hot
 
 from fastcore import transforms
-from fastcore._compat import post_transforms as stock
+from fastcore._targets.monai.postprocessor import Postprocessor
 from fastcore.transforms import FillHoles, KeepLargestConnectedComponent
 from tests.transforms.post_cases import compare, containers
 
@@ -110,11 +111,10 @@ def test_unusual_images(name, image):
 @pytest.mark.parametrize("size", [(9, 9), (7, 8, 9)])
 @pytest.mark.parametrize("is_one_hot", [False, True])
 def test_the_usual_images_do_not_reach_monais_code(monkeypatch, name, size, is_one_hot):
-    stock.removes_objects_of_min_size()
     labels = torch.randint(3, size)
     image = (one_hot(labels).movedim(-1, 0) if is_one_hot else labels[None]).float()
     expected = getattr(stock, name)()(image.clone())
-    monkeypatch.delattr(getattr(stock, name), "__call__")
+    monkeypatch.setattr(Postprocessor, "stock", None)
     assert torch.equal(getattr(transforms, name)()(image), expected)
 
 

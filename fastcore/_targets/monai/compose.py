@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from monai import transforms as post
 from monai.transforms import Randomizable
 from monai.transforms.compose import execute_compose
 
-from fastcore._compat import post_transforms as post
 from fastcore._compat.transforms import Compose, stock_class
 from fastcore._lazy.backends import missing_backend
 from fastcore._targets.compare import compare, copied_for_check, copies

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from fastcore._targets.target import Reporter, Unsupported
 from torch import Tensor
 
 from fastcore._ops import channels
 from fastcore._ops.select import select_if_compiled
 from fastcore._ops.volume import FLOATS
 from fastcore._targets.monai.postprocessor import Postprocessor, as_plain_image, wrap_like
+from fastcore._targets.target import Reporter, Unsupported
 
 
 class _Activations(Postprocessor):

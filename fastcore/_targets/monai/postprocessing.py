@@ -1,16 +1,14 @@
-"""MONAI's post-processing transforms. Their dictionary forms call the array forms, and so need no patch."""
+"""MONAI's `Invertd`."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from fastcore import transforms
-from fastcore._compat import inverting, post_transforms
+from fastcore._compat import inverting
 from fastcore._targets.monai.rules import RULES
 from fastcore._targets.subclasses import DropInMethod
 from fastcore._targets.target import Reporter
-
-_ARRAY_FORMS = ("Activations", "AsDiscrete", "FillHoles", "KeepLargestConnectedComponent", "RemoveSmallObjects")
 
 
 class _Call(DropInMethod):
@@ -36,6 +34,4 @@ class _Invert(_Call):
         return super().intercept(reporter, *args, **kwargs)
 
 
-for name in _ARRAY_FORMS:
-    _Call(getattr(post_transforms, name), getattr(transforms, name), "__call__")
 _Invert(inverting.Invertd, transforms.Invertd, "__call__")

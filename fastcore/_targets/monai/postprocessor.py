@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from fastcore._targets.target import Target, Unsupported
 from monai.data import MetaTensor, get_track_meta
 from monai.utils import convert_to_tensor
 from torch import Tensor
 
 from fastcore._compat.tracing import is_plain_eager
 from fastcore._ops.volume import READABLE
+from fastcore._targets.target import Target, Unsupported
 
 _SMALL = 4096  # values. Below that, all that fastcore saves is the making of a MetaTensor
 

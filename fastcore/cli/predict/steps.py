@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from monai import transforms as stock_transforms
 from torch import Tensor
 
 from fastcore import transforms
-from fastcore._compat import post_transforms as stock_transforms
 from fastcore.cli import scans
 from fastcore.cli.common.errors import UserError
 from fastcore.cli.predict.cases import Case

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from monai.transforms.post import array as stock_post_transforms
 from torch import Tensor
 
 from fastcore import transforms
-from fastcore._compat import post_transforms as stock_post_transforms
 from fastcore._compat import transforms as stock_transforms
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from monai import inferers as stock_inferers
 from torch import Tensor, nn
 
 from fastcore import inferers
-from fastcore._compat import inferers as stock_inferers
 from fastcore.cli.common.errors import UserError
 from fastcore.cli.scans.labels import Labels
 from fastcore.cli.stored_run.placement import Placement

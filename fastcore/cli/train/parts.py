@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from monai import metrics as stock_metrics
 from torch import Tensor, nn
 
 from fastcore import data, losses, metrics, optim
 from fastcore._compat import datasets as stock_data
 from fastcore._compat import losses as stock_losses
-from fastcore._compat import metrics as stock_metrics
 from fastcore._compat import optimizers as stock_optim
 from fastcore.cli.scans.labels import Labels
 from fastcore.cli.train.patches.epochs import Patches

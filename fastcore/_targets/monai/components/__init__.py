@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from fastcore._targets.target import Reporter, Unsupported
 from monai.data import MetaTensor
 from monai.transforms import utils as stock_utils
 from monai.utils import convert_to_dst_type, ensure_tuple_rep
@@ -26,6 +25,7 @@ from fastcore._targets.monai.components.labelling import (
     outside_largest,
 )
 from fastcore._targets.monai.postprocessor import Postprocessor, as_plain_image, wrap_like
+from fastcore._targets.target import Reporter, Unsupported
 
 
 class _KeepLargestConnectedComponent(Postprocessor):

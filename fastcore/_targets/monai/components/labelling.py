@@ -8,11 +8,11 @@ from __future__ import annotations
 import cc3d
 import numpy as np
 import torch
-from fastcore._targets.target import Unsupported
 from torch import Tensor
 
 from fastcore._ops.memory import readable
 from fastcore._ops.narrow import narrowest
+from fastcore._targets.target import Unsupported
 
 Box = tuple[slice, ...]
 

@@ -5,25 +5,29 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from fastcore._targets.target import Reporter, Target, Unsupported
 from torch import Tensor
 
 from fastcore._compat.metrics import DropInMetric
 from fastcore._ops.masks import SegmentationPair
 from fastcore._ops.select import select_if_compiled
 from fastcore._targets.monai.metrics.inputs import as_one_hot, segmentation_pair
+from fastcore._targets.target import Reporter, Target, Unsupported
 
 
 class Metric(Target):
-    """Scores one batch. A drop-in has more forms of input, which `stock` turns into those that MONAI takes."""
+    """Scores one batch."""
 
     part = "metrics"
 
     def name(self, metric: Any, /, *args: Any, **kwargs: Any) -> str:
         return type(metric).__name__
 
-    def stock(self, metric: Any, /, y_pred: Tensor, y: Tensor, **options: Any) -> Any:
-        if own_option(metric, "num_classes"):
+    def stock(self, metric: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (self.stock_for_drop_in if isinstance(metric, DropInMetric) else self.original)(metric, *args, **kwargs)
+
+    def stock_for_drop_in(self, metric: Any, y_pred: Tensor, y: Tensor, **options: Any) -> Any:
+        """A drop-in has more forms of input, which this turns into those that MONAI takes."""
+        if metric.num_classes:
             y_pred, y = as_one_hot(pair_for(metric, y_pred, y), y_pred, y)
         return self.original(metric, y_pred, y, **options)
 

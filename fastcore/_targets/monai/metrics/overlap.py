@@ -5,18 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from fastcore._targets.monai.meta_tensors import with_metadata_of
-from fastcore._targets.target import Reporter, Unsupported
 from monai.data import MetaTensor
 from torch import Tensor
 
-from fastcore._compat.metrics import DropInMetric
 from fastcore._ops.dice_metric import dice_counts
 from fastcore._ops.dice_metric.spec import ARGMAX, INDICES, MASKS, THRESHOLD
 from fastcore._ops.iou import iou_counts
 from fastcore._ops.select import select
 from fastcore._ops.volume import READABLE, check_device, plain, uncovered
+from fastcore._targets.monai.meta_tensors import with_metadata_of
 from fastcore._targets.monai.metrics.base import Metric, own_option, pair_for, require_kernel
+from fastcore._targets.target import Reporter, Unsupported
 
 
 class IoU(Metric):
@@ -51,12 +50,11 @@ class Dice(Metric):
         source = y_pred if isinstance(y_pred, MetaTensor) else y
         return with_metadata_of(scores, source[0]) if reporter.is_patch and isinstance(source, MetaTensor) else scores
 
-    def stock(self, metric: Any, /, y_pred: Tensor, y: Tensor) -> Any:  # type: ignore[override]
-        if isinstance(metric, DropInMetric):
-            y_pred, y = plain(y_pred, "y_pred"), plain(y, "y")
-        if own_option(metric, "from_logits"):
+    def stock_for_drop_in(self, metric: Any, y_pred: Tensor, y: Tensor, **options: Any) -> Any:
+        y_pred, y = plain(y_pred, "y_pred"), plain(y, "y")
+        if metric.from_logits:
             y_pred = _discretize(y_pred, _encoding(metric, y_pred))
-        return self.original(metric, y_pred, y)
+        return self.original(metric, y_pred, y, **options)
 
 
 def _encoding(metric: Any, y_pred: Tensor) -> int:

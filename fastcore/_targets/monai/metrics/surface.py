@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from fastcore._targets.target import Reporter, Unsupported
 from torch import Tensor
 
 from fastcore._compat import releases
-from fastcore._compat.metrics import DropInMetric
 from fastcore._ops.masks import SegmentationPair
 from fastcore._ops.select import select
 from fastcore._ops.surface_distance import SurfaceDistances, surface_distances
 from fastcore._targets.monai.metrics.base import Metric, pair_for, require_kernel
 from fastcore._targets.monai.metrics.inputs import spacing_per_sample
+from fastcore._targets.target import Reporter, Unsupported
 
 
 class Surface(Metric):
@@ -51,10 +50,9 @@ class Surface(Metric):
         ]
         return torch.tensor(scores, dtype=torch.float32, device=labels.device)
 
-    def stock(self, metric: Any, /, y_pred: Tensor, y: Tensor, **options: Any) -> Any:
-        if isinstance(metric, DropInMetric):
-            options["spacing"] = spacing_per_sample(options.get("spacing"), y_pred) or None
-        return super().stock(metric, y_pred, y, **options)
+    def stock_for_drop_in(self, metric: Any, y_pred: Tensor, y: Tensor, **options: Any) -> Any:
+        options["spacing"] = spacing_per_sample(options.get("spacing"), y_pred) or None
+        return super().stock_for_drop_in(metric, y_pred, y, **options)
 
     def _stock_reason(self, metric: Any, labels: Tensor) -> str | None:
         if getattr(metric, self.stock_option, False):

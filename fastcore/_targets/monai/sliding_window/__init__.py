@@ -8,8 +8,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from fastcore._targets.compare import compare, copies
-from fastcore._targets.target import Reporter, Target, Unsupported, summary
 from monai.data import MetaTensor
 from monai.utils import convert_to_dst_type
 from torch import Tensor
@@ -18,8 +16,10 @@ from fastcore._compat.tracing import is_plain_eager
 from fastcore._ops.errors import BackendError
 from fastcore._ops.select import select_if_compiled
 from fastcore._ops.volume import FLOATS, plain
+from fastcore._targets.compare import compare, copies
 from fastcore._targets.monai.sliding_window.stitching import ValueStitcher, add_outputs, output_grids
 from fastcore._targets.monai.sliding_window.windows import Grid, Outputs, WindowPredictor, pack, unpack
+from fastcore._targets.target import Reporter, Target, Unsupported, summary
 from fastcore._tree import map_leaves
 
 _CPU = torch.device("cpu")
