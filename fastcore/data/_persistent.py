@@ -6,10 +6,11 @@ import copy
 import functools
 import os
 import re
+import threading
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +36,9 @@ class PersistentDataset(PersistentDatasetHooks):
     """A drop-in for ``monai.data.PersistentDataset`` whose entries are checksummed and never unpickled.
 
     An item read from the cache equals one computed afresh, metadata included. An entry is rebuilt if it is damaged,
-    or if the cached transforms or the files that its item names have changed. The contents of a table that a transform
-    holds, and of a folder that an item names, are read once per data set object: after editing either in place, build
-    a new data set.
+    or if the cached transforms or the files that its item names have changed. Reading an entry does not look into a
+    large table that a transform holds, or at the files in a folder that an item names: after editing either in place,
+    build a new data set.
 
     Args:
         data: the items, such as dictionaries of file names.
@@ -63,6 +64,8 @@ class PersistentDataset(PersistentDatasetHooks):
     # Defaults, for a pickle that lacks these. The first read fills them in.
     fuse = True
     _outline: Outline | None = None
+    _tables = ""  # the digest of their contents at the last look
+    _own_changes = frozenset({"settings", "tables"})  # what has changed with every item that was computed
     _stamper: Stamper | None = None
     _opaque: Sequence[str] = ()
 
@@ -101,17 +104,13 @@ class PersistentDataset(PersistentDatasetHooks):
             reset_ops_id(sample)
         return sample
 
-    def _packed(self, item: Any) -> Any:
+    def _packed(self, item: Any, is_retry: bool = False) -> Any:
         """The result of the cached transforms, from the item's entry if that is valid. Its arrays map the file."""
         if self.cache_dir is None:
             return Fresh(self._load_item(copy.deepcopy(item)))
-        self._on_change(self._fingerprint_transforms)
-        item_key, opaque = fingerprint(item) if self.hash_func is pickle_hashing else (self.hash_func(item), [])
-        if opaque:
-            self._warn("item", f"a data item holds a {opaque[0]}, which cannot be fingerprinted, so it is not cached")
+        self._look(reads_tables=False)
+        if (path := self._path(item)) is None:
             return Fresh(self._load_item(copy.deepcopy(item)))
-        name = fingerprint([self._named, item_key, self.transform_hash, self.reset_ops_id, get_track_meta()])[0]
-        path = self.cache_dir / f"fastcore-{name}.v{VERSION}.safetensors"
         sources = Sources.of(item, self.cache_dir)
         self._stamper = self._stamper or Stamper()
         stamp = self._stamper.stamp(sources, self._run if self._opaque and not self.transform_hash else None)
@@ -122,16 +121,30 @@ class PersistentDataset(PersistentDatasetHooks):
             warnings.warn(f"the cache entry {path} is damaged ({error}); rebuilding it", stacklevel=2)
 
         time.sleep(max(map(seconds_until_settled, sources.files), default=0.0))
+        named = self._named
+        self._look(reads_tables=True)
+        if self._named != named and not is_retry:
+            return self._packed(item, is_retry=True)
         sample = self._load_item(copy.deepcopy(item))
-        self._on_change(self._accept_own_changes)
+        self._look(reads_tables=True, has_computed=True)
         try:
             entry = Entry.of(sample)
         except UnstorableError as error:
             self._warn("type", f"a sample holds a {error}, which cannot be stored without pickle, so it is not cached")
             return Fresh(sample)
-        if Sources.of(item, self.cache_dir).files == sources.files:  # else one changed while it was being read
+        # Else something changed while the item was being computed.
+        if self._path(item) == path and Sources.of(item, self.cache_dir).files == sources.files:
             self._write(entry, path, stamp)
         return entry.packed()
+
+    def _path(self, item: Any) -> Path | None:
+        """Where the item's entry lies, for the transforms as they were at the last look."""
+        item_key, opaque = fingerprint(item) if self.hash_func is pickle_hashing else (self.hash_func(item), [])
+        if opaque:
+            self._warn("item", f"a data item holds a {opaque[0]}, which cannot be fingerprinted, so it is not cached")
+            return None
+        name = fingerprint([self._named, item_key, self.transform_hash, self.reset_ops_id, get_track_meta()])[0]
+        return self.cache_dir and self.cache_dir / f"fastcore-{name}.v{VERSION}.safetensors"
 
     def _write(self, entry: Entry, path: Path, stamp: str) -> None:
         try:
@@ -146,21 +159,26 @@ class PersistentDataset(PersistentDatasetHooks):
         options = [getattr(compose, name) for name in ("map_items", "unpack_items", "lazy", "overrides")]
         return [type(compose), options, list(compose.transforms[: first_random(compose)]), self._item_loader()]
 
-    def _on_change(self, update: Callable[[], None]) -> None:
-        """Call `update` if the transforms may have changed since the last look."""
+    def _look(self, reads_tables: bool, has_computed: bool = False) -> None:
+        """Take the transforms' fingerprint again if they have changed since the last look."""
         previous = self._outline
         outline = Outline(self._cached_transforms(), previous)
-        if previous is None or outline.parts != previous.parts:
-            update()
-            self._outline = outline  # last, so that another thread cannot go ahead with the old digest
+        changes = set() if previous and outline.parts == previous.parts else {"settings"}
+        tables = outline.read_tables() if reads_tables or changes else self._tables
+        changes |= {"tables"} if tables != self._tables else set()
+        if has_computed:
+            self._own_changes &= changes
+        # On another thread, the training loop may have made the change, unless the transforms always make it.
+        if changes:
+            is_alone = threading.current_thread() is threading.main_thread()
+            self._fingerprint_transforms(has_computed and (is_alone or changes <= self._own_changes))
+            self._outline, self._tables = outline, tables  # last, so that no other thread goes on with the old digest
 
-    def _accept_own_changes(self) -> None:
-        self._seen = fingerprint(self._cached_transforms())[0]
-
-    def _fingerprint_transforms(self) -> None:
+    def _fingerprint_transforms(self, is_own_change: bool = False) -> None:
         digest, self._opaque = fingerprint(self._cached_transforms())
-        if digest != self._seen:
-            self._seen = self._named = digest
+        if digest != self._seen and not is_own_change:
+            self._named = digest
+        self._seen = digest
         if self._opaque and not self.transform_hash:
             self._warn(
                 "transform",

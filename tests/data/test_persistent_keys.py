@@ -5,7 +5,9 @@ import copy
 import functools
 import os
 import sys
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -158,12 +160,12 @@ TABLES = {
 
 @pytest.mark.parametrize("kind", TABLES)
 @pytest.mark.parametrize("in_a_closure", [False, True])
-def test_a_table_is_not_read_for_each_item(tmp_path, monkeypatch, kind, in_a_closure):
+def test_a_table_is_not_read_for_an_item_that_has_an_entry(tmp_path, monkeypatch, kind, in_a_closure):
     monkeypatch.setattr(Row, "__module__", "types")  # as a library's class, or the counter would be part of its code
     table = TABLES[kind]([Row(age) for age in range(400)])
     step = transforms.Lambda(lambda x: x + len(table)) if in_a_closure else Holds(table)
     dataset = PersistentDataset(range(4), step, tmp_path)
-    dataset[0]
+    list(dataset)
     assert COUNTS.pop("rows") >= 400
     assert [*dataset, *dataset] == [index + len(table) for index in range(4)] * 2
     assert not COUNTS
@@ -182,6 +184,61 @@ def test_changes_beside_a_table_and_to_its_length_or_identity_are_noticed(tmp_pa
     assert (dataset[0], len(misses)) == (102, 4)
     assert (PersistentDataset([0], step, tmp_path)[0], len(misses)) == (102, 5)
     assert (copy.deepcopy(dataset)[0], len(misses)) == (102, 5)
+
+
+class LooksUp(transforms.Transform):
+    def __init__(self, table):
+        self.table = table
+
+    def __call__(self, item):
+        vars(MEANWHILE).pop("does", lambda: None)()
+        return float(self.table[item])
+
+
+MEANWHILE = threading.local()  # which no fingerprint reads
+EDITED = {
+    "list": lambda: [1.0] * 100,
+    "dict": lambda: dict.fromkeys(range(100), 1.0),
+    "array": lambda: np.ones(5000),
+    "strided array": lambda: np.ones(10000)[::2],
+    "tensor": lambda: torch.ones(5000),
+    "tensors in a list": lambda: list(torch.ones(100)),
+    "short list": lambda: [1.0] * 3,
+}
+
+
+def edit(table):
+    if isinstance(table[1], torch.Tensor):
+        table[1].data.fill_(2)
+    else:
+        table[1] = 2.0
+
+
+@pytest.mark.parametrize("while_computing", [False, True])
+@pytest.mark.parametrize("kind", EDITED)
+def test_no_entry_is_written_under_the_fingerprint_of_a_table_that_was_edited(tmp_path, kind, while_computing):
+    table, changed = EDITED[kind](), EDITED[kind]()
+    edit(changed)
+    dataset = PersistentDataset(range(3), LooksUp(table), tmp_path)
+    with ThreadPoolExecutor(1) as prefetcher:
+        assert prefetcher.submit(dataset.__getitem__, 0).result() == 1
+        if while_computing:
+            prefetcher.submit(lambda: setattr(MEANWHILE, "does", lambda: edit(table)))
+        else:
+            edit(table)
+        assert list(prefetcher.map(dataset.__getitem__, [1, 2, 1])) == [2, 1, 2]
+    assert list(PersistentDataset(range(3), LooksUp(EDITED[kind]()), tmp_path)) == [1, 1, 1]
+    assert list(PersistentDataset(range(3), LooksUp(changed), tmp_path)) == [1, 2, 1]
+
+
+def test_a_transform_that_writes_into_its_own_table_still_hits(tmp_path, misses):
+    def note(item, notes=[0] * 100):
+        notes[item] += 1
+        return notes[item]
+
+    dataset = PersistentDataset(range(3), transforms.Lambda(note), tmp_path)
+    with ThreadPoolExecutor(1) as prefetcher:
+        assert (list(prefetcher.map(dataset.__getitem__, [0, 1, 2] * 2)), len(misses)) == ([1] * 6, 3)
 
 
 def test_a_folder_is_listed_once_until_its_files_come_or_go(tmp_path, monkeypatch, misses):

@@ -1,16 +1,18 @@
-"""Tells whether transforms have changed since the last look, at a cost that does not grow with the tables they hold."""
+"""Tells whether transforms have changed since the last look, far faster than a fingerprint would."""
 
 from __future__ import annotations
 
+import pickle
 import types
 from collections.abc import Sized
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from fastcore._compat.datasets import TorchDataset
-from fastcore.data._caching.fingerprint import ATOMS, Walk
+from fastcore.data._caching.fingerprint import ATOMS, Walk, fingerprint, library_version
 
 _LONG = 64  # items: a longer container is a table
 _LARGE = 4096  # elements of a numeric array, or characters of a string
@@ -37,6 +39,15 @@ class Outline(Walk):
     def __reduce__(self) -> Any:
         return Outline, ()  # ids mean nothing in a copy, so it starts as the outline of no transforms
 
+    def read_tables(self) -> str:
+        """A digest of what the tables hold, which shows an edit in place."""
+        tables, digest = list(self._tables.values()), xxhash.xxh3_128()
+        try:
+            _TablePickler(types.SimpleNamespace(write=digest.update), 5).dump(tables)
+        except Exception:  # an object may refuse in any way
+            return fingerprint(tables)[0]
+        return digest.hexdigest()
+
     def add(self, value: Any) -> None:
         kind = type(value)
         if kind in ATOMS and not (kind in (str, bytes) and len(value) > _LARGE):
@@ -60,6 +71,16 @@ class Outline(Walk):
 
     def _module_source(self, module: str) -> None:
         """A module that is imported does not change with its file."""
+
+
+class _TablePickler(pickle.Pickler):
+    """Reads plain containers in C. Pickle would take the user's code by its name alone, and copy a tensor."""
+
+    def reducer_override(self, value: Any) -> Any:
+        is_users_code = isinstance(value, (type, types.FunctionType)) and library_version(value.__module__) is None
+        if is_users_code or isinstance(value, (torch.Tensor, types.CodeType)):
+            return str, (fingerprint(value)[0],)
+        return NotImplemented
 
 
 def _size(value: Any) -> int:
