@@ -148,7 +148,7 @@ class _Loader(stock.TorchDataLoader[Any]):
             if stream:
                 source = stream.produce(source, copy_to_gpu=self.device is not None)
             if depth is not None:
-                source = BatchPrefetcher(source, depth, options.gpu)
+                source = BatchPrefetcher(source, depth, options.gpu, epoch.prepare_draws)
                 ending.callback(source.finish)
             for batch, worker_state, *event in source:
                 if stream:

@@ -31,7 +31,6 @@ def known_buffers(monkeypatch):
     def recording(init):
         def record(self, *args, **options):
             init(self, *args, **options)
-            self.depth = args[1] if args else None
             BUFFERS.add(self)
 
         return record
@@ -42,7 +41,7 @@ def known_buffers(monkeypatch):
 
 def is_idle(buffer):
     if isinstance(buffer, prefetch._Producer):
-        return not (buffer.thread and buffer.thread.is_alive()) or buffer.ready.qsize() > buffer.depth
+        return not (buffer.thread and buffer.thread.is_alive()) or buffer.made >= buffer.limit
     return not (buffer.gen_thread and buffer.gen_thread.is_alive()) or bool(buffer.buffer.not_full._waiters)
 
 

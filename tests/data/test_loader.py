@@ -65,7 +65,6 @@ def test_batches_equal_monais_for_the_same_seed(options):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("own_generator", [False, True])
 def test_two_loaders_draw_the_originals_random_numbers(name, workers, own_generator):
-    """A sampler draws again as it ends. In five batches, no prefetch thread gets there before both loaders shuffle."""
     results = []
     original = monai.data.DataLoader if name == "DataLoader" else torch.utils.data.DataLoader
     for kind, dataset in ((getattr(fastcore.data, name), CacheDataset), (original, monai.data.CacheDataset)):
@@ -74,7 +73,7 @@ def test_two_loaders_draw_the_originals_random_numbers(name, workers, own_genera
         options = {"batch_size": 2, "shuffle": True, "num_workers": workers, "generator": generator}
         options |= {"worker_init_fn": monai.data.worker_init_fn}  # without it, torch's workers repeat their draws
         options |= {} if kind is original else {"fuse": False}
-        pair = [kind(dataset(cases(9), pipeline(), progress=False), **options), kind(range(10), **options)]
+        pair = [kind(dataset(cases(5), pipeline(), progress=False), **options), kind(range(6), **options)]
         results.append([list(zip(*pair, strict=True)) for _ in range(2)] + [torch.rand(1), len(iter(pair[0]))])
     assert_same(*results)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -85,6 +86,10 @@ class Epoch:
             return self._iterable_on_workers(loader) if self.iterable else self._on_workers(loader)
         batches = self._iterable_in_process(loader) if self.iterable else self._in_process(loader)
         return ((batch, None) for batch in (replayed(batches, self._saved) if self._saved else batches))
+
+    def prepare_draws(self) -> float:
+        """See `Order.prepare_draws`. An iterable data set has no sampler."""
+        return self._order.prepare_draws() if self._order else math.inf
 
     def mark_delivered(self, worker_state: WorkerState | None) -> None:
         if worker_state and worker_state.state is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -18,18 +19,17 @@ T = TypeVar("T")
 class _Producer:
     """The thread and its queues. It has no reference to the `BackgroundGenerator`, so dropping that can stop it."""
 
-    def __init__(self, source: Iterator[Any], depth: int, gpu: torch.device | None) -> None:
-        self.source, self.bounded, self.gpu = source, depth > 0, gpu
+    def __init__(self, source: Iterator[Any], gpu: torch.device | None) -> None:
+        self.source, self.gpu = source, gpu
         self.ready: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-        self.slots: SimpleQueue[bool] = SimpleQueue()  # True allows one more item, and False ends the thread
+        self.changes: SimpleQueue[None] = SimpleQueue()  # wakes the thread. Unlike a lock, a finalizer can use it
+        self.made, self.limit = 0, 0.0  # numbers of items, since the first
         self.thread: threading.Thread | None = None
-        self.stopping = self.ended = False
-        for _ in range(depth + 1):
-            self.free_slot()
+        self.stopping = self.filling = self.ended = False
 
-    def free_slot(self) -> None:
-        if self.bounded:
-            self.slots.put(True)
+    def allow(self, limit: float) -> None:
+        self.limit = limit
+        self.changes.put(None)
 
     def start(self) -> None:
         if self.stopping:  # an interrupt cut the last stop short
@@ -42,24 +42,28 @@ class _Producer:
     def stop(self) -> None:
         """End the thread once its current item is done. No item is dropped, so `start` can carry on."""
         if thread := self.thread:
-            if not self.stopping:
-                self.stopping = True
-                self.free_slot()
+            self.stopping = True
+            self.changes.put(None)
             if thread is not threading.current_thread():  # the garbage collector may call this from any thread
                 thread.join()
                 self.thread, self.stopping = None, False
 
     def fill(self) -> None:
-        """Wait until every free slot is filled, and the thread has ended. Without a bound, it returns at once."""
-        if self.bounded and self.thread and self.thread is not threading.current_thread():
-            self.slots.put(False)
+        """Wait until the thread has made all that it may, and has ended."""
+        if self.thread and self.thread is not threading.current_thread():
+            self.filling = True
+            self.changes.put(None)
             self.thread.join()
 
     def _produce(self, set_device: Callable[[], None]) -> None:
         try:
             set_device()
-            while (not self.bounded or self.slots.get()) and not self.stopping:
-                self.ready.put((next(self.source), None))
+            while not self.stopping and not (self.filling and self.made >= self.limit):
+                if self.made < self.limit:
+                    self.ready.put((next(self.source), None))
+                    self.made += 1
+                else:
+                    self.changes.get()
         except BaseException as error:
             self.ended, self.source = True, iter(())
             self.ready.put((None, error))
@@ -84,8 +88,10 @@ class BackgroundGenerator(Generic[T]):
     _gpu: torch.device | None = None
 
     def __init__(self, iterable: Iterable[T] | None = None, max_prefetch: int = 1, *, generator: Any = None) -> None:
-        self._producer = _Producer(iter(generator if iterable is None else iterable), max_prefetch, self._gpu)
-        self._finished = False
+        self._producer = _Producer(iter(generator if iterable is None else iterable), self._gpu)
+        self._depth = max_prefetch if max_prefetch > 0 else math.inf
+        self._taken, self._finished = 0, False
+        self._producer.allow(self._limit())
         # This also runs at exit: a thread that is inside torch when the interpreter ends aborts the process.
         weakref.finalize(self, self._producer.stop)
         self._producer.start()
@@ -113,8 +119,13 @@ class BackgroundGenerator(Generic[T]):
             self._finished = True
             self.close()
             raise error
-        self._producer.free_slot()
+        self._taken += 1
+        self._producer.allow(self._limit())
         return item
+
+    def _limit(self) -> float:
+        """How many items the thread may have made by the time that the next is taken."""
+        return self._taken + self._depth + 1
 
     def next(self) -> T:
         """Wait for the next item, as ``next(self)`` does.
@@ -130,18 +141,32 @@ class BackgroundGenerator(Generic[T]):
 
 
 class BatchPrefetcher(BackgroundGenerator[T]):
-    """A loader's prefetch thread. A pass that is left early has always made the same number of batches."""
+    """A loader's prefetch thread. What it does to random generators depends on no timing.
 
-    def __init__(self, batches: Iterator[T], depth: int, gpu: torch.device | None) -> None:
-        self._gpu = gpu
+    Args:
+        prepare_draws: Called on the consumer's thread while this one waits. It returns how many more batches this one
+            may make before the next call, without the sampler touching a generator that others could be using.
+    """
+
+    def __init__(
+        self, batches: Iterator[T], depth: int, gpu: torch.device | None, prepare_draws: Callable[[], float]
+    ) -> None:
+        self._gpu, self._prepare_draws = gpu, prepare_draws
+        self._prepared: float = 1  # the consumer waits for the first batch, and so draws nothing meanwhile
         super().__init__(batches, depth)
 
     def __iter__(self) -> Iterator[T]:
         return self
 
+    def _limit(self) -> float:
+        if self._taken == self._prepared:
+            self._prepared += self._prepare_draws()
+        return min(super()._limit(), self._prepared)
+
     def finish(self) -> None:
         """Fill the buffer first, or the transforms' random state would depend on how far the thread happened to get."""
         try:
-            self._producer.fill()
+            if self._depth < math.inf:
+                self._producer.fill()
         finally:
             self.close()

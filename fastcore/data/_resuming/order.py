@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import threading
 import zlib
 from collections import deque
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils.data import BatchSampler, RandomSampler
 
 from fastcore._compat.dataloader import index_sampler
 from fastcore._compat.datasets import TorchDataLoader, TorchDataset
@@ -44,7 +46,9 @@ class Order:
         }
         self._drawn = self._digest = 0
         self._samplers = samplers_of(loader)
+        self._settled_draws = _settled_draws(self._samplers)
         self._waiting: deque[Any] = deque()
+        self._failure: Exception | None = None  # of a draw ahead; it belongs after the batches before it
         self._lock = lock  # held during a draw, so that a state is never saved in the middle of one
         self.seed_state: bytes | None = None  # of the generator, just before the workers' base seed was drawn
         self._indices = iter(self._samplers[0])
@@ -80,14 +84,27 @@ class Order:
         while len(self._waiting) < count and (drawn := self._draw()):
             self._waiting += drawn
 
+    def prepare_draws(self) -> float:
+        """After the first batch: how many more can be given their indices without using a generator that others share.
+
+        If none could, this draws the next one's now. So a prefetch thread never has to.
+        """
+        if count := len(self._waiting) + max(self._settled_draws - self._drawn, 0):
+            return count
+        try:
+            self.draw_ahead(1)
+        except Exception as error:
+            self._failure, self._indices = error, iter(())
+        return 1 if self._waiting else math.inf
+
     def state(self) -> dict[str, Any]:
         return self._start | {"drawn": self._drawn, "digest": self._digest}
 
     def __iter__(self) -> Iterator[Any]:
-        while self._waiting:
-            yield self._waiting.popleft()
-        while drawn := self._draw():
+        while drawn := [self._waiting.popleft()] if self._waiting else self._draw():
             yield drawn[0]
+        if self._failure:
+            raise self._failure
 
     def _draw(self) -> list[Any]:
         """A list of the next batch's indices as its one item, or an empty list at the end."""
@@ -107,6 +124,19 @@ class Order:
         for sampler in self._samplers if in_group() else ():
             if isinstance(getattr(sampler, "epoch", None), Counted):
                 sampler.epoch = Counted(sampler.epoch + 1)
+
+
+def _settled_draws(samplers: list[Any]) -> float:
+    """How many batches' indices are settled once the first is drawn, so that they take no further random numbers."""
+    modules = (getattr(getattr(type(each), "__iter__", type(each)), "__module__", "builtins") for each in samplers)
+    is_known = all(module.partition(".")[0] in ("builtins", "torch", "monai", "fastcore") for module in modules)
+    if not is_known or isinstance(innermost := samplers[-1], Iterator):
+        return 0
+    if not isinstance(innermost, RandomSampler) or innermost.generator is None:
+        return math.inf
+    # It goes back to its generator after each permutation, even the last, or with replacement all along.
+    batch_size = math.prod(each.batch_size for each in samplers if isinstance(each, BatchSampler))
+    return 0 if innermost.replacement else len(innermost.data_source) // batch_size
 
 
 def draw_base_seed(generator: torch.Generator) -> int:
