@@ -66,8 +66,8 @@ def variants():
 
 def record(request, monkeypatch, name, calls):
     """Appends (backend, function) to `calls` for each call that the backend `name`, or `reference`, serves."""
-    # Filling any cache calls `narrow`, which the tests of other ops would have to filter out.
-    left_out = () if request.node.get_closest_marker("records_narrow") else ("narrow",)
+    # Any cache calls `narrow`, and any label crop `voxel_bits`, which the tests of other ops would have to filter out.
+    left_out = () if request.node.get_closest_marker("records_all") else ("narrow", "voxel_bits")
     for op_name, op in {op.module: (op_name, op) for op_name, op in OPS.items() if op_name not in left_out}.values():
         for served_by in {name, "reference"} & set(op.backends):
             target = select.implementation(op_name, served_by)
@@ -118,7 +118,7 @@ def backend(request, monkeypatch):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "records_narrow: `backend` and `calls` also record the op `narrow`")
+    config.addinivalue_line("markers", "records_all: `backend` and `calls` also record `narrow` and `voxel_bits`")
     config.addinivalue_line("markers", "gpu: runs on a GPU if there is one; `make gpu-check` selects these")
 
 

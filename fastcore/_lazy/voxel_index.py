@@ -13,36 +13,25 @@ from torch import Tensor
 from fastcore._lazy.executor import read_values
 from fastcore._lazy.image import LazyImage
 from fastcore._lazy.stages import UNCHANGED_ORIENTATION, Orientation
-
-_BLOCK = 4096  # voxels; a look-up unpacks one block
+from fastcore._ops.voxel_bits import BLOCK, any_channel, scan
 
 
 class VoxelIndex:
-    """The flat indices at which a mask is true, in order. It has a length, and can be indexed."""
+    """The flat indices at which a mask is true, in order. It has a length, and can be indexed.
 
-    def __init__(self, mask: np.ndarray) -> None:
-        self._bits = np.packbits(mask)
-        in_blocks = len(mask) // _BLOCK * _BLOCK
-        # Adding words adds eight of the mask's bytes at once, and no byte can overflow in 128 additions.
-        words = mask[:in_blocks].view(np.uint64).reshape(-1, _BLOCK // 8 // 128, 128).sum(2)
-        counts = [[0], words.view(np.uint8).sum(1, dtype=np.int64), [np.count_nonzero(mask[in_blocks:])]]
-        self._before = np.concatenate(counts).cumsum()  # how many lie before each block
+    Its arguments are one class's rows of what `scan` returns.
+    """
 
-    def complement(self, size: int) -> VoxelIndex:
-        """The index of the other voxels of a mask of that size."""
-        other = VoxelIndex.__new__(VoxelIndex)
-        # The last byte's spare bits become true, but they come after every rank that can be asked for.
-        other._bits = ~self._bits
-        other._before = np.minimum(np.arange(len(self._before)) * _BLOCK, size) - self._before
-        return other
+    def __init__(self, bits: np.ndarray, before: np.ndarray) -> None:
+        self._bits, self._before = bits, before
 
     def __len__(self) -> int:
         return int(self._before[-1])
 
     def __getitem__(self, rank: int) -> int:
         block = int(self._before.searchsorted(rank, "right")) - 1
-        bits = np.unpackbits(self._bits[block * _BLOCK // 8 : (block + 1) * _BLOCK // 8])
-        return block * _BLOCK + int(bits.view(bool).nonzero()[0][rank - self._before[block]])
+        bits = np.unpackbits(self._bits[block * BLOCK // 8 : (block + 1) * BLOCK // 8])
+        return block * BLOCK + int(bits.view(bool).nonzero()[0][rank - self._before[block]])
 
     def is_set(self, indices: np.ndarray) -> np.ndarray:
         """The mask's value, 0 or 1, at some flat indices."""
@@ -113,19 +102,21 @@ def index_voxels(
 ) -> list[Any]:
     """The foreground's and the background's indices or, with `num_classes`, those of each class.
 
-    With an image, only the voxels above the threshold count as background or as a class. The result is kept with a
-    cached label, unless the label or the image can change unnoticed, and also serves that label flipped or turned.
+    With an image, only the voxels above the threshold count as background or as a class. A cached label is searched
+    where it lies, even after flips and turns. The result is kept with it, unless the label or the image can change.
     """
     options = (image_threshold, num_classes, is_from_numpy)
     guides = [label] if image is None else [label, image]
     cached = [guide.cached for guide in guides if guide.cached and _is_reoriented_at_most(guide, label.orientation)]
-    if len(cached) < len(guides) or (kept := cached[0].lookups) is None or cached[-1].lookups is None:
+    if len(cached) < len(guides):
         return _search([(read_values(guide), guide.dtype) for guide in guides], *options, max_per_class, False)
     is_moved = label.orientation != UNCHANGED_ORIENTATION
     max_count = None if is_moved else max_per_class  # which voxels it keeps depends on their order
     key = (image and image.cached, image_threshold, num_classes, max_count, is_from_numpy)
+    is_kept = cached[0].lookups is not None and cached[-1].lookups is not None
+    kept: Any = cached[0].lookups if is_kept else {}
     if key not in kept:
-        kept[key] = _search([(array.values, array.dtype) for array in cached], *options, max_count, True)
+        kept[key] = _search([(array.values, array.dtype) for array in cached], *options, max_count, is_kept)
     if not is_moved:
         return kept[key]
     shape = (1,) * (4 - label.ndim) + cached[0].values.shape[1:]
@@ -150,41 +141,23 @@ def _search(
     """The indices of each class. `guides` has the label, and perhaps the image, each with the dtype it stands for."""
     (values, dtype), *images = guides
     # A narrow dtype might not hold the threshold, or might round it.
-    allowed = next((_any_channel(image.to(wide) > image_threshold) for image, wide in images), None)
-    masks: Any
-    if num_classes is None:
-        foreground = _any_channel(values[1:] if len(values) > 1 else values)
-        if allowed is not None:
-            masks = [foreground, allowed > foreground]
-        elif dtype == torch.uint8 and not is_from_numpy:
-            masks = [foreground, np.ones_like(foreground)]  # MONAI inverts a uint8 tensor's bits: no voxel becomes 0
-        elif not is_kept:
-            index = VoxelIndex(foreground)
-            return [index, index.complement(len(foreground))]
-        else:
-            masks = [foreground, ~foreground]
-    else:
-        values = values if num_classes <= 128 else values.to(dtype)
-        masks = (_any_channel(values[c, None] if len(values) > 1 else values == c) for c in range(num_classes))
-        masks = (mask if allowed is None else mask & allowed for mask in masks)
-    return [_indices(mask, max_count, is_kept) for mask in masks]
+    allowed = next((any_channel(image.to(wide) > image_threshold) for image, wide in images), None)
+    bits, before = scan(values, num_classes, allowed)
+    size = values.numel() // len(values)
+    if num_classes is None and allowed is None and dtype == torch.uint8 and not is_from_numpy:
+        # MONAI inverts a uint8 tensor's bits, so no voxel becomes 0, and all count as background.
+        bits[1], before[1] = 255, np.minimum(np.arange(before.shape[1]) * BLOCK, size)
+    return [_indices(*rows, size, max_count, is_kept) for rows in zip(bits, before, strict=True)]
 
 
-def _any_channel(values: Tensor) -> np.ndarray:
-    """A flat mask, on the host, of the voxels that are not 0 in some channel."""
-    mask = values[0].bool()
-    for channel in values[1:]:
-        mask = mask | channel.bool()
-    # `numpy()` marks a tensor's memory as one that NumPy can write to, so a bool label is copied first.
-    return mask.to("cpu", copy=mask.dtype == values.dtype).numpy().ravel()
-
-
-def _indices(mask: np.ndarray, max_count: int | None, is_kept: bool) -> Any:
-    index = VoxelIndex(mask)
-    if max_count and len(index) > max_count:
-        return np.flatnonzero(mask)[_spread_ranks(len(index), max_count)]
-    is_smaller_as_a_list = 32 * len(index) < len(mask) < np.iinfo(np.int32).max
-    return np.flatnonzero(mask).astype(np.int32) if is_kept and is_smaller_as_a_list else index
+def _indices(bits: np.ndarray, before: np.ndarray, size: int, max_count: int | None, is_kept: bool) -> Any:
+    count = int(before[-1])
+    is_thinned = max_count and count > max_count
+    is_smaller_as_a_list = 32 * count < size < 2**31
+    if not is_thinned and not (is_kept and is_smaller_as_a_list):
+        return VoxelIndex(bits.copy() if is_kept else bits, before)  # a row would keep the other classes' bits alive
+    indices = np.unpackbits(bits, count=size).view(bool).nonzero()[0]
+    return indices[_spread_ranks(count, max_count)] if max_count and is_thinned else indices.astype(np.int32)
 
 
 def _spread_ranks(length: int, count: int) -> np.ndarray:

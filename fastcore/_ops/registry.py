@@ -36,4 +36,5 @@ OPS = {
     "norm": Op("norm", CPU_AND_GPU, ("measure", "normalize", "backward")),
     "sgd": Op("step", CPU_AND_GPU, ("step",)),
     "surface": Op("surface_distance", CPU_ONLY, ("distances",)),
+    "voxel_bits": Op("voxel_bits", CPU_ONLY, ("scan",)),
 }

@@ -137,6 +137,7 @@ CALLS = {
     "normal": batches(lambda: T.RandGaussianNoised("image", 1.0)),
     "sgd": steps("SGD", momentum=0.9),
     "surface": surface,
+    "voxel_bits": batches(lambda: T.RandCropByLabelClassesd(KEYS, "label", (8, 8, 8), num_classes=2)),
 }
 
 

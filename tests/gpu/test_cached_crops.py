@@ -12,10 +12,11 @@ from monai import transforms as T
 
 from fastcore._lazy import image as lazy_image
 from fastcore._lazy import voxel_index
-from fastcore._lazy.voxel_index import ReorientedIndex, VoxelIndex
+from fastcore._lazy.voxel_index import ReorientedIndex
 from fastcore.data import CacheDataset, DataLoader
 from fastcore.data._budget import arrays_of
 from tests.lazy.harness import KEYS, SHAPES, assert_matches, volume
+from tests.lazy.test_voxel_index import index_of
 
 SIZE = 6
 
@@ -115,7 +116,7 @@ def test_any_other_change_is_searched_afresh(gpu_or_cpu, step):
     assert_matches(epochs(cached(gpu_or_cpu, items, steps, spilled=False)), monais(items, steps), atol=1e-6)
 
 
-@pytest.mark.parametrize("kind", [VoxelIndex, np.flatnonzero])
+@pytest.mark.parametrize("kind", [index_of, np.flatnonzero])
 @pytest.mark.parametrize("shape", [(3, 4, 5), (1, 2, 300)])
 def test_a_reoriented_index_lists_the_moved_masks_voxels(kind, shape):
     mask = np.random.default_rng(0).random(shape) < 0.9

@@ -16,7 +16,7 @@ def through_a_cache(label):
 FAULT_CASE = FaultCase(lambda length: [torch.randint(3, (2, 32, length)).float()], through_a_cache, large=1000)
 
 
-@pytest.mark.records_narrow
+@pytest.mark.records_all
 @pytest.mark.parametrize(
     ("value", "dtype", "attempts"),
     [(255, torch.uint8, 1), (-1, torch.int16, 2), (2**15, torch.int32, 3), (0.5, torch.float64, 3)],
