@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import RandomSampler, Sampler
+from torch.utils.data import DataLoader, RandomSampler, Sampler
 
 from fastcore.data import DataLoaderX, ThreadDataLoader
 from fastcore.data._loading import prefetch
 from tests.data.test_against_stock import known_buffers, let_threads_catch_up  # noqa: F401
+from tests.data.test_resume import stored
 
 
 class Lazy(Sampler):
@@ -62,12 +63,41 @@ def test_nested_loaders_and_the_loop_draw_alike_at_any_speed(slow_threads, name,
     assert run() == with_fast_threads
 
 
+def steps(batches):
+    return [(let_threads_catch_up(), batch.tolist(), torch.rand(1).item()) for batch in batches]
+
+
+@pytest.mark.parametrize("options", [{}, {"drop_last": True}, {"batch_size": None}, {"num_workers": 1}], ids=str)
+@pytest.mark.parametrize("length", [2, 8, 9])
+def test_a_shuffle_from_the_generator_of_the_loop_draws_when_torchs_loader_does(length, options):
+    def run(kind):
+        loader = kind(torch.arange(length), **{"batch_size": 2} | options, shuffle=True, generator=torch.manual_seed(0))
+        return steps(loader), steps(loader)
+
+    assert run(DataLoaderX) == run(DataLoader)
+
+
+@pytest.mark.parametrize("is_global", [False, True])
+@pytest.mark.parametrize("delivered", [1, 2, 3, 4])
+def test_a_draw_that_was_put_off_is_made_once_after_resuming(delivered, is_global):
+    def build():
+        generator = torch.manual_seed(0) if is_global else torch.Generator().manual_seed(0)
+        return ThreadDataLoader(range(7), batch_size=2, shuffle=True, generator=generator)
+
+    batches = iter(loader := build())
+    steps(next(batches) for _ in range(delivered))
+    state = stored(loader.state_dict())
+    expected = steps(batches), steps(loader)
+    (resumed := build()).load_state_dict(state)
+    assert (steps(resumed), steps(resumed)) == expected
+
+
 def test_a_sampler_and_a_data_set_take_turns_at_one_generator_as_in_torch():
     def run(kind, **options):
         np.random.seed(0)
         return list(kind(range(6), 2, sampler=Lazy(), collate_fn=lambda items: (items, np.random.rand()), **options))
 
-    assert run(DataLoaderX, max_prefetch=4) == run(torch.utils.data.DataLoader)
+    assert run(DataLoaderX, max_prefetch=4) == run(DataLoader)
 
 
 def test_a_samplers_error_comes_after_the_batches_before_it():

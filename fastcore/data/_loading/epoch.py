@@ -60,7 +60,7 @@ class Epoch:
         self.repeat: int = saved["repeat"] if saved else 0  # the loader counts the next batch's deliveries here
         self.finished = False
         self.pool = pool
-        self.end: Callable[[], None] = lambda: None
+        self._end_workers: Callable[[], None] = lambda: None
         self._options, self._holders, self._saved = options, holders, saved and PLACE_DEFAULTS | saved
         self._lock = threading.RLock()  # a signal handler may save the state while its own thread holds this
         self._order: Order | None = None
@@ -97,6 +97,13 @@ class Epoch:
             self.pool.states[worker], self._worker_replay[worker] = worker_state.state, self.delivered + 1
         self.delivered, self.repeat = self.delivered + 1, 0
         self._snapshots.drop_outdated(self.delivered)
+        if self._order:
+            self._order.catch_up(self.delivered)
+
+    def end(self) -> None:
+        self._end_workers()
+        if self._order:
+            self._order.catch_up()
 
     def place(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """What a later epoch needs to carry on from here, and the global generators' states."""
@@ -159,7 +166,7 @@ class Epoch:
         self.pool.running = workers if loader.persistent_workers else None
         round_robin = loader.in_order or threads
         tasks = _tasks(order, self.delivered, list(self.pool.states), list(self._worker_replay), round_robin)
-        results, self.end = workers.run(tasks)
+        results, self._end_workers = workers.run(tasks)
         batches: Batches = (result for result in results if result is not None)
         if not threads:
             return batches
@@ -187,7 +194,7 @@ class Epoch:
         finally:
             loader.worker_init_fn = init
         if not loader.persistent_workers:
-            self.end = functools.partial(shut_down_workers, source)
+            self._end_workers = functools.partial(shut_down_workers, source)
         return ((batch, None) for batch in source)
 
     def _iterable_in_process(self, loader: TorchDataLoader[Any]) -> Iterator[Any]:

@@ -167,6 +167,7 @@ class BatchPrefetcher(BackgroundGenerator[T]):
         """Fill the buffer first, or the transforms' random state would depend on how far the thread happened to get."""
         try:
             if self._depth < math.inf:
+                self._producer.allow(super()._limit())  # the consumer waits, so the sampler may draw
                 self._producer.fill()
         finally:
             self.close()

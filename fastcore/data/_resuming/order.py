@@ -17,7 +17,14 @@ from fastcore._compat.dataloader import index_sampler
 from fastcore._compat.datasets import TorchDataLoader, TorchDataset
 from fastcore._distributed import in_group
 from fastcore.data._resuming.object_graph import walk
-from fastcore.data._resuming.random_state import Counted, StateHolders, get_global_states, get_state, set_global_states
+from fastcore.data._resuming.random_state import (
+    Counted,
+    StateHolders,
+    get_global_states,
+    get_state,
+    set_global_states,
+    set_state,
+)
 
 
 def samplers_of(loader: TorchDataLoader[Any]) -> list[Any]:
@@ -46,7 +53,8 @@ class Order:
         }
         self._drawn = self._digest = 0
         self._samplers = samplers_of(loader)
-        self._settled_draws = _settled_draws(self._samplers)
+        self._lead = loader.num_workers * (loader.prefetch_factor or 0)  # batches that torch's workers are ahead
+        self._closing_draw: int | None = None  # see `_put_off_closing_draw`
         self._waiting: deque[Any] = deque()
         self._failure: Exception | None = None  # of a draw ahead; it belongs after the batches before it
         self._lock = lock  # held during a draw, so that a state is never saved in the middle of one
@@ -70,6 +78,8 @@ class Order:
             for count in range(saved["drawn"]):
                 drawn = order._draw()
                 order._waiting += drawn if count >= first else []
+                if count == 0 and saved.get("put_off"):
+                    order._put_off_closing_draw()
         finally:
             set_global_states(now)
         if saved["digest"] not in (order._digest, None):  # None: it is another rank's order that was saved
@@ -85,26 +95,43 @@ class Order:
             self._waiting += drawn
 
     def prepare_draws(self) -> float:
-        """After the first batch: how many more can be given their indices without using a generator that others share.
+        """After the first batch: how many more a prefetch thread may take, without using a generator that others share.
 
-        If none could, this draws the next one's now. So a prefetch thread never has to.
+        For a sampler that draws as it goes, that is one, whose indices are drawn now.
         """
-        if count := len(self._waiting) + max(self._settled_draws - self._drawn, 0):
-            return count
+        if _shuffles_once(self._samplers):
+            self._put_off_closing_draw()
+            return math.inf
         try:
             self.draw_ahead(1)
         except Exception as error:
             self._failure, self._indices = error, iter(())
-        return 1 if self._waiting else math.inf
+        return len(self._waiting) or math.inf
+
+    def catch_up(self, delivered: int | None = None) -> None:
+        """Make the draw that was put off: when torch would, or at the end of the pass if the thread got that far."""
+        if self._closing_draw and self._closing_draw <= (self._drawn if delivered is None else delivered + self._lead):
+            torch.randperm(len(self._samplers[-1]), generator=self._samplers[-1].generator)
+            self._closing_draw = None
 
     def state(self) -> dict[str, Any]:
-        return self._start | {"drawn": self._drawn, "digest": self._digest}
+        return self._start | {"drawn": self._drawn, "digest": self._digest, "put_off": bool(self._closing_draw)}
 
     def __iter__(self) -> Iterator[Any]:
         while drawn := [self._waiting.popleft()] if self._waiting else self._draw():
             yield drawn[0]
         if self._failure:
             raise self._failure
+
+    def _put_off_closing_draw(self) -> None:
+        """A `RandomSampler` ends by drawing a permutation that it does not use. Run it to its end, and undo that."""
+        if isinstance(shuffler := self._samplers[-1], RandomSampler) and (generator := shuffler.generator):
+            before = get_state(generator)
+            self._indices = iter(list(self._indices))
+            if get_state(generator) != before:
+                set_state(generator, before)
+                batch_size = math.prod(each.batch_size for each in self._samplers if isinstance(each, BatchSampler))
+                self._closing_draw = len(shuffler) // batch_size + 1
 
     def _draw(self) -> list[Any]:
         """A list of the next batch's indices as its one item, or an empty list at the end."""
@@ -126,17 +153,14 @@ class Order:
                 sampler.epoch = Counted(sampler.epoch + 1)
 
 
-def _settled_draws(samplers: list[Any]) -> float:
-    """How many batches' indices are settled once the first is drawn, so that they take no further random numbers."""
+def _shuffles_once(samplers: list[Any]) -> bool:
+    """Whether the whole order is settled by the time that the first batch is drawn."""
     modules = (getattr(getattr(type(each), "__iter__", type(each)), "__module__", "builtins") for each in samplers)
     is_known = all(module.partition(".")[0] in ("builtins", "torch", "monai", "fastcore") for module in modules)
-    if not is_known or isinstance(innermost := samplers[-1], Iterator):
-        return 0
-    if not isinstance(innermost, RandomSampler) or innermost.generator is None:
-        return math.inf
-    # It goes back to its generator after each permutation, even the last, or with replacement all along.
-    batch_size = math.prod(each.batch_size for each in samplers if isinstance(each, BatchSampler))
-    return 0 if innermost.replacement else len(innermost.data_source) // batch_size
+    innermost = samplers[-1]
+    if isinstance(innermost, RandomSampler) and innermost.generator:
+        return is_known and not innermost.replacement and len(innermost) <= len(innermost.data_source)
+    return is_known and not isinstance(innermost, Iterator)
 
 
 def draw_base_seed(generator: torch.Generator) -> int:
