@@ -30,6 +30,9 @@ COMMANDS = {
 }
 CONTENDERS = list(COMMANDS)
 TINY_FILE_SHAPE, TINY_FLAGS = (70, 60, 24), ["--epochs=2", "--patch=32", "--spacing", "7", "7", "8"]
+# The share of voxels whose class may differ. After so few steps, many have two classes that differ only by rounding.
+# In the tiny job, stock on one thread differs from stock on two in 0.7%. A shift by one voxel changes over half.
+TIES, TINY_TIES = 0.005, 0.1
 
 
 class Job(NamedTuple):
@@ -66,16 +69,17 @@ def job_of(request, tmp_path_factory):
     return run
 
 
-def test_whole_job(job_of, record, report, entry):
+def test_whole_job(request, job_of, record, report, entry):
     job = job_of(contender := entry[2])
     record([sum(job.seconds.values())], peak_bytes=job.peak_bytes)
     for phase, seconds in job.seconds.items():
         record([seconds], f": {phase}")
     if contender != "MONAI":
-        compare(job, job_of("MONAI"), lambda title, value: report(f"Whole job: {title}", contender, value))
+        ties = TINY_TIES if request.config.getoption("--tiny") else TIES
+        compare(job, job_of("MONAI"), ties, lambda title, value: report(f"Whole job: {title}", contender, value))
 
 
-def compare(actual, expected, report):
+def compare(actual, expected, ties, report):
     labels = [np.asarray(job.prediction.dataobj) for job in (actual, expected)]
     loss_errors, other_class = np.abs(np.divide(actual.losses, expected.losses) - 1), np.mean(labels[0] != labels[1])
     report("largest relative difference from a stock loss, in millionths", loss_errors.max() * 1e6)
@@ -83,9 +87,7 @@ def compare(actual, expected, report):
     # Each step carries the rounding of those before it.
     assert loss_errors[0] < 1e-5
     assert loss_errors.max() < 1e-4
-    # After so few steps many voxels have two classes that differ only by that rounding, and either may win. In the
-    # tiny job, stock on one thread differs from stock on two in 0.7% of them. A shift by one voxel changes over half.
-    assert other_class < 0.1
+    assert other_class < ties
     assert len(np.unique(labels[1])) > 1
     assert labels[0].dtype == labels[1].dtype
     np.testing.assert_allclose(actual.prediction.affine, expected.prediction.affine, atol=1e-5)
