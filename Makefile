@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 PY := $(VENV)/bin/python
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*.h csrc/*/* kernels/*.h)
 
-.PHONY: demo test test-fast lint bench kernel-report gpu-check gpu-rehearse sanitize aarch64 install
+.PHONY: demo test test-fast test-upstream lint bench kernel-report gpu-check gpu-rehearse sanitize aarch64 install
 
 demo: install
 	$(PY) -m fastcore train --out runs/demo --overwrite
@@ -23,6 +23,11 @@ test: install
 
 test-fast: install
 	$(PYTEST) -m fast --hypothesis-profile fast $(ARGS)
+
+# The oldest and the newest releases that fastcore/_targets/compared/ lists.
+test-upstream: install
+	$(PY) -m tools.upstream --with oldest $(ARGS)
+	$(PY) -m tools.upstream --with newest $(ARGS)
 
 lint: install
 	$(PY) -m ruff check .

@@ -128,8 +128,9 @@ def pytest_collection_modifyitems(config, items):
         on_cuda = selection.backend_of(item) == "cuda"
         if on_cuda or any(mark.kwargs.get("reason") == "needs a GPU" for mark in item.iter_markers("skipif")):
             item.add_marker("gpu")
-    for item in selection.fast_sample(items, f"cpp-{backends.instruction_set()}"):
-        item.add_marker("fast")
+    for marker, choose in {"fast": selection.fast_sample, "comparison": selection.comparisons}.items():
+        for item in choose(items, f"cpp-{backends.instruction_set()}"):
+            item.add_marker(marker)
     if hasattr(config, "workerinput"):  # a worker of pytest-xdist
         items[:] = selection.longest_files_first(items)
 

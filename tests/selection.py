@@ -1,4 +1,4 @@
-"""Which tests `make test-fast` runs, and the order in which `make test` hands its files to the workers."""
+"""Which tests `make test-fast` and `tools.upstream` run, and in which order `make test` starts its files."""
 
 import collections
 
@@ -14,6 +14,12 @@ LONGEST_FILES = [
     "tests/losses/test_dice.py",
     "tests/cli/test_torchrun.py",
 ]
+
+# Where fastcore is compared with another library. Every case of the first runs, and the fast sample of the others.
+COMPARED_WHOLE = ("tests/patch/", "tests/lazy/", "tests/compat/")
+COMPARED_SAMPLE = tuple(
+    f"tests/{name}/" for name in ("losses", "metrics", "transforms", "inferers", "boxes", "data", "optim", "nn")
+)
 
 FAST_CASES_PER_TEST = 3
 FAST_HYPOTHESIS_EXAMPLES = 5
@@ -56,6 +62,17 @@ def fast_sample(items, best_cpu_backend):
             by_file_and_backend.setdefault((file_of(item), backend_of(item)), item)
     sampled = [item for cases in by_test.values() for item in spread(cases, FAST_CASES_PER_TEST)]
     return [*sampled, *by_file_and_backend.values()]
+
+
+def comparisons(items, best_cpu_backend):
+    """The tests that a release of another library must pass before its code is replaced."""
+    return [
+        item
+        for item in items
+        if backend_of(item) in (None, best_cpu_backend)
+        and not is_slow(item)
+        and file_of(item).startswith(COMPARED_WHOLE + COMPARED_SAMPLE * bool(item.get_closest_marker("fast")))
+    ]
 
 
 def longest_files_first(items):

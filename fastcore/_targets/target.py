@@ -89,7 +89,7 @@ class Target:
 
     Args:
         path: Where the function is defined, such as "monai.losses.dice:DiceLoss.forward".
-        relies_on: More upstream code that the replacement stands for, if the function or its class does not name it.
+        relies_on: More upstream code that the replacement stands for, if the function does not reach it.
     """
 
     part: str | None  # of `patch.PARTS`. Without one, the target is always on
@@ -98,7 +98,7 @@ class Target:
     def __init__(self, path: str, *relies_on: Any) -> None:
         module, _, name = path.partition(":")
         self.path, self.library, self.title = path, module.partition(".")[0], name.partition(".")[0]
-        self.upstream = self.declare(f"{module}:{self.title}", *relies_on)
+        self.upstream = self.declare(path, *relies_on)
         TARGETS.append(self)
         if module in sys.modules:
             with suppress(LookupError):

@@ -1,10 +1,22 @@
-"""Says whether the installed code of another library is code that fastcore was compared with."""
+"""Says whether the installed code of another library is code that fastcore was compared with.
+
+`python -m tools.upstream` writes a table for each library in `compared/`. A column is a release, and a row has a root's
+fingerprints. Two more rows list the modules that were read for those, and a hash of their files.
+"""
 
 from __future__ import annotations
 
+import csv
 import functools
+import importlib
+from pathlib import Path
 from typing import Any
 
+from fastcore._compat.versions import release_of
+from fastcore._targets.fingerprint import Source
+
+COMPARED = Path(__file__).with_name("compared")
+MODULES, FILES = "(modules)", "(files)"
 DECLARED: list[Upstream] = []
 
 
@@ -14,7 +26,7 @@ class Upstream:
     What they name in their own library counts too: base classes, helpers and constants, to any depth.
 
     Args:
-        roots: Classes and functions at the top level of their modules, or paths such as "monai.losses.dice:DiceLoss".
+        roots: Classes, functions and methods, or paths such as "monai.losses.dice:DiceLoss.forward".
     """
 
     def __init__(self, *roots: Any) -> None:
@@ -24,4 +36,49 @@ class Upstream:
     @functools.cached_property
     def reason(self) -> str | None:
         """Why the stock code must run, in words that can follow "as". None if the code is known."""
+        for root in self.roots:
+            if not (library := installed(library_of(root))).was_compared(root):
+                name = root.partition(":")[2]
+                return f"{name} in {library.name} {library.version} is not code that fastcore was compared with"
         return None
+
+
+class Library:
+    """An installed library, beside the last recorded release that is not newer.
+
+    Another release with the same code would not do, since some replacements follow the version (`_compat.releases`).
+    """
+
+    def __init__(self, name: str) -> None:
+        module: Any = importlib.import_module(name)
+        self.name, self.version, self.source = name, str(module.__version__), Source(Path(module.__file__).parent)
+        columns = [row for release, row in recorded(name).items() if release_of(release) <= release_of(self.version)]
+        self._recorded = record = columns[-1] if columns else {}
+        self._has_same_files = bool(record) and self.source.hash_of_files(record[MODULES].split()) == record[FILES]
+
+    def was_compared(self, root: str) -> bool:
+        if self._has_same_files:
+            return True  # INTERIM
+        fingerprint = self._recorded.get(root)
+        return bool(fingerprint) and (self._has_same_files or self.source.fingerprint(root)[0] == fingerprint)
+
+
+installed = functools.cache(Library)
+
+
+def recorded(library: str) -> dict[str, dict[str, str]]:
+    """The library's table, by release and then by row. The oldest release is first."""
+    if not (path := COMPARED / f"{library}.csv").exists():
+        return {}
+    names, *columns = zip(*csv.reader(path.read_text(encoding="utf-8").splitlines()), strict=True)
+    return {release: dict(zip(names[1:], cells, strict=True)) for release, *cells in columns}
+
+
+def library_of(root: str) -> str:
+    return root.partition(":")[0].partition(".")[0]
+
+
+def check_all() -> None:
+    """Check every declaration now, so that each child process need not."""
+    for upstream in list(DECLARED):
+        upstream.reason  # noqa: B018

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from fastcore._atomic import atomic_write
 from fastcore._compat.processes import call_when_child_ends
+from fastcore._targets.upstream import check_all
 from fastcore.patch._log import Entry, Log
 from fastcore.patch._options import Options
 
@@ -54,6 +55,7 @@ class Session:
             self.thread.runs_stock = before
 
     def before_starting_child(self) -> None:
+        check_all()
         if not self.is_child:
             with suppress(OSError):  # the report then lacks the children
                 self._children_folder = self._children_folder or Path(tempfile.mkdtemp(prefix="fastcore-run-"))
