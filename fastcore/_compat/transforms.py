@@ -20,6 +20,10 @@ STOCK_CALLS = {
 drawn_axis = attrgetter("_axis")  # of RandAxisFlip
 drawn_quarter_turns = attrgetter("_rand_k")  # of RandRotate90 and RandRotate90d
 drawn_size, drawn_slices = attrgetter("_size"), attrgetter("_slices")  # of RandSpatialCrop
+drawn_zoom = attrgetter("_zoom")  # of RandZoom: one factor for each spatial axis
+drawn_offset, inner_shifter = attrgetter("_offset"), attrgetter("_shifter")  # of RandShiftIntensity
+drawn_coefficients = attrgetter("_coeff")  # of RandBiasField
+cached_grid = attrgetter("_cached_grid")  # of RandAffine: None, or made for the `spatial_size` that it was built with
 
 
 def has_fired(transform: Any) -> bool:

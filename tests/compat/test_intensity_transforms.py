@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from monai import transforms as T
 
-from fastcore._compat.intensity_transforms import drawn_coefficients, drawn_offset, inner_shifter
+from fastcore._compat.transforms import drawn_coefficients, drawn_offset, inner_shifter
 
 
 def test_a_random_shift_keeps_its_offsets_and_gives_safe_to_its_shifter():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from monai import transforms as T
 
-from fastcore._compat.resizing import drawn_zoom
+from fastcore._compat.transforms import drawn_zoom
 from fastcore._targets.monai.rules.regrid import Sampling, _base_grid
 
 

@@ -70,7 +70,7 @@ def test_other_transforms_run_in_their_place_and_explain_says_why(calls):
         "OneOf: fused",
         "  RandRicianNoised: not fused, as it has no rule",
         "  RandAxisFlipd: fused",
-        "RandAffined: not fused, as it uses mode 3",
+        "RandAffined: not fused, as its mode is 3, and not nearest or linear",
         "RandSpatialCropd: fused",
     ]
 

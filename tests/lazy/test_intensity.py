@@ -14,7 +14,7 @@ from fastcore._compat import releases
 from fastcore._targets.monai.fusing.collate import collate
 from fastcore._targets.monai.fusing.pipeline import Pipeline
 from fastcore._targets.monai.fusing.planning import plan_steps
-from fastcore._targets.monai.rules import arithmetic, noise, normalize
+from fastcore._targets.monai.rules import noise, normalize, voxels
 from fastcore.transforms import Compose
 from tests.lazy.cases.intensity import CASES
 from tests.lazy.harness import KEYS, assert_fused, assert_matches, run_both, volume
@@ -116,7 +116,7 @@ def test_gamma_after_float64_arithmetic_makes_no_nan():
 
 
 def test_the_torch_ops_for_a_gpu_give_the_same_results(monkeypatch):
-    for module in (arithmetic, noise, normalize):
+    for module in (noise, normalize, voxels):
         monkeypatch.setattr(module, "numpy_on_cpu", lambda tensor: tensor)
     for case in CASES.values():
         if not case.combines:

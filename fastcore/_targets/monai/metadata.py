@@ -33,8 +33,7 @@ class Metadata:
 
     updates: dict[Any, Any] = {}  # noqa: RUF012  (entries to add to `meta`)
     index_maps: tuple[tuple[int, Any], ...] = ()  # each from new voxel indices to old, to multiply into the affine
-    records: tuple[dict[Any, Any], ...] = ()  # to add to `applied_operations`
-    deferred: tuple[Callable[[], None], ...] = ()  # to call before the records are handed out
+    records: tuple[Any, ...] = ()  # to add to `applied_operations`: dicts, or functions that make them
 
     def __init__(self, kind: type, attributes: dict[str, Any], is_borrowed: bool) -> None:
         self.kind = kind  # ndarray, Tensor or MetaTensor
@@ -132,10 +131,12 @@ class Metadata:
         if self.is_tracked:
             self.attributes, self.records = self.attributes | {APPLIED_OPERATIONS: []}, ()
 
-    def defer(self, fill_record: Callable[[], None]) -> None:
-        """For a record that depends on the voxels, and is filled in place. Each copy of the image makes the call."""
+    def defer_record(self, transform: Any, size: Any, find_extra_info: Callable[[], Any]) -> None:
+        """As `push_record`, for one that depends on the voxels. It is made when it is read, so copies lose nothing."""
         if self.is_tracked:
-            self.deferred += (fill_record,)
+            self.push_record(transform, size)
+            record = self.records[-1]
+            self.records = (*self.records[:-1], lambda: record | {_EXTRA: find_extra_info()})
 
     def pop_record(self) -> dict[Any, Any]:
         """Take back the last record that a rule has pushed."""
@@ -156,10 +157,9 @@ class Metadata:
 
     def applied_operations(self) -> list[Any]:
         """A new list of all the records."""
-        for fill_record in self.deferred:
-            fill_record()
         earlier = self.attributes[APPLIED_OPERATIONS]
-        return [*(map_leaves(copied, earlier) if earlier and self.is_borrowed else earlier), *self.records]
+        later = [each() if callable(each) else each for each in self.records]
+        return [*(map_leaves(copied, earlier) if earlier and self.is_borrowed else earlier), *later]
 
     def final_attributes(self) -> dict[str, Any]:
         """The attributes of the tensor that MONAI would return."""

@@ -18,7 +18,6 @@ from fastcore._targets.monai.rules import (  # noqa: F401
     spacing,
     structure,
     warp,
-    weighted_crop,
 )
 from fastcore._targets.monai.rules.registry import RULES, Images, Rule, UnsupportedSample
 

@@ -12,51 +12,31 @@ import torch
 from monai import transforms as T
 from torch import Tensor
 
-from fastcore._compat.intensity_transforms import drawn_coefficients
+from fastcore._compat.transforms import drawn_coefficients
 from fastcore._lazy.image import LazyImage
 from fastcore._ops.gather.spec import ADD, DIVIDE, MULTIPLY, POWER, SUBTRACT, Instruction
-from fastcore._targets.monai.rules.arithmetic import (
-    FULL_FLOATS,
-    Statistics,
-    array_transform,
-    draw_both,
-    measure,
-    promote,
-    require_dtype,
-    torch_dtype,
-    unsupported_dtype,
-    upload,
-    writable_values,
-)
-from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, first_image, rule
+from fastcore._targets.monai.rules import dtypes
+from fastcore._targets.monai.rules.forms import array_form, common_rank, draw_both, first_image
+from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
+from fastcore._targets.monai.rules.voxels import Statistics, measure, upload, writable_values
 from fastcore._targets.monai.sample import Sample
 
 _NEGATE = Instruction(MULTIPLY, -1.0)
 _HOST_CHUNK = 1 << 17  # voxels, so that a chunk's temporaries stay in the CPU's cache
 
 
-@rule(T.AdjustContrast, T.AdjustContrastd)
-def adjust_contrast(transform: Any, images: Images, sample: Sample) -> None:
-    adjuster = array_transform(transform, "adjuster")
-    _require_gamma_dtypes(images, adjuster)
-    for image in images.values():
-        _apply_gamma(image, adjuster, float(adjuster.gamma))
-
-
+@rule(T.AdjustContrast, T.AdjustContrastd, unsupported_options=dtypes.plain_options("gamma"))
 @rule(T.RandAdjustContrast, T.RandAdjustContrastd)
-def rand_adjust_contrast(transform: Any, images: Images, sample: Sample) -> None:
-    inner = array_transform(transform, "adjuster")
-    _require_gamma_dtypes(images, inner.adjust_contrast)
-    if draw_both(transform, inner):
-        for image in images.values():
-            _apply_gamma(image, inner.adjust_contrast, inner.gamma_value)
-
-
-def _require_gamma_dtypes(images: Images, adjuster: Any) -> None:
-    # MONAI's first steps are in the image's own dtype, in which a signed range or a negated uint8 can wrap around.
-    supported = FULL_FLOATS if adjuster.invert_image or adjuster.retain_stats else (*FULL_FLOATS, torch.uint8)
+def adjust_contrast(transform: Any, images: Images, sample: Sample) -> None:
+    inner = array_form(transform)
+    adjuster = getattr(inner, "adjust_contrast", inner)
     for image in images.values():
-        require_dtype(image.dtype, supported)
+        # MONAI's first steps are in the image's own dtype, in which a signed range or a negated uint8 can wrap around.
+        if image.dtype != torch.uint8 or adjuster.invert_image or adjuster.retain_stats:
+            dtypes.require(image.dtype)
+    if adjuster is inner or draw_both(transform):
+        for image in images.values():
+            _apply_gamma(image, adjuster, float(inner.gamma if adjuster is inner else inner.gamma_value))
 
 
 def _apply_gamma(image: LazyImage, adjuster: Any, gamma: float) -> None:
@@ -72,7 +52,7 @@ def _apply_gamma(image: LazyImage, adjuster: Any, gamma: float) -> None:
         standardize = Instruction(SUBTRACT, found.mean), Instruction(DIVIDE, found.deviation(1) + 1e-8)
         return *standardize, Instruction(MULTIPLY, before[0].deviation(1)), Instruction(ADD, before[0].mean)
 
-    promote(image)
+    dtypes.promote(image)
     if adjuster.invert_image:
         image.apply(_NEGATE)
     image.apply(measure(image, curve))
@@ -84,10 +64,10 @@ def _apply_gamma(image: LazyImage, adjuster: Any, gamma: float) -> None:
 
 @rule(T.RandHistogramShift, T.RandHistogramShiftd)
 def rand_histogram_shift(transform: Any, images: Images, sample: Sample) -> None:
-    shifter = array_transform(transform, "shifter")
+    shifter = array_form(transform)
     for image in images.values():
-        require_dtype(image.dtype, FULL_FLOATS)
-    if draw_both(transform, shifter):
+        dtypes.require(image.dtype)
+    if draw_both(transform):
         for image in images.values():
             _map_piecewise_linearly(writable_values(image).view(-1), shifter.floating_control_points)
 
@@ -108,21 +88,17 @@ def _map_piecewise_linearly(values: Tensor, targets: np.ndarray) -> None:
         chunk.sub_(piece).mul_(rises.index_select(0, piece)).add_(starts.index_select(0, piece))
 
 
-@rule(
-    T.RandBiasField,
-    T.RandBiasFieldd,
-    unsupported_options=lambda transform: unsupported_dtype(array_transform(transform, "rand_bias_field").dtype),
-)
+@rule(T.RandBiasField, T.RandBiasFieldd, unsupported_options=dtypes.plain_options("dtype"))
 def rand_bias_field(transform: Any, images: Images, sample: Sample) -> None:
-    inner, first = array_transform(transform, "rand_bias_field"), first_image(images)
-    dtype = torch_dtype(inner.dtype)
+    inner = array_form(transform)
+    common_rank(*images.values())
     for image in images.values():
-        require_dtype(dtype or image.dtype, FULL_FLOATS)
-        if image.ndim != first.ndim or image.dtype == torch.bfloat16:
-            raise UnsupportedSample("its keys differ in their number of axes, or one is of bfloat16")
-    if draw_both(transform, inner, first.spatial_shape):
+        dtypes.require(dtypes.of(inner.dtype, image.dtype))
+        if image.dtype == torch.bfloat16:
+            raise UnsupportedSample("MONAI computes it in NumPy, which has no bfloat16")
+    if draw_both(transform, first_image(images).spatial_shape):
         for image in images.values():
-            image.cast(dtype or image.dtype)
+            image.cast(dtypes.of(inner.dtype, image.dtype))
             writable_values(image).mul_(_legendre_series(image, inner.degree, drawn_coefficients(inner)).exp_())
 
 

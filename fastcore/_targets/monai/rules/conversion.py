@@ -8,33 +8,37 @@ import numpy as np
 import torch
 from monai import transforms as T
 from monai.data import get_track_meta
-from monai.utils import get_equivalent_dtype
 from torch import Tensor
 
 from fastcore._lazy.executor import read_values
 from fastcore._lazy.image import LazyImage
 from fastcore._ops.gather.spec import OUTPUTS
 from fastcore._targets.monai.metadata import Metadata
-from fastcore._targets.monai.rules.registry import Images, apply_to_value, present_keys, rule
+from fastcore._targets.monai.rules import dtypes
+from fastcore._targets.monai.rules.forms import apply_to_value, array_form, present_keys
+from fastcore._targets.monai.rules.registry import Images, rule
 from fastcore._targets.monai.sample import ARRAY, Sample, materialize_keys
 
 
-@rule(T.EnsureType, T.EnsureTyped, takes_images=False)
-def ensure_type(transform: Any, images: Images, sample: Sample) -> None:
-    converter = getattr(transform, "converter", transform)
-    for key, own_dtype in _with_dtypes(transform, sample):
-        dtype = converter.dtype if own_dtype is None else own_dtype
-        if converter.data_type == "tensor":
+@rule(T.EnsureType, T.EnsureTyped, T.CastToType, T.CastToTyped, takes_images=False)
+def change_type(transform: Any, images: Images, sample: Sample) -> None:
+    converter, keys = array_form(transform), present_keys(transform, sample)
+    own_dtypes = {ARRAY: None} if converter is transform else dict(zip(transform.keys, transform.dtype, strict=True))
+    for key in keys:
+        dtype = converter.dtype if own_dtypes[key] is None else own_dtypes[key]
+        if type(converter) is T.CastToType:
+            is_converted = _keeping_kind(sample, key, dtype, None)
+        elif converter.data_type == "tensor":
             is_converted = _to_tensor(sample, key, dtype, converter.device, converter.track_meta)
         else:
             is_converted = _to_numpy(sample, key, dtype)
         if not is_converted:
-            apply_to_value(converter, sample, key, own_dtype)
+            apply_to_value(converter, sample, key, own_dtypes[key])
 
 
 @rule(T.ToTensor, T.ToTensord, takes_images=False)
 def to_tensor(transform: Any, images: Images, sample: Sample) -> None:
-    converter = getattr(transform, "converter", transform)
+    converter = array_form(transform)
     for key in present_keys(transform, sample):
         if image := _to_tensor(sample, key, converter.dtype, converter.device, converter.track_meta):
             image.metadata.clear_records()  # as MONAI's does
@@ -49,47 +53,32 @@ def to_tensor(transform: Any, images: Images, sample: Sample) -> None:
 
 @rule(T.ToNumpy, T.ToNumpyd, takes_images=False)
 def to_numpy(transform: Any, images: Images, sample: Sample) -> None:
-    converter = getattr(transform, "converter", transform)
+    converter = array_form(transform)
     for key in present_keys(transform, sample):
         if not _to_numpy(sample, key, converter.dtype):
             apply_to_value(converter, sample, key)
 
 
-@rule(T.CastToType, T.CastToTyped, takes_images=False)
-def cast_to_type(transform: Any, images: Images, sample: Sample) -> None:
-    converter = getattr(transform, "converter", transform)
-    for key, own_dtype in _with_dtypes(transform, sample):
-        image, dtype = sample.image(key), own_dtype or converter.dtype
-        if image and image.metadata.kind is np.ndarray:
-            image = _to_numpy(sample, key, dtype)
-        elif image:
-            image = _to_tensor(sample, key, dtype, None, image.metadata.is_tracked)
-        if not image:
-            apply_to_value(converter, sample, key, own_dtype)
-
-
 @rule(T.ToDevice, T.ToDeviced, takes_images=False)
 def to_device(transform: Any, images: Images, sample: Sample) -> None:
-    converter = getattr(transform, "converter", transform)
+    converter = array_form(transform)
+    is_usual = all(name == "non_blocking" and type(value) is bool for name, value in converter.kwargs.items())
     for key in present_keys(transform, sample):
-        image = sample.image(key) if converter.kwargs.keys() <= {"non_blocking"} else None
-        is_tensor = image and image.metadata.kind is not np.ndarray
-        if not (image and is_tensor and _to_tensor(sample, key, None, converter.device, image.metadata.is_tracked)):
+        is_tensor = is_usual and (image := sample.image(key)) and image.metadata.kind is not np.ndarray
+        if not (is_tensor and _keeping_kind(sample, key, None, converter.device)):
             apply_to_value(converter, sample, key)
 
 
-def _with_dtypes(transform: Any, sample: Sample) -> list[tuple[Any, Any]]:
-    """Each key with the dtype that a dictionary transform has for it."""
-    keys = present_keys(transform, sample)
-    if ARRAY in sample.values:
-        return [(keys[0], None)]
-    return [(key, dtype) for key, dtype in zip(transform.keys, transform.dtype, strict=True) if key in keys]
+def _keeping_kind(sample: Sample, key: Any, dtype: Any, device: Any) -> LazyImage | None:
+    if (image := sample.image(key)) and image.metadata.kind is np.ndarray:
+        return _to_numpy(sample, key, dtype)
+    return image and _to_tensor(sample, key, dtype, device, image.metadata.is_tracked)
 
 
 def _to_tensor(sample: Sample, key: Any, dtype: Any, device: Any, tracked: bool) -> LazyImage | None:
     """The converted image, or None if MONAI's code must do it."""
     image = sample.image(key)
-    if not image or (tracked and not get_track_meta()) or not (dtype := _torch_dtype(dtype, image)):
+    if not image or (tracked and not get_track_meta()) or (dtype := dtypes.of(dtype, image.dtype)) not in OUTPUTS:
         return None
     if device is not None and (device := torch.empty(0, device=device).device) != image.device:
         if not sample.backends[device]:
@@ -104,7 +93,7 @@ def _to_tensor(sample: Sample, key: Any, dtype: Any, device: Any, tracked: bool)
 
 def _to_numpy(sample: Sample, key: Any, dtype: Any) -> LazyImage | None:
     image = sample.image(key)
-    if not image or image.device.type != "cpu" or not (dtype := _torch_dtype(dtype, image)):
+    if not image or image.device.type != "cpu" or (dtype := dtypes.of(dtype, image.dtype)) not in OUTPUTS:
         return None
     if torch.bfloat16 in (dtype, image.dtype):
         return None
@@ -113,12 +102,3 @@ def _to_numpy(sample: Sample, key: Any, dtype: Any) -> LazyImage | None:
     image.metadata = Metadata(np.ndarray, {}, False)
     image.cast(dtype)
     return image
-
-
-def _torch_dtype(dtype: Any, image: LazyImage) -> torch.dtype | None:
-    """None for a dtype that the gather cannot write."""
-    try:
-        dtype = image.dtype if dtype is None else get_equivalent_dtype(dtype, Tensor)
-    except (TypeError, ValueError):
-        return None
-    return dtype if dtype in OUTPUTS else None

@@ -11,55 +11,40 @@ from monai.utils import ImageMetaKey, ensure_tuple_rep
 
 from fastcore._compat.transforms import drawn_size, drawn_slices
 from fastcore._lazy.image import LazyImage
-from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, common_spatial_shape, rule
+from fastcore._targets.monai.rules.forms import array_form, common_shape
+from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
 from fastcore._targets.monai.sample import Sample
 
 PATCH_INDEX = ImageMetaKey.PATCH_INDEX
 
 
-@rule(
-    T.SpatialCrop,
-    T.SpatialCropd,
-    unsupported_options=lambda t: "it reads its box from the sample" if t.requires_current_data else None,
-)
-def spatial_crop(transform: Any, images: Images, sample: Sample) -> None:
-    cropper = getattr(transform, "cropper", transform)
+def _unsupported_box(transform: Any) -> str | None:
+    return "it reads its box from the sample" if transform.requires_current_data else None
+
+
+@rule(T.SpatialCrop, T.SpatialCropd, unsupported_options=_unsupported_box)
+@rule(T.CenterSpatialCrop, T.CenterSpatialCropd, T.CenterScaleCrop, T.CenterScaleCropd)
+def fixed_crop(transform: Any, images: Images, sample: Sample) -> None:
+    cropper = array_form(transform)
     for image in images.values():
-        crop_to_slices(cropper, image, cropper.slices)
-
-
-@rule(T.CenterSpatialCrop, T.CenterSpatialCropd)
-def center_spatial_crop(transform: Any, images: Images, sample: Sample) -> None:
-    cropper = getattr(transform, "cropper", transform)
-    for image in images.values():
-        crop_to_slices(cropper, image, cropper.compute_slices(image.spatial_shape))
-
-
-@rule(T.CenterScaleCrop, T.CenterScaleCropd)
-def center_scale_crop(transform: Any, images: Images, sample: Sample) -> None:
-    cropper = getattr(transform, "cropper", transform)
-    for image in images.values():
-        shape = image.spatial_shape
-        sizes = [math.ceil(a * b) for a, b in zip(ensure_tuple_rep(cropper.roi_scale, len(shape)), shape, strict=True)]
-        crop_to_slices(cropper, image, T.CenterSpatialCrop(sizes).compute_slices(shape))
+        crop_to_slices(cropper, image, _fixed_slices(cropper, image.spatial_shape))
 
 
 @rule(T.RandSpatialCrop, T.RandSpatialCropd, T.RandScaleCrop, T.RandScaleCropd)
 def rand_spatial_crop(transform: Any, images: Images, sample: Sample) -> None:
-    cropper = getattr(transform, "cropper", transform)
-    slices = _draw_slices(cropper, common_spatial_shape(images))
+    cropper = array_form(transform)
+    slices = _draw_slices(cropper, common_shape(images))
     for image in images.values():
         crop_to_slices(cropper, image, slices)
 
 
 @rule(T.RandSpatialCropSamples, T.RandSpatialCropSamplesd)
 def rand_spatial_crop_samples(transform: Any, images: Images, sample: Sample) -> list[Sample]:
-    shape, sampler = common_spatial_shape(images), transform
-    if isinstance(transform, T.RandSpatialCropSamplesd):
-        sampler = transform.cropper
+    shape, sampler = common_shape(images), array_form(transform)
+    if sampler is not transform:
         transform.randomize()
         sampler.set_random_state(seed=int(transform.sub_seed))
-    pieces = [sample.copy() for _ in range(sampler.num_samples)]
+    pieces = [piece_of(sample, images) for _ in range(sampler.num_samples)]
     for index, piece in enumerate(pieces):
         slices = _draw_slices(sampler.cropper, shape)
         for key in images:
@@ -68,6 +53,15 @@ def rand_spatial_crop_samples(transform: Any, images: Images, sample: Sample) ->
             image.metadata.update({PATCH_INDEX: index})
             image.metadata.wrap_record(sampler, shape)
     return pieces
+
+
+def piece_of(sample: Sample, images: Images) -> Sample:
+    """The sample for one of several crops. MONAI makes a deep copy of each value that it does not crop."""
+    piece = sample.copy()
+    for key, value in piece.values.items():
+        if type(value) is LazyImage and key not in images:
+            value.metadata = value.metadata.private_copy()
+    return piece
 
 
 def crop_to_slices(cropper: Any, image: LazyImage, slices: Sequence[slice], name: str | None = None) -> None:
@@ -89,6 +83,13 @@ def crop_to_box(cropper: Any, image: LazyImage, starts: list[int], sizes: list[i
         image.metadata.push_record(cropper, shape, {"cropped": margins}, name)
         image.metadata.translate(starts)
     image.crop(starts, sizes)
+
+
+def _fixed_slices(cropper: Any, shape: Sequence[int]) -> Sequence[slice]:
+    if type(cropper) is T.CenterScaleCrop:
+        scales = ensure_tuple_rep(cropper.roi_scale, len(shape))
+        cropper = T.CenterSpatialCrop([math.ceil(scale * length) for scale, length in zip(scales, shape, strict=True)])
+    return cropper.slices if type(cropper) is T.SpatialCrop else cropper.compute_slices(shape)
 
 
 def _draw_slices(cropper: Any, shape: Sequence[int]) -> Sequence[slice]:

@@ -14,12 +14,13 @@ from fastcore._lazy.image import LazyImage
 from fastcore._ops import channels
 from fastcore._ops.gather.spec import CLAMP, KEEP_ABOVE, KEEP_BELOW, OUTPUTS, WIDE, Instruction
 from fastcore._ops.volume import FLOATS
-from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, first_image, rule, with_options
+from fastcore._targets.monai.rules.forms import array_form, with_options
+from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
 from fastcore._targets.monai.sample import Sample
 
 
 def _unsupported_kwargs(transform: Any) -> str | None:
-    kwargs = getattr(transform, "converter", transform).kwargs
+    kwargs = array_form(transform).kwargs
     if (kwargs.get("dim", 0), kwargs.get("keepdim", True)) != (0, True):
         return "it sets dim or keepdim"
     return None if kwargs.get("dtype", torch.float32) in OUTPUTS else "its dtype is not one of torch's ordinary ones"
@@ -27,13 +28,10 @@ def _unsupported_kwargs(transform: Any) -> str | None:
 
 @rule(T.Activations, T.Activationsd, unsupported_options=_unsupported_kwargs)
 def activations(transform: Any, images: Images, sample: Sample) -> None:
-    converter = getattr(transform, "converter", transform)
-    rows: Any = [(first_image(images), None, None, None)]
-    if converter is not transform:
-        rows = with_options(transform, images, transform.sigmoid, transform.softmax, transform.other)
-    for image, sigmoid, softmax, other in rows:
+    converter = array_form(transform)
+    for image, sigmoid, softmax, other in with_options(transform, images, converter, "sigmoid", "softmax", "other"):
         sigmoid, softmax, dtype = sigmoid or converter.sigmoid, softmax or converter.softmax, image.dtype
-        if other is not None or converter.other is not None or (sigmoid and softmax):
+        if other is not None or (sigmoid and softmax):
             raise UnsupportedSample("it applies a function of your own, or two activations")
         if sigmoid or softmax:
             logits = read_values(image)
@@ -45,12 +43,8 @@ def activations(transform: Any, images: Images, sample: Sample) -> None:
 
 @rule(T.AsDiscrete, T.AsDiscreted, unsupported_options=_unsupported_kwargs)
 def as_discrete(transform: Any, images: Images, sample: Sample) -> None:
-    converter, names = getattr(transform, "converter", transform), ("argmax", "to_onehot", "threshold", "rounding")
-    rows: Any = [(first_image(images), None, None, None, None)]
-    if converter is not transform:
-        rows = with_options(transform, images, *(getattr(transform, name) for name in names))
-    for image, *given in rows:
-        options = (getattr(converter, name) if own is None else own for name, own in zip(names, given, strict=True))
+    converter, names = array_form(transform), ("argmax", "to_onehot", "threshold", "rounding")
+    for image, *options in with_options(transform, images, converter, *names):
         _discretize(image, converter.kwargs.get("dtype", torch.float32), *options)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,59 +13,32 @@ from fastcore._lazy.executor import read_values
 from fastcore._lazy.filters import gaussian_taps
 from fastcore._lazy.image import LazyImage
 from fastcore._targets.monai.metadata import Metadata
-from fastcore._targets.monai.rules.registry import (
-    Images,
-    UnsupportedSample,
-    common_spatial_shape,
-    draw_firing,
-    first_image,
-    rule,
-)
-from fastcore._targets.monai.rules.warp import (
-    affine_steps,
-    draw_matrix,
-    output_size,
-    sample_grid,
-    unsupported_modes,
-    with_modes,
-)
+from fastcore._targets.monai.rules.forms import array_form, common_shape, draw_both, first_image
+from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
+from fastcore._targets.monai.rules.regrid import index_steps
+from fastcore._targets.monai.rules.warp import draw_matrix, output_size, sample_grid, unsupported_grid, with_modes
 from fastcore._targets.monai.sample import Sample
 from fastcore._tree import as_plain_tensor
 
 Grid = tuple[list[np.ndarray], Tensor | None]  # steps, and a displacement
 
 
-@rule(T.Rand2DElastic, T.Rand2DElasticd, unsupported_options=unsupported_modes)
-def rand_2d_elastic(transform: Any, images: Images, sample: Sample) -> None:
-    _deform(transform, getattr(transform, "rand_2d_elastic", transform), images, 2, _control_point_grid)
-
-
-def _unsupported_smoothing(transform: Any) -> str | None:
-    is_positive = min(getattr(transform, "rand_3d_elastic", transform).sigma_range) > 0
-    return unsupported_modes(transform) if is_positive else "its sigma may be 0"
-
-
-@rule(T.Rand3DElastic, T.Rand3DElasticd, unsupported_options=_unsupported_smoothing)
-def rand_3d_elastic(transform: Any, images: Images, sample: Sample) -> None:
-    _deform(transform, getattr(transform, "rand_3d_elastic", transform), images, 3, _smoothed_noise_grid)
-
-
-def _deform(
-    transform: Any, inner: Any, images: Images, rank: int, make_grid: Callable[[Any, tuple[int, ...], LazyImage], Grid]
-) -> None:
-    shape, first = common_spatial_shape(images), first_image(images)
+@rule(T.Rand2DElastic, T.Rand2DElasticd, T.Rand3DElastic, T.Rand3DElasticd, unsupported_options=unsupported_grid)
+def rand_elastic(transform: Any, images: Images, sample: Sample) -> None:
+    inner, shape, first = array_form(transform), common_shape(images), first_image(images)
+    rank, make_grid = (2, _control_point_grid) if type(inner) is T.Rand2DElastic else (3, _smoothed_noise_grid)
     if len(shape) != rank or any(image.device != first.device for image in images.values()):
         raise UnsupportedSample(f"its keys are not {rank}-D images on one device")
+    if rank == 3 and min(inner.sigma_range) <= 0:
+        raise UnsupportedSample("its sigma may be 0")
     size = output_size(transform, inner, shape)
-    fires = draw_firing(transform, size if inner is transform else None)
-    if inner is not transform:
-        inner.randomize(size)
+    fires = draw_both(transform, size, always=True)
     if not fires and size == shape:  # MONAI samples each voxel at its own place
         for image in images.values():
             image.cast(torch.float32)
             image.is_borrowed = True
         return
-    steps, displacement = make_grid(inner, size, first) if fires else (affine_steps(np.eye(rank + 1), size), None)
+    steps, displacement = make_grid(inner, size, first) if fires else (index_steps(np.eye(rank + 1), size, True), None)
     for image, mode, padding in with_modes(transform, images):
         sample_grid(image, steps, mode, padding, displacement)
 
@@ -91,4 +63,4 @@ def _smoothed_noise_grid(drawn: Any, size: tuple[int, ...], image: LazyImage) ->
     for along, weights in zip(displacement, (matrix[:3, :3] * drawn.magnitude).tolist(), strict=True):
         torch.mul(offsets[0], weights[0], out=along)
         along.add_(offsets[1], alpha=weights[1]).add_(offsets[2], alpha=weights[2])
-    return affine_steps(matrix, size), displacement
+    return index_steps(matrix, size, is_centered=True), displacement

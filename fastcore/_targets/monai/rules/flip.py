@@ -8,112 +8,96 @@ from typing import Any
 
 import numpy as np
 from monai import transforms as T
-from monai.transforms.utils import map_spatial_axes
+from monai.utils import ensure_tuple
 
-from fastcore._compat.transforms import drawn_axis, drawn_quarter_turns, has_fired
+from fastcore._compat.transforms import drawn_axis, drawn_quarter_turns
 from fastcore._lazy.image import LazyImage
-from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, draw_firing, first_image, rule
+from fastcore._targets.monai.rules.forms import array_form, common_rank, draw, draw_both, first_image, wrap_records
+from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
 from fastcore._targets.monai.sample import Sample
 
 
 @rule(T.Flip, T.Flipd)
 def flip(transform: Any, images: Images, sample: Sample) -> None:
-    flipper = getattr(transform, "flipper", transform)
+    flipper = array_form(transform)
     for image in images.values():
-        _flip(flipper, image, _spatial_axes(image, flipper.spatial_axis))
+        _flip(flipper, image, spatial_axes(image, flipper.spatial_axis))
 
 
 @rule(T.RandFlip, T.RandFlipd)
 def rand_flip(transform: Any, images: Images, sample: Sample) -> None:
     flipper = transform.flipper
-    axes = [_spatial_axes(image, flipper.spatial_axis) for image in images.values()]
-    fires = draw_firing(transform)
+    axes = [spatial_axes(image, flipper.spatial_axis) for image in images.values()]
+    fires = draw(transform)
     for image, own_axes in zip(images.values(), axes, strict=True):
         if fires:
             _flip(flipper, image, own_axes)
         image.metadata.wrap_record(transform, image.spatial_shape)
 
 
-@rule(T.RandAxisFlip)
+@rule(T.RandAxisFlip, T.RandAxisFlipd)
 def rand_axis_flip(transform: Any, images: Images, sample: Sample) -> None:
-    transform.randomize(first_image(images))
-    _flip_drawn_axis(transform, first_image(images))
-
-
-@rule(T.RandAxisFlipd, unsupported_options=lambda t: None if t.flipper.prob == 1 else "its flipper has a prob")
-def rand_axis_flipd(transform: Any, images: Images, sample: Sample) -> None:
-    if len({image.ndim for image in images.values()}) > 1:
-        raise UnsupportedSample("its keys differ in their number of axes")
-    fires = draw_firing(transform)
-    transform.flipper.randomize(first_image(images))
+    inner = array_form(transform)
+    common_rank(*images.values())
+    if fires := draw_both(transform, first_image(images), always=True):
+        inner.flipper.spatial_axis = drawn_axis(inner)
     for image in images.values():
         if fires:
-            _flip_drawn_axis(transform.flipper, image)
-        image.metadata.wrap_record(transform, image.spatial_shape)
+            _flip(inner.flipper, image, [drawn_axis(inner)])
+        wrap_records(transform, image)
 
 
 @rule(T.Rotate90, T.Rotate90d)
 def rotate90(transform: Any, images: Images, sample: Sample) -> None:
-    rotator = getattr(transform, "rotator", transform)
+    rotator = array_form(transform)
     for image in images.values():
-        _turn(rotator, image, _plane(image, rotator.spatial_axes), rotator.k % 4)
+        _turn(rotator, image, _plane(image, rotator.spatial_axes), rotator.k)
 
 
 @rule(T.RandRotate90, T.RandRotate90d)
 def rand_rotate90(transform: Any, images: Images, sample: Sample) -> None:
     planes = [_plane(image, transform.spatial_axes) for image in images.values()]
-    fires = draw_firing(transform)
+    fires = draw(transform)
     for image, plane in zip(images.values(), planes, strict=True):
         if fires:
             _turn(transform, image, plane, drawn_quarter_turns(transform) % 4, "Rotate90")
         image.metadata.wrap_record(transform, image.spatial_shape)
 
 
-def flip_axes(image: LazyImage, spatial_axis: Any) -> None:
+def flip_axes(image: LazyImage, axes: list[int]) -> None:
     """As `Flip`, without its record."""
-    for axis in _spatial_axes(image, spatial_axis):
-        _flip_axis(image, axis)
+    for axis in axes:
+        image.flip(axis)
+        image.metadata.flip(axis, image.spatial_shape[axis])
+    image.is_borrowed = True  # MONAI's result is a copy, even with no axes
 
 
-def _spatial_axes(image: LazyImage, given: Any) -> list[int]:
+def spatial_axes(image: LazyImage, given: Any) -> list[int]:
     """Counted from 0, without the channel axis."""
     rank = image.ndim - 1
     if type(given) is int and 0 <= given < rank:
         return [given]
-    is_usual = type(given) is tuple and all(type(axis) is int and axis >= 0 for axis in given)
-    axes = list(given) if is_usual else [int(axis) - 1 for axis in map_spatial_axes(image.ndim, given)]
-    if not all(0 <= axis < rank for axis in axes) or len(set(axes)) < len(axes):
-        raise UnsupportedSample("its axes are not distinct spatial axes")
+    listed = range(rank) if given is None else given if type(given) is tuple else ensure_tuple(given)
+    axes = [int(axis) % rank for axis in listed if isinstance(axis, int | np.integer) and -rank <= axis < rank]
+    if len(set(axes)) < len(listed):
+        raise UnsupportedSample(f"its axes, {given}, are not distinct axes of a {rank}-D image")
     return axes
 
 
 def _plane(image: LazyImage, given: Any) -> list[int]:
-    if len(axes := _spatial_axes(image, given)) != 2:
+    if len(axes := spatial_axes(image, given)) != 2:
         raise UnsupportedSample("it is not given two axes")
     return axes
 
 
-def _flip_axis(image: LazyImage, axis: int) -> None:
-    image.flip(axis)
-    image.metadata.flip(axis, image.spatial_shape[axis])
-
-
 def _flip(flipper: Any, image: LazyImage, axes: list[int]) -> None:
-    for axis in axes:
-        _flip_axis(image, axis)
+    flip_axes(image, axes)
     image.metadata.push_record(flipper, image.spatial_shape, {"axes": flipper.spatial_axis})
-
-
-def _flip_drawn_axis(transform: Any, image: LazyImage) -> None:
-    if has_fired(transform):
-        transform.flipper.spatial_axis = drawn_axis(transform)
-        _flip(transform.flipper, image, [transform.flipper.spatial_axis])
-    image.metadata.wrap_record(transform, image.spatial_shape)
 
 
 def _turn(transform: Any, image: LazyImage, plane: list[int], turns: int, name: str | None = None) -> None:
     image.metadata.push_record(transform, image.spatial_shape, {"axes": plane, "k": turns}, name)
-    quarter_turn(image, plane, turns)
+    quarter_turn(image, plane, turns % 4)
 
 
 def quarter_turn(image: LazyImage, plane: list[int], turns: int) -> None:
@@ -126,6 +110,7 @@ def quarter_turn(image: LazyImage, plane: list[int], turns: int) -> None:
         order = list(range(image.ndim - 1))
         order[first], order[second] = second, first
         image.permute(order)
+    image.is_borrowed = True  # MONAI's result is a copy, even after a whole turn
 
 
 @functools.lru_cache(1024)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,13 @@ from fastcore._compat import releases
 from fastcore._compat.inverting import is_record_of
 from fastcore._lazy.image import LazyImage
 from fastcore._ops.gather.spec import ADD, MULTIPLY, Instruction
-from fastcore._targets.monai.rules.flip import flip_axes, quarter_turn
-from fastcore._targets.monai.rules.registry import UnsupportedSample, require_exact_alignment
+from fastcore._targets.monai.rules.flip import flip_axes, quarter_turn, spatial_axes
+from fastcore._targets.monai.rules.forms import array_form
+from fastcore._targets.monai.rules.registry import UnsupportedSample
 from fastcore._targets.monai.rules.regrid import Sampling, regrid, spatial_affine
 from fastcore._targets.monai.rules.resize import Interpolation, resize_to
 from fastcore._targets.monai.rules.spacing import axis_labels, orientations, reorient
+from fastcore._targets.upstream import Upstream
 
 Record = dict[Any, Any]
 Undo = Callable[[Any, LazyImage, Record], None]
@@ -27,30 +28,23 @@ Undo = Callable[[Any, LazyImage, Record], None]
 _EXTRA, _SIZE, _FIRED, _NONE = TraceKeys.EXTRA_INFO, TraceKeys.ORIG_SIZE, TraceKeys.DO_TRANSFORM, TraceKeys.NONE
 
 # Both tables are by MONAI's `inverse` function, so they hold for a subclass unless it has its own.
-_UNDO: dict[Any, Undo] = {}
-# The array transform to which a dictionary transform hands its inverse.
-_PARTS = {
-    T.Cropd.inverse: attrgetter("cropper"),
-    T.Flipd.inverse: attrgetter("flipper"),
-    T.Orientationd.inverse: attrgetter("ornt_transform"),
-    T.Padd.inverse: attrgetter("padder"),
-    T.ResampleToMatchd.inverse: attrgetter("resampler"),
-    T.Resized.inverse: attrgetter("resizer"),
-    T.Rotate90d.inverse: attrgetter("rotator"),
-    T.Spacingd.inverse: attrgetter("spacing_transform.sp_resample"),
-    T.SpatialCropd.inverse: attrgetter("cropper"),
-    T.SpatialResampled.inverse: attrgetter("sp_transform"),
-    T.Zoomd.inverse: attrgetter("zoomer"),
-}
+_UNDO: dict[Any, tuple[Undo, Upstream]] = {}
+_HANDS_OVER: dict[Any, Upstream] = {}  # the dictionary transforms whose array form does the work
 
 
 def undo_last(transform: Any, image: LazyImage) -> None:
     """As a dictionary transform's `inverse`. If it raises `UnsupportedSample`, the image may have been changed."""
-    if part := _PARTS.get(inverse_function(transform)):
-        transform = part(transform)
-    undo, record = _UNDO.get(inverse_function(transform)), image.metadata.pop_applied_operation()
-    if undo is None or record is None or not is_record_of(transform, record):
-        raise UnsupportedSample("its inverse has no rule, or the last record is not its own")
+    name = type(transform).__name__
+    if outer := _HANDS_OVER.get(inverse_function(transform)):
+        transform = getattr(array_form(transform), "sp_resample", array_form(transform))
+    undo, upstream = _UNDO.get(inverse_function(transform), (None, None))
+    # A subclass of an array form may override the methods that `inverse` calls.
+    if not (undo and upstream) or (outer and not type(transform).__module__.startswith("monai.")):
+        raise UnsupportedSample(f"the inverse of {name} has no rule")
+    if reason := upstream.reason or (outer and outer.reason):
+        raise UnsupportedSample(reason)
+    if (record := image.metadata.pop_applied_operation()) is None or not is_record_of(transform, record):
+        raise UnsupportedSample(f"the last record is not that of {name}")
     undo(transform, image, record)
 
 
@@ -58,30 +52,28 @@ def inverse_function(transform: Any) -> Any:
     return getattr(transform.inverse, "__func__", None)
 
 
-def _undoes(kind: Any) -> Callable[[Undo], Undo]:
-    return lambda undo: _UNDO.setdefault(kind.inverse, undo)
+def _undoes(kind: Any, *dictionary_forms: Any) -> Callable[[Undo], Undo]:
+    _HANDS_OVER.update({form.inverse: Upstream(form) for form in dictionary_forms})
+    return lambda undo: _UNDO.setdefault(kind.inverse, (undo, Upstream(kind)))[0]
 
 
-@_undoes(T.SpatialResample)
+@_undoes(T.SpatialResample, T.SpatialResampled, T.Spacingd, T.ResampleToMatchd)
 def _resampling(transform: Any, image: LazyImage, record: Record) -> None:
     options, size = record[_EXTRA], _original_size(image, record)
     align_corners = options["align_corners"] != _NONE and options["align_corners"]
-    require_exact_alignment(align_corners)
     how = Sampling.of(options["mode"], options["padding_mode"], align_corners, getattr(torch, options["dtype"], None))
     source, target = (spatial_affine(each, len(size)) for each in (image.metadata.affine(), options["src_affine"]))
-    if how is None:
-        raise UnsupportedSample("it is not nearest or linear sampling by torch")
     regrid(image, source, target, size, how)
 
 
-@_undoes(T.Orientation)
+@_undoes(T.Orientation, T.Orientationd)
 def _orientation(transform: Any, image: LazyImage, record: Record) -> None:
     labels = axis_labels(transform, image)
     axcodes = orientations.aff2axcodes(record[_EXTRA]["original_affine"], labels=labels)
     reorient(image, image.metadata.affine().numpy(), axcodes, labels)
 
 
-@_undoes(T.Resize)
+@_undoes(T.Resize, T.Resized)
 def _resize(transform: Any, image: LazyImage, record: Record) -> None:
     options, size = record[_EXTRA], _original_size(image, record)
     if options.get("new_dim"):
@@ -90,7 +82,7 @@ def _resize(transform: Any, image: LazyImage, record: Record) -> None:
     resize_to(image, size, Interpolation.of(image, options["mode"], align_corners, options["dtype"]))
 
 
-@_undoes(T.Zoom)
+@_undoes(T.Zoom, T.Zoomd)
 def _zoom(transform: Any, image: LazyImage, record: Record) -> None:
     if record[_EXTRA]["do_padcrop"]:
         _crop_then_pad(transform, image, record[_EXTRA]["padcrop"])
@@ -103,7 +95,7 @@ def _rand_zoom(transform: Any, image: LazyImage, record: Record) -> None:
         _zoom(transform, image, record[_EXTRA][_EXTRA])
 
 
-@_undoes(T.Crop)
+@_undoes(T.Crop, T.Cropd, T.SpatialCropd)
 def _crop(transform: Any, image: LazyImage, record: Record) -> None:
     margins = record[_EXTRA]["cropped"]
     if len(margins) != 2 * (image.ndim - 1) or not all(type(margin) is int and margin >= 0 for margin in margins):
@@ -112,7 +104,7 @@ def _crop(transform: Any, image: LazyImage, record: Record) -> None:
     image.metadata.translate([-margin for margin in margins[::2]])
 
 
-@_undoes(T.Pad)
+@_undoes(T.Pad, T.Padd)
 def _pad(transform: Any, image: LazyImage, record: Record) -> None:
     channels, *widths = ([int(before), int(after)] for before, after in record[_EXTRA]["padded"])
     sizes = [length - sum(width) for length, width in zip(image.spatial_shape, widths, strict=False)]
@@ -135,24 +127,24 @@ def _crop_then_pad(transform: Any, image: LazyImage, record: Record) -> None:
     _crop(transform, image, record[_EXTRA]["crop_info"])
 
 
-@_undoes(T.Flip)
+@_undoes(T.Flip, T.Flipd)
 def _flip(transform: Any, image: LazyImage, record: Record) -> None:
-    flip_axes(image, transform.spatial_axis)
+    flip_axes(image, spatial_axes(image, transform.spatial_axis))
 
 
 @_undoes(T.RandFlipd)
 def _rand_flip(transform: Any, image: LazyImage, record: Record) -> None:
     if record[_FIRED]:
-        flip_axes(image, transform.flipper.spatial_axis)
+        flip_axes(image, spatial_axes(image, transform.flipper.spatial_axis))
 
 
 @_undoes(T.RandAxisFlipd)
 def _rand_axis_flip(transform: Any, image: LazyImage, record: Record) -> None:
     if record[_FIRED] and record[_EXTRA][_FIRED]:
-        flip_axes(image, record[_EXTRA][_EXTRA][_EXTRA]["axes"])
+        flip_axes(image, spatial_axes(image, record[_EXTRA][_EXTRA][_EXTRA]["axes"]))
 
 
-@_undoes(T.Rotate90)
+@_undoes(T.Rotate90, T.Rotate90d)
 def _turn(transform: Any, image: LazyImage, record: Record) -> None:
     quarter_turn(image, record[_EXTRA]["axes"], -record[_EXTRA]["k"] % 4)
 
@@ -176,8 +168,7 @@ def _normalization(transform: Any, image: LazyImage, record: Record) -> None:
 
 
 if releases.NORMALIZATION_IS_INVERTIBLE:
-    _PARTS[T.NormalizeIntensityd.inverse] = attrgetter("normalizer")
-    _undoes(T.NormalizeIntensity)(_normalization)
+    _undoes(T.NormalizeIntensity, T.NormalizeIntensityd)(_normalization)
 
 
 def _original_size(image: LazyImage, record: Record) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Crops that are centred on a label's voxels."""
+"""Crops that are centred at random on a label's voxels, or by a map of weights."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from monai import transforms as T
 from monai.utils import fall_back_tuple
 from torch import Tensor
 
+from fastcore._lazy import executor
 from fastcore._lazy.compact import CompactArray
 from fastcore._lazy.image import LazyImage
 from fastcore._lazy.voxel_index import index_voxels
-from fastcore._targets.monai.rules.crop import PATCH_INDEX, crop_to_box
-from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, common_spatial_shape, first_image, rule
+from fastcore._targets.monai.rules.crop import PATCH_INDEX, crop_to_box, piece_of
+from fastcore._targets.monai.rules.forms import array_form, common_shape, convert_to_tensor, first_image
+from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
 from fastcore._targets.monai.sample import Sample, lazy_image
 from fastcore._tree import as_plain_tensor, map_leaves
 
@@ -22,7 +24,7 @@ LABEL_CROPS = (T.RandCropByPosNegLabeld, T.RandCropByLabelClassesd)
 
 @rule(*LABEL_CROPS)
 def crop_by_label_key(transform: Any, images: Images, sample: Sample) -> list[Sample]:
-    shape = common_spatial_shape(images)
+    shape = common_shape(images)
     label, indices = candidate_centers(transform, sample, shape)
     for key in _index_keys(transform):
         sample.values.pop(key, None)
@@ -31,12 +33,31 @@ def crop_by_label_key(transform: Any, images: Images, sample: Sample) -> list[Sa
 
 @rule(T.RandCropByPosNegLabel, T.RandCropByLabelClasses)
 def crop_by_own_label(transform: Any, images: Images, sample: Sample) -> list[Sample]:
-    shape = common_spatial_shape(images)
+    shape = common_shape(images)
     label = _checked(lazy_image(transform.label, True, sample.backends), shape)
     if (indices := _own_indices(transform)) is None:
         image = None if transform.image is None else _checked(lazy_image(transform.image, True, sample.backends), shape)
         indices = _find_indices(transform, label, image, label.metadata.kind is np.ndarray)
     return _draw_and_crop(transform, label, indices, images, sample)
+
+
+@rule(T.RandWeightedCrop, T.RandWeightedCropd, converts_to_tensor=False)  # the centres take the weights' type
+def rand_weighted_crop(transform: Any, images: Images, sample: Sample) -> list[Sample]:
+    cropper, shape = array_form(transform), common_shape(images)
+    is_own = cropper is transform
+    given = lazy_image(cropper.weight_map, True, sample.backends) if is_own else sample.image(transform.w_key)
+    weights = _checked(given, shape)
+    # MONAI shifts negative weights in place, which changes the map itself where the possible centres are contiguous.
+    sizes = fall_back_tuple(cropper.spatial_size, shape)
+    if 1 in shape or sum(length > size + 1 for length, size in zip(shape, sizes, strict=True)) < 2:
+        raise UnsupportedSample("its crops can move along one axis at most")
+    executor.flush([weights])
+    reader = weights.snapshot()
+    reader.is_borrowed = False  # so that it is not copied just to be read
+    cropper.randomize(executor.materialize([reader])[0])
+    for image in images.values():
+        convert_to_tensor(image)
+    return _crop_around_centers(cropper, images, sample)
 
 
 def candidate_centers(transform: Any, sample: Sample, shape: tuple[int, ...]) -> tuple[LazyImage, list[Any]]:
@@ -54,7 +75,7 @@ def candidate_centers(transform: Any, sample: Sample, shape: tuple[int, ...]) ->
 
 def _checked(guide: LazyImage | None, shape: tuple[int, ...]) -> LazyImage:
     if guide is None or guide.spatial_shape != shape:
-        raise UnsupportedSample("its label or image is not an image of the same size")
+        raise UnsupportedSample("the label, image or weight map that guides it is not an image of its keys' size")
     return guide
 
 
@@ -66,9 +87,8 @@ def _index_keys(transform: Any) -> list[Any]:
 def _own_indices(cropper: Any) -> Any:
     if isinstance(cropper, T.RandCropByLabelClasses):
         return cropper.indices
-    return (
-        None if cropper.fg_indices is None or cropper.bg_indices is None else [cropper.fg_indices, cropper.bg_indices]
-    )
+    indices = [cropper.fg_indices, cropper.bg_indices]
+    return None if any(each is None for each in indices) else indices
 
 
 def _readable_indices(value: Any) -> Any:
@@ -79,14 +99,12 @@ def _readable_indices(value: Any) -> Any:
 
 
 def _find_indices(cropper: Any, label: LazyImage, image: LazyImage | None, is_from_numpy: bool) -> list[Any]:
-    if not isinstance(cropper, T.RandCropByLabelClasses):
-        return index_voxels(label, image, cropper.image_threshold, None, None, is_from_numpy)
-    num_classes = label.channels if label.channels > 1 else cropper.num_classes
-    if num_classes is None:
-        raise ValueError("a label with one channel holds class indices, so num_classes must be given")
-    return index_voxels(
-        label, image, cropper.image_threshold, num_classes, cropper.max_samples_per_class, is_from_numpy
-    )
+    classes = limit = None
+    if isinstance(cropper, T.RandCropByLabelClasses):
+        classes, limit = label.channels if label.channels > 1 else cropper.num_classes, cropper.max_samples_per_class
+        if classes is None:
+            raise UnsupportedSample("its label has one channel, so it needs num_classes")
+    return index_voxels(label, image, cropper.image_threshold, classes, limit, is_from_numpy)
 
 
 def _draw_and_crop(cropper: Any, label: Any, indices: Any, images: Images, sample: Sample) -> list[Sample]:
@@ -94,17 +112,17 @@ def _draw_and_crop(cropper: Any, label: Any, indices: Any, images: Images, sampl
         cropper.randomize(label, indices)
     else:
         cropper.randomize(label, *indices)
-    return crop_around_centers(cropper, images, sample)
+    return _crop_around_centers(cropper, images, sample)
 
 
-def crop_around_centers(cropper: Any, images: Images, sample: Sample) -> list[Sample]:
+def _crop_around_centers(cropper: Any, images: Images, sample: Sample) -> list[Sample]:
     """One sample for each of the `centers` that the cropper has drawn."""
     shape, pieces = first_image(images).spatial_shape, []
     wanted = [int(length) for length in fall_back_tuple(cropper.spatial_size, shape)]
     for index, center in enumerate(cropper.centers):
         starts = [max(int(at) - length // 2, 0) for at, length in zip(center, wanted, strict=True)]
         sizes = [min(length, limit - start) for length, limit, start in zip(wanted, shape, starts, strict=True)]
-        pieces.append(piece := sample.copy())
+        pieces.append(piece := piece_of(sample, images))
         for key in images:
             image = piece.values[key]
             crop_to_box(cropper, image, starts, sizes, "SpatialCrop")

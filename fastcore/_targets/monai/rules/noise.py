@@ -17,45 +17,22 @@ from fastcore._lazy.filters import convolution_taps, gaussian_taps
 from fastcore._lazy.image import LazyImage
 from fastcore._ops.gather.spec import Taps
 from fastcore._ops.normal import draw_normal
-from fastcore._targets.monai.rules.arithmetic import (
-    array_transform,
-    compute_in,
-    draw_both,
-    is_number,
-    numpy_on_cpu,
-    require_dtype,
-    stored_as,
-    torch_dtype,
-    unsupported_dtype,
-    unsupported_numbers,
-    upload,
-    writable_values,
-)
-from fastcore._targets.monai.rules.registry import (
-    Images,
-    UnsupportedSample,
-    common_spatial_shape,
-    draw_firing,
-    first_image,
-    rule,
-)
+from fastcore._targets.monai.rules import dtypes
+from fastcore._targets.monai.rules.forms import array_form, common_shape, draw, draw_both, first_image
+from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
+from fastcore._targets.monai.rules.voxels import numpy_on_cpu, upload, writable_values
 from fastcore._targets.monai.sample import Sample
 
 
-def _unsupported_noise(transform: Any) -> str | None:
-    options = array_transform(transform, "rand_gaussian_noise")
-    return unsupported_dtype(options.dtype) or unsupported_numbers(options.mean, options.std)
-
-
-@rule(T.RandGaussianNoise, T.RandGaussianNoised, unsupported_options=_unsupported_noise)
+@rule(T.RandGaussianNoise, T.RandGaussianNoised, unsupported_options=dtypes.plain_options("mean", "std", "dtype"))
 def rand_gaussian_noise(transform: Any, images: Images, sample: Sample) -> None:
     """All keys get the same noise, which has the first key's shape."""
-    inner, shape = array_transform(transform, "rand_gaussian_noise"), first_image(images).shape
+    inner, shape = array_form(transform), first_image(images).shape
     for image in images.values():
-        require_dtype(torch_dtype(inner.dtype) or image.dtype, (torch.float32,))
+        dtypes.require(dtypes.of(inner.dtype, image.dtype), (torch.float32,))
         if image.spatial_shape != shape[1:] or shape[0] not in (1, image.channels):
-            raise UnsupportedSample("its keys differ in shape")
-    if inner is not transform and not draw_firing(transform):
+            raise UnsupportedSample("its keys differ in size, or in their number of channels")
+    if inner is not transform and not draw(transform):
         return
     T.RandomizableTransform.randomize(inner, None)
     if not has_fired(inner):
@@ -63,40 +40,34 @@ def rand_gaussian_noise(transform: Any, images: Images, sample: Sample) -> None:
     std = inner.R.uniform(0, inner.std) if inner.sample_std else inner.std
     inner.noise = noise = draw_normal(inner.R, inner.mean, std, shape)
     for image in images.values():
-        compute_in(image, torch.float32)
+        dtypes.compute_in(image, torch.float32)
         image.add_buffer(upload(noise, image.device).expand(image.shape).contiguous())
 
 
-def _unsupported_sigmas(smoother: Any, sigmas: Sequence[Any]) -> str | None:
+def _unsupported_sigmas(transform: Any) -> str | None:
+    smoother = array_form(transform)
     if smoother.approx not in ("erf", "sampled", "scalespace"):
         return f"its approx is {smoother.approx!r}"
-    return None if all(is_number(sigma) and sigma >= 0 for sigma in sigmas) else "a sigma is not a number from 0 up"
+    given = smoother.sigma if hasattr(smoother, "sigma") else [*smoother.sigma_x, *smoother.sigma_y, *smoother.sigma_z]
+    sigmas = given if isinstance(given, Sequence) else [given]
+    is_usual = all(dtypes.is_number(sigma) and sigma >= 0 for sigma in sigmas)
+    return None if is_usual else "a sigma is not a number from 0 up"
 
 
-def _unsupported_smooth(transform: Any) -> str | None:
-    smoother = array_transform(transform, "converter")
-    return _unsupported_sigmas(smoother, smoother.sigma if isinstance(smoother.sigma, Sequence) else [smoother.sigma])
-
-
-@rule(T.GaussianSmooth, T.GaussianSmoothd, unsupported_options=_unsupported_smooth)
+@rule(T.GaussianSmooth, T.GaussianSmoothd, unsupported_options=_unsupported_sigmas)
 def gaussian_smooth(transform: Any, images: Images, sample: Sample) -> None:
-    smoother = array_transform(transform, "converter")
+    smoother = array_form(transform)
     for image in images.values():
         sigmas = smoother.sigma if isinstance(smoother.sigma, Sequence) else [smoother.sigma] * (image.ndim - 1)
         if len(sigmas) != image.ndim - 1:
-            raise UnsupportedSample("it has not one sigma for each axis")
+            raise UnsupportedSample(f"it has {len(sigmas)} sigmas for {image.ndim - 1} spatial axes")
         _smooth(image, sigmas, smoother.approx)
 
 
-def _unsupported_rand_smooth(transform: Any) -> str | None:
-    smoother = array_transform(transform, "rand_smooth")
-    return _unsupported_sigmas(smoother, [*smoother.sigma_x, *smoother.sigma_y, *smoother.sigma_z])
-
-
-@rule(T.RandGaussianSmooth, T.RandGaussianSmoothd, unsupported_options=_unsupported_rand_smooth)
+@rule(T.RandGaussianSmooth, T.RandGaussianSmoothd, unsupported_options=_unsupported_sigmas)
 def rand_gaussian_smooth(transform: Any, images: Images, sample: Sample) -> None:
-    smoother = array_transform(transform, "rand_smooth")
-    if draw_both(transform, smoother):
+    smoother = array_form(transform)
+    if draw_both(transform):
         for image in images.values():
             _smooth(image, (smoother.x, smoother.y, smoother.z)[: image.ndim - 1], smoother.approx)
 
@@ -107,25 +78,25 @@ def _smooth(image: LazyImage, sigmas: Sequence[float], approx: str) -> None:
             return convolution_taps(length, gaussian_1d(sigma, approx=approx).numpy())
         return gaussian_taps(length, sigma) if np.float32(sigma) else None
 
-    compute_in(image, torch.float32)
+    dtypes.compute_in(image, torch.float32)
     if any(each := list(map(taps, image.spatial_shape, sigmas))):
         image.resample_separably(each)
 
 
 def _unsupported_dropout(transform: Any) -> str | None:
-    fill = array_transform(transform, "dropper").fill_value
-    return unsupported_numbers(*fill) if isinstance(fill, tuple | list) else unsupported_numbers(fill)
+    fill = array_form(transform).fill_value
+    is_usual = fill is None or all(map(dtypes.is_number, fill if isinstance(fill, tuple | list) else [fill]))
+    return None if is_usual else "its fill_value is neither a number nor a pair of them"
 
 
 @rule(T.RandCoarseDropout, T.RandCoarseDropoutd, unsupported_options=_unsupported_dropout)
 def rand_coarse_dropout(transform: Any, images: Images, sample: Sample) -> None:
-    dropper, shape = array_transform(transform, "dropper"), common_spatial_shape(images)
-    is_constant = is_number(dropper.fill_value)
-    needs_numpy = not (is_constant and dropper.dropout_holes)
-    if needs_numpy and any(image.dtype == torch.bfloat16 for image in images.values()):
-        raise UnsupportedSample("NumPy has no bfloat16")
-    fills = [stored_as(dropper.fill_value, image.dtype) if is_constant else None for image in images.values()]
-    if not draw_both(transform, dropper, shape):
+    dropper, shape = array_form(transform), common_shape(images)
+    is_constant = dtypes.is_number(dropper.fill_value)
+    if any(image.dtype == torch.bfloat16 for image in images.values()):
+        raise UnsupportedSample("MONAI computes it in NumPy, which has no bfloat16")
+    fills = [dtypes.stored_as(dropper.fill_value, image.dtype) if is_constant else None for image in images.values()]
+    if not draw_both(transform, shape):
         return
     for image, fill in zip(images.values(), fills, strict=True):
         if not dropper.dropout_holes:

@@ -16,39 +16,26 @@ from fastcore._lazy import executor
 from fastcore._lazy.image import LazyImage
 from fastcore._lazy.stages import Reduce
 from fastcore._ops.gather.spec import DIVIDE, NORMALIZE_NONZERO, SUBTRACT, Instruction
-from fastcore._targets.monai.rules.arithmetic import (
-    FULL_FLOATS,
-    Statistics,
-    array_transform,
-    compute_in,
-    is_number,
-    measure,
-    numpy_on_cpu,
-    require_dtype,
-    torch_dtype,
-    unsupported_dtype,
-    unsupported_numbers,
-)
-from fastcore._targets.monai.rules.intensity import map_unit_range, unsupported_target_range
+from fastcore._targets.monai.rules import dtypes
+from fastcore._targets.monai.rules.forms import array_form
+from fastcore._targets.monai.rules.intensity import map_unit_range
 from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
+from fastcore._targets.monai.rules.voxels import Statistics, measure, numpy_on_cpu
 from fastcore._targets.monai.sample import Sample
+from fastcore._tree import copied, map_leaves
 
 _TORCH_QUANTILE_LIMIT = 1_000_000  # voxels, above which MONAI takes percentiles with NumPy
 
 
-@rule(
-    T.NormalizeIntensity,
-    T.NormalizeIntensityd,
-    unsupported_options=lambda transform: unsupported_dtype(array_transform(transform, "normalizer").dtype),
-)
+@rule(T.NormalizeIntensity, T.NormalizeIntensityd, unsupported_options=dtypes.plain_options("dtype"))
 def normalize_intensity(transform: Any, images: Images, sample: Sample) -> None:
-    normalizer = array_transform(transform, "normalizer")
+    normalizer = array_form(transform)
     for image in images.values():
         dtype = image.dtype
         _Normalization(normalizer, image).apply(image)
-        if normalizer.channel_wise and dtype in (torch.float16, torch.bfloat16):
+        if normalizer.channel_wise and dtype in dtypes.HALF_FLOATS:
             image.cast(dtype)  # MONAI writes each channel back into the image
-        image.cast(torch_dtype(normalizer.dtype) or dtype)
+        image.cast(dtypes.of(normalizer.dtype, dtype))
 
 
 class _Normalization:
@@ -66,7 +53,7 @@ class _Normalization:
     def apply(self, image: LazyImage) -> None:
         reductions: list[Reduce] = []  # not an attribute: they refer to this object, and a cycle would hold the image
         self.holds_integers = not image.narrow_dtype.is_floating_point
-        compute_in(image, torch.float32)
+        dtypes.compute_in(image, torch.float32)
         records_zeros = self.nonzero and image.metadata.is_tracked and releases.NORMALIZATION_IS_INVERTIBLE
         if self.subtrahends and self.divisors and not records_zeros:
             image.apply(*self._instructions(_operand(self.subtrahends), _operand(self.divisors)))
@@ -76,8 +63,7 @@ class _Normalization:
                 self.original = image.snapshot()
             image.apply(*reductions)
         if releases.NORMALIZATION_IS_INVERTIBLE:
-            image.metadata.push_record(self.normalizer, image.spatial_shape, self.extra_info)
-            image.metadata.defer(lambda: self._fill_record(reductions))
+            image.metadata.defer_record(self.normalizer, image.spatial_shape, lambda: self._recorded(reductions))
 
     def _given(self, option: Any, image: LazyImage) -> list[Any]:
         """Each part's subtrahend or divisor as MONAI records it. The list is empty if they are to be measured."""
@@ -91,7 +77,7 @@ class _Normalization:
         return [self._given_for_part(entry, image.ndim - 1, 1) for entry in option]
 
     def _given_for_part(self, value: Any, ndim: int, channels: int) -> Any:
-        if is_number(value):
+        if dtypes.is_number(value):
             return value
         if type(value) in (np.ndarray, Tensor) and not self.nonzero and value.ndim <= ndim:
             shape, ones = (1,) * (ndim - value.ndim) + tuple(value.shape), (1,) * (ndim - 1)
@@ -110,9 +96,12 @@ class _Normalization:
         subtrahend = _operand(self.subtrahends) if self.subtrahends else found.mean
         return self._instructions(subtrahend, _operand(self.divisors) if self.divisors else self.deviation)
 
-    def _fill_record(self, reductions: list[Reduce]) -> None:
-        if self.extra_info:  # by another crop of the same image
-            return
+    def _recorded(self, reductions: list[Reduce]) -> dict[str, Any]:
+        """The record's `extra_info`. Each copy of the image gets its own."""
+        self.extra_info = self.extra_info or self._find_extra_info(reductions)
+        return map_leaves(copied, self.extra_info)
+
+    def _find_extra_info(self, reductions: list[Reduce]) -> dict[str, Any]:
         executor.run_reductions(reductions)
         subtrahends, divisors = self.subtrahends or self.found.mean.tolist(), self.divisors or self.deviation.tolist()
         info = {"sub": subtrahends, "div": divisors, "channel_wise": self.channel_wise, "nonzero": self.nonzero}
@@ -122,7 +111,7 @@ class _Normalization:
                     subtrahends[part], divisors[part] = 0.0, 1.0
             info["zeroed_idx"] = [self._zeroed(part, np.float32(each)) for part, each in enumerate(subtrahends)]
             del self.original
-        self.extra_info.update(info)
+        return info
 
     def _zeroed(self, part: int, subtrahend: np.float32) -> Tensor:
         """The flat indices of the voxels that became 0, which the inverse could not tell from the background."""
@@ -130,41 +119,35 @@ class _Normalization:
             return torch.empty(0, dtype=torch.int64)
         values = numpy_on_cpu(executor.read_values(self.original).float())
         is_zeroed = ((values[part] if self.channel_wise else values) == float(subtrahend)).ravel()
-        return (
-            is_zeroed.nonzero()[:, 0].cpu()
-            if isinstance(is_zeroed, Tensor)
-            else torch.from_numpy(is_zeroed.nonzero()[0])
-        )
+        indices = is_zeroed.nonzero()
+        return indices[:, 0].cpu() if isinstance(indices, Tensor) else torch.from_numpy(indices[0])
 
 
 def _operand(parts: list[Any]) -> np.ndarray:
     return np.array([part.flatten().tolist() if isinstance(part, Tensor) else [part] for part in parts], float).ravel()
 
 
-def _unsupported_percentiles(transform: Any) -> str | None:
-    scaler = array_transform(transform, "scaler")
-    if scaler.relative and (scaler.b_min is None or scaler.b_max is None):
-        return "it is relative, without b_min or b_max"
-    return unsupported_target_range(scaler) or unsupported_numbers(scaler.lower, scaler.upper)
-
-
-@rule(T.ScaleIntensityRangePercentiles, T.ScaleIntensityRangePercentilesd, unsupported_options=_unsupported_percentiles)
+@rule(
+    T.ScaleIntensityRangePercentiles,
+    T.ScaleIntensityRangePercentilesd,
+    unsupported_options=dtypes.plain_options("lower", "upper", "b_min", "b_max", "dtype"),
+)
 def scale_intensity_range_percentiles(transform: Any, images: Images, sample: Sample) -> None:
-    scaler = array_transform(transform, "scaler")
+    scaler = array_form(transform)
     percents, bounds = (scaler.lower, scaler.upper), (scaler.b_min, scaler.b_max)
     if scaler.relative:
         bounds = tuple((scaler.b_max - scaler.b_min) * (percent / 100.0) + scaler.b_min for percent in percents)
     for image in images.values():
-        require_dtype(image.dtype, FULL_FLOATS)
+        dtypes.require(image.dtype)
         values = executor.read_values(image)
         parts = values if scaler.channel_wise else [values]
         low, high = np.array([_percentiles(part, percents, image.dtype) for part in parts]).T
         if not (np.isfinite(low).all() and np.isfinite(high).all() and (low != high).all()):
             raise UnsupportedSample("an image's two percentiles are equal, or not finite")
-        compute_in(image, image.dtype)
+        dtypes.compute_in(image, image.dtype)
         image.apply(Instruction(SUBTRACT, low), Instruction(DIVIDE, high - low))
         map_unit_range(image, bounds[0], bounds[1], scaler.clip)
-        image.cast(torch_dtype(scaler.dtype) or image.dtype)
+        image.cast(dtypes.of(scaler.dtype, image.dtype))
 
 
 def _percentiles(values: Tensor, percents: Sequence[float], dtype: torch.dtype) -> list[Any]:

@@ -15,15 +15,11 @@ from monai.utils import TraceKeys, ensure_tuple_rep
 from fastcore._lazy import executor
 from fastcore._lazy.image import LazyImage
 from fastcore._targets.monai.rules.crop import crop_to_slices
-from fastcore._targets.monai.rules.registry import (
-    Images,
-    UnsupportedSample,
-    convert_to_tensor,
-    first_image,
-    rule,
-    with_options,
-)
+from fastcore._targets.monai.rules.forms import apply_to_value, array_form, convert_to_tensor, first_image, with_options
+from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
 from fastcore._targets.monai.sample import Sample
+
+Widths = Sequence[tuple[int, int]]  # before and after each axis, from the channels on
 
 # The modes that copy voxels from inside the image, by MONAI's name and by NumPy's.
 _COPYING_MODES = {"edge": "edge", "replicate": "edge", "reflect": "reflect", "symmetric": "symmetric"}
@@ -32,43 +28,48 @@ _COPYING_MODES |= {"wrap": "wrap", "circular": "wrap"}
 
 @rule(T.SpatialPad, T.SpatialPadd, T.BorderPad, T.BorderPadd, T.DivisiblePad, T.DivisiblePadd)
 def pad(transform: Any, images: Images, sample: Sample) -> None:
-    padder = getattr(transform, "padder", transform)
-    for image, mode in _with_modes(transform, images):
-        _pad(padder, image, padder.to_pad or padder.compute_pad_width(image.spatial_shape), mode)
+    padder = array_form(transform)
+    for image, mode in with_options(transform, images, padder, "mode"):
+        pad_by(padder, image, _widths(padder, image), mode)
 
 
 @rule(T.ResizeWithPadOrCrop, T.ResizeWithPadOrCropd)
 def resize_with_pad_or_crop(transform: Any, images: Images, sample: Sample) -> None:
-    resizer = transform if isinstance(transform, T.ResizeWithPadOrCrop) else transform.padder
-    for image, mode in _with_modes(transform, images):
-        shape, metadata = image.spatial_shape, image.metadata
+    resizer = array_form(transform)
+    for image, mode in with_options(transform, images, resizer.padder, "mode"):
+        shape = image.spatial_shape
         crop_to_slices(resizer.cropper, image, resizer.cropper.compute_slices(shape))
-        _pad(resizer.padder, image, resizer.padder.compute_pad_width(image.spatial_shape), mode)
-        if metadata.is_tracked:
-            metadata.push_record(
-                resizer, shape, {"pad_info": metadata.pop_record(), "crop_info": metadata.pop_record()}
-            )
+        pad_by(resizer.padder, image, _widths(resizer.padder, image), mode)
+        join_crop_and_pad(resizer, image, shape)
 
 
-@rule(
-    T.CropForeground,
-    T.CropForegroundd,
-    unsupported_options=lambda t: "return_coords=True" if getattr(t, "cropper", t).return_coords else None,
-    converts_to_tensor=False,  # `select_fn` is given the image as it came
-)
+def _unsupported_coords(transform: Any) -> str | None:
+    return "it has return_coords=True" if array_form(transform).return_coords else None
+
+
+@rule(T.CropForeground, T.CropForegroundd, unsupported_options=_unsupported_coords, converts_to_tensor=False)
 def crop_foreground(transform: Any, images: Images, sample: Sample) -> None:
-    cropper = getattr(transform, "cropper", transform)
+    """`select_fn` is given the source as it came, and is called once."""
+    cropper = array_form(transform)
     source = first_image(images) if cropper is transform else sample.image(transform.source_key)
     if source is None or any(image.ndim != source.ndim for image in images.values()):
-        raise UnsupportedSample("its source is not an image with as many axes as its keys")
+        raise UnsupportedSample("its source_key is not an image with as many axes as its keys")
     starts, stops = _foreground_box(cropper, source)
     slices = cropper.compute_slices(roi_start=starts, roi_end=stops)
-    for image, mode in _with_modes(transform, images):
-        convert_to_tensor(image)
+    for key, (image, mode) in zip(images, with_options(transform, images, cropper.padder, "mode"), strict=True):
         bounds = zip(starts.tolist(), stops.tolist(), image.spatial_shape, strict=True)
         widths = ((0, 0), *((max(-start, 0), max(stop - length, 0)) for start, stop, length in bounds))
-        crop_to_slices(cropper, image, slices)
-        _pad(cropper.padder, image, widths, mode)
+        before = None if cropper.select_fn is is_positive else image.snapshot()
+        try:
+            convert_to_tensor(image)
+            crop_to_slices(cropper, image, slices)
+            pad_by(cropper.padder, image, widths, mode)
+        except UnsupportedSample:
+            if before is None:
+                raise
+            sample.values[key] = before
+            apply_to_value(cropper.crop_pad, sample, key, starts, stops, mode)
+            continue
         if image.metadata.is_tracked:
             pad_record = image.metadata.pop_record()
             image.metadata.records[-1][TraceKeys.EXTRA_INFO]["pad_info"] = pad_record
@@ -78,10 +79,8 @@ def crop_foreground(transform: Any, images: Images, sample: Sample) -> None:
                 sample.set(key, corner)
 
 
-def _with_modes(transform: Any, images: Images) -> Any:
-    """Each image with its key's mode. None stands for the padder's own."""
-    is_dictionary = isinstance(transform, T.MapTransform)
-    return with_options(transform, images, transform.mode) if is_dictionary else [(first_image(images), None)]
+def _widths(padder: Any, image: LazyImage) -> Widths:
+    return padder.compute_pad_width(image.spatial_shape) if padder.to_pad is None else padder.to_pad
 
 
 def _foreground_box(cropper: Any, source: LazyImage) -> tuple[np.ndarray, np.ndarray]:
@@ -103,29 +102,34 @@ def _foreground_box(cropper: Any, source: LazyImage) -> tuple[np.ndarray, np.nda
     return starts, starts + sizes
 
 
-def _pad(padder: Any, image: LazyImage, widths: Sequence[tuple[int, int]], mode: Any) -> None:
-    """As MONAI's `Pad`, with its record. `widths` begins with the channel axis."""
-    mode, shape, spatial_widths = padder.mode if mode is None else mode, image.spatial_shape, widths[1:]
-    if (
-        len(widths) != image.ndim
-        or any(widths[0])
-        or not all(type(w) is int and w >= 0 for pair in widths for w in pair)
-    ):
-        raise UnsupportedSample("its widths are not one pair for each spatial axis")
+def pad_by(padder: Any, image: LazyImage, widths: Widths, mode: Any, name: str | None = None) -> None:
+    """As MONAI's `Pad`, with its record. For `name`, see `Metadata.push_record`."""
+    shape, spatial_widths = image.spatial_shape, widths[1:]
+    are_counts = all(type(width) is int and width >= 0 for pair in widths for width in pair)
+    if len(widths) != image.ndim or any(widths[0]) or not are_counts:
+        raise UnsupportedSample("its widths are not one pair of integers from 0 up for each spatial axis")
     if any(before or after for before, after in spatial_widths):
-        if mode == "constant":
-            image.pad(spatial_widths, _constant(padder.kwargs, image.dtype))
-        elif mode in _COPYING_MODES and not padder.kwargs:
-            numpy_mode = _COPYING_MODES[mode]
-            image.look_up([_indices(n, *pair, numpy_mode) for n, pair in zip(shape, spatial_widths, strict=True)])
+        if isinstance(filling := fill_of(mode, padder.kwargs, image.dtype), float):
+            image.pad(spatial_widths, filling)
         else:
-            raise UnsupportedSample(f"it uses mode {mode}{' with options' * bool(padder.kwargs)}")
-    image.metadata.push_record(padder, shape, {"padded": widths, "mode": f"{mode}"})
+            image.look_up([_indices(n, *pair, filling) for n, pair in zip(shape, spatial_widths, strict=True)])
+    image.metadata.push_record(padder, shape, {"padded": widths, "mode": f"{mode}"}, name)
     image.metadata.translate([-before for before, _ in spatial_widths])
 
 
-def _constant(options: dict[str, Any], dtype: torch.dtype) -> float:
-    """The value to pad with."""
+def join_crop_and_pad(resizer: Any, image: LazyImage, shape: tuple[int, ...], name: str | None = None) -> None:
+    """Make one record of the last two, as `ResizeWithPadOrCrop` does."""
+    if (metadata := image.metadata).is_tracked:
+        extra_info = {"pad_info": metadata.pop_record(), "crop_info": metadata.pop_record()}
+        metadata.push_record(resizer, shape, extra_info, name)
+
+
+def fill_of(mode: Any, options: dict[str, Any], dtype: torch.dtype) -> float | str:
+    """The value to pad with, or NumPy's name of a mode that copies voxels."""
+    if mode in _COPYING_MODES and not options:
+        return _COPYING_MODES[mode]
+    if mode != "constant":
+        raise UnsupportedSample(f"its padding mode is {mode}{', with options' * bool(options)}")
     if not options:
         return 0.0
     (name, value), *others = options.items()

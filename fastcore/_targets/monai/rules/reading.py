@@ -25,7 +25,8 @@ from fastcore._lazy.compact import CompactArray
 from fastcore._lazy.image import LazyImage
 from fastcore._nifti import read_voxels, scaled_dtype
 from fastcore._targets.monai.metadata import Metadata
-from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, apply_to_value, present_keys, rule
+from fastcore._targets.monai.rules.forms import apply_to_value, array_form, present_keys
+from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
 from fastcore._targets.monai.sample import ARRAY, Sample
 from fastcore._tree import as_plain_tensor, copied, map_leaves, wrap_as_subclass
 
@@ -74,7 +75,7 @@ def load_image(transform: Any, images: Images, sample: Sample) -> None:
 
 @rule(T.EnsureChannelFirst, T.EnsureChannelFirstd, takes_images=False)
 def ensure_channel_first(transform: Any, images: Images, sample: Sample) -> None:
-    adjuster = getattr(transform, "adjuster", transform)
+    adjuster = array_form(transform)
     for key in present_keys(transform, sample):
         value = sample.values[key]
         if isinstance(value, CompactArray) and value.kind is not np.ndarray and value.values.dim() <= 5:

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from monai.data import MetaTensor, get_track_meta
 from monai.transforms import MapTransform, RandomizableTrait
-from torch import Tensor
 
-from fastcore._compat import releases
-from fastcore._compat.transforms import has_fired
 from fastcore._lazy.image import LazyImage
-from fastcore._targets.monai.metadata import Metadata
-from fastcore._targets.monai.sample import ARRAY, Sample, materialize_keys
+from fastcore._targets.monai.sample import Sample
 
 Images = dict[Any, LazyImage]  # under those of the transform's keys that the sample has, or under `ARRAY`
 
@@ -65,56 +60,3 @@ def rule(
         return apply
 
     return register
-
-
-def first_image(images: Images) -> LazyImage:
-    return next(iter(images.values()))
-
-
-def common_spatial_shape(images: Images) -> tuple[int, ...]:
-    """For a rule that draws one set of parameters for all its keys."""
-    shape = first_image(images).spatial_shape
-    if any(image.spatial_shape != shape for image in images.values()):
-        raise UnsupportedSample("its keys differ in size")
-    return shape
-
-
-def require_exact_alignment(align_corners: Any) -> None:
-    if align_corners and not releases.ALIGNS_CORNERS_EXACTLY:
-        raise UnsupportedSample(releases.OLD_ALIGNMENT)
-
-
-def with_options(transform: Any, images: Images, *options: Any) -> Iterator[tuple[Any, ...]]:
-    """Each image of a dictionary transform, followed by its key's entry in each per-key option."""
-    for key, *own in zip(transform.keys, *options, strict=True):
-        if key in images:
-            yield images[key], *own
-
-
-def present_keys(transform: Any, sample: Sample) -> list[Any]:
-    """For a rule that takes no images: the keys that it is to change."""
-    if ARRAY in sample.values:
-        return [ARRAY]
-    keys = [key for key in transform.keys if key in sample.values]
-    if len(set(keys)) < (len(keys) if transform.allow_missing_keys else len(transform.keys)):
-        raise UnsupportedSample("a key is missing or repeated")
-    return keys
-
-
-def apply_to_value(function: Callable[..., Any], sample: Sample, key: Any, *arguments: Any) -> None:
-    """Run MONAI's code on one key, and leave the others lazy."""
-    materialize_keys([sample], [key])
-    sample.set(key, function(sample.values[key], *arguments))
-
-
-def convert_to_tensor(image: LazyImage) -> None:
-    """What `converts_to_tensor` does, for a rule that must first see the image's own type."""
-    tracked = get_track_meta()
-    if image.metadata.kind is not (MetaTensor if tracked else Tensor):
-        image.metadata = Metadata.default(tracked, image.ndim)
-
-
-def draw_firing(transform: Any, data: Any = None) -> bool:
-    """Call the transform's `randomize`, and return whether it fires."""
-    transform.randomize(data)
-    return has_fired(transform)

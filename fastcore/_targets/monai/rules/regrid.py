@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +14,16 @@ from monai.networks.layers import AffineTransform
 from monai.networks.utils import to_norm_affine
 from torch import Tensor
 
+from fastcore._compat import releases
 from fastcore._lazy.executor import read_values
 from fastcore._lazy.image import LazyImage
 from fastcore._lazy.interpolation import grid_sample_taps, resample_along_axes
 from fastcore._ops.gather.spec import BORDER, LINEAR, REFLECTION, ZEROS, Taps
+from fastcore._targets.monai.rules.dtypes import FULL_FLOATS
+from fastcore._targets.monai.rules.registry import UnsupportedSample
 
-_MODES = {"nearest": "nearest", "bilinear": "bilinear", "trilinear": "bilinear", "linear": "bilinear"}
-_PADDINGS = {"zeros": ZEROS, "border": BORDER, "reflection": REFLECTION}
+MODES = {"nearest": "nearest", "bilinear": "bilinear", "trilinear": "bilinear", "linear": "bilinear"}
+PADDINGS = {"zeros": ZEROS, "border": BORDER, "reflection": REFLECTION}
 _NEGLIGIBLE_SHEAR = 1e-5  # in voxels: less than float32 resolves at the far end of a scan
 
 
@@ -32,12 +36,35 @@ class Sampling(NamedTuple):
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, mode: Any, padding: Any, align_corners: Any, dtype: Any) -> Sampling | None:
-        """From MONAI's options. None for the others, such as scipy's spline orders."""
-        is_known = str(mode) in _MODES and str(padding) in _PADDINGS and dtype in (torch.float32, torch.float64)
-        if not is_known or type(align_corners) is not bool or USE_COMPILED:
-            return None
-        return cls(_MODES[str(mode)], str(padding), align_corners, dtype)
+    def of(cls, mode: Any, padding: Any, align_corners: Any, dtype: Any) -> Sampling:
+        """From MONAI's options, if they can be reproduced."""
+        if reason := unsupported_sampling([mode], [padding]) or unsupported_alignment(align_corners):
+            raise UnsupportedSample(reason)
+        if dtype not in FULL_FLOATS or align_corners is None:
+            raise UnsupportedSample(f"it samples in {dtype} with align_corners={align_corners}")
+        return cls(MODES[mode], str(padding), align_corners, dtype)
+
+
+def unsupported_sampling(modes: Sequence[Any], paddings: Sequence[Any]) -> str | None:
+    if unknown := [mode for mode in modes if mode not in MODES]:
+        return f"its mode is {unknown[0]}, and not nearest or linear"
+    if unknown := [padding for padding in paddings if padding not in PADDINGS]:
+        return f"its padding_mode is {unknown[0]}, and not zeros, border or reflection"
+    return "MONAI's compiled resampler is in use" if USE_COMPILED else None
+
+
+def unsupported_alignment(align_corners: Any) -> str | None:
+    if align_corners is not None and type(align_corners) is not bool:
+        return f"its align_corners is {align_corners!r}, and not a bool"
+    return releases.OLD_ALIGNMENT if align_corners and not releases.ALIGNS_CORNERS_EXACTLY else None
+
+
+def index_steps(matrix: np.ndarray, size: Sequence[int], is_centered: bool = False) -> list[np.ndarray]:
+    """For `LazyImage.warp`: the grid that a matrix makes of the output's indices, or of those from its centre."""
+    origins = [(length - 1) / 2 * is_centered for length in size]
+    steps = [np.outer(matrix[:-1, axis], np.arange(length) - origins[axis]) for axis, length in enumerate(size)]
+    steps[0] += matrix[:-1, -1:]
+    return steps
 
 
 def spatial_affine(affine: Any, rank: int) -> np.ndarray:
@@ -63,8 +90,7 @@ def regrid(image: LazyImage, source: np.ndarray, target: np.ndarray, size: tuple
         resample_along_axes(image, taps)
     # With align_corners, torch reflects about other points than the gather, and collapses an axis of one voxel.
     elif how.mode == "bilinear" and not (how.align_corners and (how.padding == "reflection" or 1 in shape + size)):
-        steps = [matrix[:-1, axis, None] * np.arange(length) for axis, length in enumerate(size)]
-        image.warp([steps[0] + matrix[:-1, -1:], *steps[1:]], LINEAR, _PADDINGS[how.padding])
+        image.warp(index_steps(matrix, size), LINEAR, PADDINGS[how.padding])
     else:
         _sample_with_torch(image, matrix, size, how)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,68 +11,54 @@ import torch
 from monai import transforms as T
 from monai.data import get_track_meta
 from monai.data.utils import AFFINE_TOL, compute_shape_offset, is_supported_format, zoom_affine
-from monai.utils import ImageMetaKey, MetaKeys, SpaceKeys, get_equivalent_dtype, optional_import
+from monai.utils import ImageMetaKey, MetaKeys, SpaceKeys, optional_import
 
 from fastcore._compat import releases
 from fastcore._compat.meta_tensor import META
 from fastcore._lazy.compact import private_copy
 from fastcore._lazy.image import LazyImage
-from fastcore._targets.monai.rules.registry import (
-    Images,
-    UnsupportedSample,
-    first_image,
-    require_exact_alignment,
-    rule,
-    with_options,
-)
+from fastcore._targets.monai.rules import dtypes
+from fastcore._targets.monai.rules.forms import array_form, common_rank, with_options
+from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
 from fastcore._targets.monai.rules.regrid import Sampling, regrid, spatial_affine
 from fastcore._targets.monai.sample import Sample
 
 orientations, _ = optional_import("nibabel.orientations")  # as in MONAI, only Orientation needs it
 
 _LPS_LABELS = (("R", "L"), ("A", "P"), ("I", "S"))
+_SAMPLING = ("mode", "padding_mode", "align_corners", "dtype")
 _FILENAME = ImageMetaKey.FILENAME_OR_OBJ
 
 
 @rule(T.Orientation, T.Orientationd, converts_to_tensor=False)
 def orientation(transform: Any, images: Images, sample: Sample) -> None:
-    orienter = getattr(transform, "ornt_transform", transform)
+    orienter = array_form(transform)
     for image in images.values():
         affine = _affine(image)
         image.metadata.push_record(orienter, image.spatial_shape, {"original_affine": affine})
-        axcodes = None if orienter.as_closest_canonical else orienter.axcodes
+        axcodes = None if orienter.as_closest_canonical else tuple(orienter.axcodes)
         reorient(image, affine, axcodes, axis_labels(orienter, image))
 
 
 def _unsupported_spacing(transform: Any) -> str | None:
-    spacer = getattr(transform, "spacing_transform", transform)
-    return "it recomputes the affine" if spacer.recompute_affine else None
+    return "it recomputes the affine" if array_form(transform).recompute_affine else None
 
 
-@rule(T.Spacing, unsupported_options=_unsupported_spacing, converts_to_tensor=False)
+@rule(T.Spacing, T.Spacingd, unsupported_options=_unsupported_spacing, converts_to_tensor=False)
 def spacing(transform: Any, images: Images, sample: Sample) -> None:
-    image = first_image(images)
-    source = spatial_affine(_affine(image), image.ndim - 1)
-    target, size = _target_grid(transform, source, image.spatial_shape, transform.scale_extent)
-    _resample(transform.sp_resample, image, source, target, size)
-
-
-@rule(T.Spacingd, unsupported_options=_unsupported_spacing, converts_to_tensor=False)
-def spacingd(transform: Any, images: Images, sample: Sample) -> None:
-    spacer, first = transform.spacing_transform, None
-    options = (transform.scale_extent, transform.mode, transform.padding_mode, transform.align_corners, transform.dtype)
-    for image, scale_extent, mode, padding, align_corners, dtype in with_options(transform, images, *options):
-        if scale_extent and not align_corners:
+    spacer, rank, first = array_form(transform), common_rank(*images.values()), None
+    extents = with_options(transform, images, spacer, "scale_extent")
+    samplings = with_options(transform, images, spacer.sp_resample, *_SAMPLING)
+    for (image, scale_extent), (_, mode, padding, align_corners, dtype) in zip(extents, samplings, strict=True):
+        if scale_extent and not align_corners and spacer is not transform:
             raise UnsupportedSample("MONAI warns of scale_extent without align_corners")
-        shape, source = image.spatial_shape, spatial_affine(_affine(image), image.ndim - 1)
+        shape, source = image.spatial_shape, spatial_affine(_affine(image), rank)
         target, size = _target_grid(spacer, source, shape, scale_extent)
         if first is None:
             first = shape, source, size
-        elif len(shape) != len(first[0]):
-            raise UnsupportedSample("its keys differ in their number of axes")
         elif transform.ensure_same_shape and shape == first[0] and size != first[2]:
-            size = first[2] if _is_same_spacing(first[1], source) else size
-        _resample(spacer.sp_resample, image, source, target, size, mode, padding, align_corners, dtype)
+            size = first[2] if np.allclose(_spacings(first[1]), _spacings(source), atol=1e-3) else size
+        _resample(spacer.sp_resample, image, source, target, size, (mode, padding, align_corners, dtype))
     if releases.SPACING_UPDATES_META_DICTS:
         _update_meta_dicts(images, sample)
 
@@ -83,10 +69,9 @@ def resample_to_matchd(transform: Any, images: Images, sample: Sample) -> None:
     if model is None or any(image.ndim != model.ndim for image in images.values()):
         raise UnsupportedSample("its key_dst is one of its keys, or is not an image with as many axes")
     target = spatial_affine(_affine(model), model.ndim - 1)
-    options = (transform.mode, transform.padding_mode, transform.align_corners, transform.dtype)
-    for image, *own in with_options(transform, images, *options):
+    for image, *options in with_options(transform, images, transform.resampler, *_SAMPLING):
         source, metadata = spatial_affine(_affine(image), image.ndim - 1), image.metadata
-        _resample(transform.resampler, image, source, target, model.spatial_shape, *own)
+        _resample(transform.resampler, image, source, target, model.spatial_shape, options)
         name = metadata.entry(_FILENAME, "resample_to_match_source")
         metadata.replace(model.metadata.final_attributes()[META] | {_FILENAME: name}, metadata.applied_operations())
 
@@ -99,13 +84,13 @@ def axis_labels(orienter: Any, image: LazyImage) -> Any:
     return _LPS_LABELS if SpaceKeys(space) == SpaceKeys.LPS else None
 
 
-def reorient(image: LazyImage, affine: np.ndarray, axcodes: Sequence[str] | None, labels: Any) -> None:
+def reorient(image: LazyImage, affine: np.ndarray, axcodes: tuple[str, ...] | None, labels: Any) -> None:
     """Flip and permute an image with that affine towards `axcodes`, or towards the closest canonical axes."""
     shape, rank = image.spatial_shape, image.ndim - 1
     if axcodes is not None and len(axcodes) != rank:
-        raise UnsupportedSample("it does not have one axis code for each spatial axis")
+        raise UnsupportedSample(f"it needs one axis code for each of {rank} spatial axes, and has {len(axcodes)}")
     directions = affine[:rank, :rank].astype(np.float64).tobytes()
-    moves, order = _moves(directions, rank, axcodes and tuple(axcodes), labels)
+    moves, order = _moves(directions, rank, axcodes, labels)
     matrix = np.zeros((rank + 1, rank + 1))
     matrix[rank, rank] = 1
     for axis, (destination, sign) in enumerate(moves):
@@ -133,16 +118,12 @@ def _moves(directions: bytes, rank: int, axcodes: Any, labels: Any) -> tuple[lis
 
 def _affine(image: LazyImage) -> np.ndarray:
     if not (image.metadata.is_tracked and get_track_meta()):
-        raise UnsupportedSample("an image has no affine")
+        raise UnsupportedSample("an image has no affine: it is not a MetaTensor, or metadata is not tracked")
     return image.metadata.affine().numpy().copy()
 
 
 def _spacings(affine: np.ndarray) -> np.ndarray:
     return np.sqrt(np.square(affine[:-1, :-1]).sum(0))
-
-
-def _is_same_spacing(first: np.ndarray, second: np.ndarray) -> bool:
-    return np.allclose(_spacings(first), _spacings(second), atol=1e-3)
 
 
 def _target_grid(
@@ -174,26 +155,13 @@ def _zoomed_grid(
 
 
 def _resample(
-    resampler: Any,
-    image: LazyImage,
-    source: np.ndarray,
-    target: np.ndarray,
-    size: tuple[int, ...],
-    mode: Any = None,
-    padding: Any = None,
-    align_corners: Any = None,
-    dtype: Any = None,
+    resampler: Any, image: LazyImage, source: np.ndarray, target: np.ndarray, size: tuple[int, ...], options: Any
 ) -> None:
-    """As a `SpatialResample`, with its record. An option that is None is the resampler's own."""
-    mode, padding = resampler.mode if mode is None else mode, resampler.padding_mode if padding is None else padding
-    align_corners = resampler.align_corners if align_corners is None else align_corners
-    dtype = get_equivalent_dtype(dtype or resampler.dtype or image.dtype, torch.Tensor)
-    require_exact_alignment(align_corners)
-    how = Sampling.of(mode, padding, align_corners, dtype)
-    if how is None:
-        raise UnsupportedSample("it is not nearest or linear sampling by torch, in float32 or float64")
-    options = {"dtype": str(dtype)[6:], "mode": str(mode), "padding_mode": str(padding), "align_corners": align_corners}
-    image.metadata.push_record(resampler, image.spatial_shape, options | {"src_affine": torch.from_numpy(source)})
+    """As a `SpatialResample`, with its record. The options are those in `_SAMPLING`."""
+    mode, padding, align_corners, dtype = options
+    how = Sampling.of(mode, padding, align_corners, dtypes.of(dtype, image.dtype))
+    info = {"dtype": str(how.dtype)[6:], "mode": str(mode), "padding_mode": how.padding, "align_corners": align_corners}
+    image.metadata.push_record(resampler, image.spatial_shape, info | {"src_affine": torch.from_numpy(source)})
     regrid(image, source, target, size, how)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from fastcore._lazy import executor
 from fastcore._lazy.compact import CompactArray, private_copy
 from fastcore._lazy.image import LazyImage
 from fastcore._targets.monai.metadata import Metadata
-from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, present_keys, rule
+from fastcore._targets.monai.rules.forms import array_form, present_keys
+from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
 from fastcore._targets.monai.sample import ARRAY, Sample, is_ordinary_metadata, materialize_keys
 
 
@@ -32,8 +34,8 @@ def pass_values_on(transform: Any, images: Images, sample: Sample) -> None:
 @rule(T.CopyItemsd, takes_images=False)
 def copy_items(transform: Any, images: Images, sample: Sample) -> None:
     keys, names = present_keys(transform, sample), transform.names
-    if len(set(names)) < len(names) or any(name in sample.values or name in transform.keys for name in names):
-        raise UnsupportedSample("a new key is in use")
+    if len(set(names).difference(sample.values, transform.keys)) != len(transform.keys) * transform.times:
+        raise UnsupportedSample("it does not have a name for each copy that is not yet a key")
     for key, name in zip(transform.keys * transform.times, names, strict=True):
         if key not in keys:
             continue
@@ -52,7 +54,7 @@ def concat_items(transform: Any, images: Images, sample: Sample) -> None:
     first, *_ = parts = list(images.values())
     if len({(part.spatial_shape, part.dtype, part.metadata.kind, part.device) for part in parts}) > 1:
         raise UnsupportedSample("its keys differ in size, type or device")
-    if transform.dim not in (0, -first.ndim):
+    if operator.index(transform.dim) not in (0, -first.ndim):
         raise UnsupportedSample("it joins along a spatial axis")
     channels = [part.channels for part in parts]
     dtype = first.narrow_dtype if len({part.narrow_dtype for part in parts}) == 1 else first.dtype
@@ -64,7 +66,7 @@ def concat_items(transform: Any, images: Images, sample: Sample) -> None:
 
 @rule(T.RepeatChannel, T.RepeatChanneld)
 def repeat_channel(transform: Any, images: Images, sample: Sample) -> None:
-    repeats = getattr(transform, "repeater", transform).repeats
+    repeats = array_form(transform).repeats
     for key, image in images.items():
         values = executor.read_values(image)
         values = values.expand(repeats, *values.shape[1:]) if len(values) == 1 else values.repeat_interleave(repeats, 0)
@@ -73,7 +75,7 @@ def repeat_channel(transform: Any, images: Images, sample: Sample) -> None:
 
 @rule(T.Transpose, T.Transposed)
 def transpose(transform: Any, images: Images, sample: Sample) -> None:
-    indices = getattr(transform, "transform", transform).indices
+    indices = array_form(transform).indices
     for image in images.values():
         if not indices or indices[0] != 0 or sorted(indices) != list(range(image.ndim)):
             raise UnsupportedSample("it moves the channel axis")
@@ -82,24 +84,18 @@ def transpose(transform: Any, images: Images, sample: Sample) -> None:
             image.metadata.push_record(transform, image.spatial_shape, {"indices": indices})
 
 
-@rule(
-    T.ConvertToMultiChannelBasedOnBratsClasses,
-    T.ConvertToMultiChannelBasedOnBratsClassesd,
-    converts_to_tensor=False,
-)
+@rule(T.ConvertToMultiChannelBasedOnBratsClasses, T.ConvertToMultiChannelBasedOnBratsClassesd, converts_to_tensor=False)
 def brats_regions(transform: Any, images: Images, sample: Sample) -> None:
-    enhancing = getattr(getattr(transform, "converter", transform), "et_label", 4)
-    for image in images.values():
+    enhancing = getattr(array_form(transform), "et_label", 4)
+    for key, image in images.items():
         if (image.ndim == 4 and image.channels > 1) or enhancing not in range(128):
             raise UnsupportedSample("it is not given one channel of small labels")
         if image.metadata.is_tracked and not is_ordinary_metadata(image.metadata.attributes, 3):
             raise UnsupportedSample("it makes a 3-D image of one with 2-D metadata")
-    for key, image in images.items():
         labels = executor.read_values(image)
         regions = _brats_regions(labels[0] if image.ndim == 4 else labels, enhancing)
-        sample.values[key] = LazyImage(
-            regions, torch.bool, _own_metadata(image), image.backend, not regions.is_contiguous()
-        )
+        is_strided = not regions.is_contiguous()
+        sample.values[key] = LazyImage(regions, torch.bool, _own_metadata(image), image.backend, is_strided)
 
 
 def _brats_regions(labels: Tensor, enhancing: int) -> Tensor:

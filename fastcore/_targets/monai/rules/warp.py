@@ -12,45 +12,49 @@ from typing import Any
 import numpy as np
 import torch
 from monai import transforms as T
-from monai.config import USE_COMPILED
 from monai.data import get_track_meta
 from monai.transforms.utils import create_rotate
-from monai.utils import TraceKeys, convert_to_tensor, ensure_tuple_rep, fall_back_tuple, get_equivalent_dtype
+from monai.utils import TraceKeys, convert_to_tensor, ensure_tuple_rep, fall_back_tuple
 from torch import Tensor
 
 from fastcore._compat import releases
-from fastcore._compat.transforms import has_fired, set_fired
+from fastcore._compat.transforms import cached_grid, set_fired
 from fastcore._lazy.image import LazyImage
-from fastcore._ops.gather.spec import BORDER, LINEAR, NEAREST, REFLECTION, ZEROS
-from fastcore._targets.monai.rules.registry import (
-    Images,
-    UnsupportedSample,
+from fastcore._ops.gather.spec import LINEAR, NEAREST
+from fastcore._targets.monai.rules import dtypes, regrid
+from fastcore._targets.monai.rules.forms import (
     apply_to_value,
-    common_spatial_shape,
-    draw_firing,
-    first_image,
-    rule,
+    array_form,
+    common_shape,
+    draw_both,
     with_options,
+    wrap_records,
 )
-from fastcore._targets.monai.sample import ARRAY, Sample
+from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
+from fastcore._targets.monai.sample import Sample
 
-_MODES = {"nearest": NEAREST, "bilinear": LINEAR, "trilinear": LINEAR, "linear": LINEAR}
-_PADDINGS = {"zeros": ZEROS, "border": BORDER, "reflection": REFLECTION}
 _TIES = "nearest sampling could fall halfway between voxels"
 
 
-def unsupported_modes(transform: Any) -> str | None:
-    modes, paddings = _each(transform.mode), _each(transform.padding_mode)
-    if unknown := [m for m in modes if m not in _MODES] + [p for p in paddings if p not in _PADDINGS]:
-        return f"it uses mode {unknown[0]}"
-    return "MONAI's compiled resampler is in use" if USE_COMPILED else None
+def unsupported_grid(transform: Any) -> str | None:
+    """For a transform that samples a grid through a `Resample`, whose options it leaves at their defaults."""
+    inner = array_form(transform)
+    resampler, grid = getattr(inner, "grid_distortion", inner).resampler, getattr(inner, "rand_affine_grid", None)
+    if not resampler.norm_coords or resampler.align_corners is not False or resampler.dtype is not np.float64:
+        return "an option of its resampler has been changed"
+    if grid and grid.dtype is not np.float32:
+        return "the dtype of its grid has been changed"
+    owner = mode_owner(transform)
+    return regrid.unsupported_sampling(each_key(owner.mode), each_key(owner.padding_mode))
 
 
-def with_modes(transform: Any, images: Images) -> Any:
-    """Each image with its mode and its padding mode."""
-    if ARRAY not in images:
-        return with_options(transform, images, transform.mode, transform.padding_mode)
-    return [(first_image(images), transform.mode, transform.padding_mode)]
+def mode_owner(transform: Any) -> Any:
+    """What holds a warp's `mode` and `padding_mode`."""
+    return transform.grid_distortion.resampler if type(transform) is T.RandGridDistortion else transform
+
+
+def with_modes(transform: Any, images: Images) -> list[tuple[Any, ...]]:
+    return with_options(transform, images, mode_owner(transform), "mode", "padding_mode")
 
 
 def output_size(transform: Any, inner: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -58,8 +62,9 @@ def output_size(transform: Any, inner: Any, shape: tuple[int, ...]) -> tuple[int
     size = shape if inner.spatial_size is None else fall_back_tuple(inner.spatial_size, shape)
     if not all(isinstance(length, (int, np.integer)) for length in size):
         raise UnsupportedSample("its spatial_size is not of integers")
-    if "nearest" in _each(transform.mode):
-        grid = inner.rand_affine_grid
+    if (grid := inner.rand_affine_grid).device is not None:
+        torch.empty(0, device=grid.device)  # MONAI makes its grid there, and raises if there is no such device
+    if "nearest" in each_key(transform.mode):
         ranges = (*grid.rotate_range, *grid.shear_range, *grid.translate_range, *grid.scale_range)
         # So does a fixed right angle or factor of two, for whole planes, which MONAI then rounds by its own noise.
         if any((new - old) % 2 for new, old in zip(size, shape, strict=True)) or any(map(_is_fixed, ranges)):
@@ -75,13 +80,6 @@ def draw_matrix(grid: Any, rank: int) -> np.ndarray:
     return grid.affine.numpy().astype(np.float64)
 
 
-def affine_steps(matrix: np.ndarray, size: Sequence[int]) -> list[np.ndarray]:
-    """The grid that a matrix makes of an output's centred coordinates."""
-    steps = [np.outer(matrix[:-1, axis], np.arange(length) - (length - 1) / 2) for axis, length in enumerate(size)]
-    steps[0] += matrix[:-1, -1:]
-    return steps
-
-
 def sample_grid(
     image: LazyImage, steps: Sequence[np.ndarray], mode: str, padding: str, displacement: Tensor | None = None
 ) -> None:
@@ -92,39 +90,38 @@ def sample_grid(
         steps = [axis * scale for axis in steps]
         if displacement is not None:
             displacement = displacement * displacement.new_tensor(scale).view(-1, *[1] * len(steps))
-    image.warp([steps[0] + (lengths - 1) / 2, *steps[1:]], _MODES[mode], _PADDINGS[padding], displacement)
+    _warp(image, [steps[0] + (lengths - 1) / 2, *steps[1:]], mode, padding, displacement)
 
 
-@rule(T.RandAffine, unsupported_options=unsupported_modes)
+def _warp(image: LazyImage, steps: list[np.ndarray], mode: str, padding: str, displacement: Any = None) -> None:
+    image.warp(steps, NEAREST if mode == "nearest" else LINEAR, regrid.PADDINGS[padding], displacement)
+
+
+@rule(T.RandAffine, T.RandAffined, unsupported_options=unsupported_grid)
 def rand_affine(transform: Any, images: Images, sample: Sample) -> None:
-    image, device = first_image(images), transform.resampler.device
-    shape, size = image.spatial_shape, output_size(transform, transform, image.spatial_shape)
-    if device is not None and torch.empty(0, device=device).device != image.device:
+    inner, shape = array_form(transform), common_shape(images)
+    size, steps, rows = output_size(transform, inner, shape), None, with_modes(transform, images)
+    if (grid := cached_grid(inner)) is not None and grid.shape[1:] != size:
+        raise UnsupportedSample("its spatial_size has been changed, and MONAI keeps a grid of the old size")
+    device = inner.resampler.device if inner is transform else None
+    if device is not None and torch.empty(0, device=device).device != rows[0][0].device:
         raise UnsupportedSample("it moves the data to another device")
-    matrix = draw_matrix(transform.rand_affine_grid, len(shape)) if draw_firing(transform) else np.eye(len(shape) + 1)
-    steps = affine_steps(matrix, size) if has_fired(transform) or size != shape else None
-    _apply_affine(transform, image, steps, transform.mode, transform.padding_mode)
-
-
-@rule(T.RandAffined, unsupported_options=unsupported_modes)
-def rand_affined(transform: Any, images: Images, sample: Sample) -> None:
-    inner, shape = transform.rand_affine, common_spatial_shape(images)
-    size, steps = output_size(transform, inner, shape), None
-    fires = draw_firing(transform)
-    inner.randomize()
-    if fires or size != shape:
-        steps = affine_steps(draw_matrix(inner.rand_affine_grid, len(shape)) if fires else np.eye(len(shape) + 1), size)
+    if (fires := draw_both(transform, always=True)) or size != shape:
+        matrix = draw_matrix(inner.rand_affine_grid, len(shape)) if fires else np.eye(len(shape) + 1)
+        steps = regrid.index_steps(matrix, size, is_centered=True)
+    if inner is transform:
+        _apply_affine(inner, steps, *rows[0])
+        return
     set_fired(transform, steps is not None)
-    for image, mode, padding in with_modes(transform, images):
-        if steps is None:
-            image.cast(torch.float32)
-        else:
+    for image, mode, padding in rows:
+        if steps is not None:
             inner.randomize()  # MONAI draws again for each key, and uses none of it
-            _apply_affine(inner, image, steps, mode, padding)
+            _apply_affine(inner, steps, image, mode, padding)
+        image.cast(torch.float32)
         image.metadata.wrap_record(transform, shape)
 
 
-def _apply_affine(transform: Any, image: LazyImage, steps: list[np.ndarray] | None, mode: str, padding: str) -> None:
+def _apply_affine(transform: Any, steps: list[np.ndarray] | None, image: LazyImage, mode: str, padding: str) -> None:
     shape = image.spatial_shape
     if steps is None:
         image.cast(torch.float32)
@@ -140,80 +137,55 @@ def _apply_affine(transform: Any, image: LazyImage, steps: list[np.ndarray] | No
 
 
 def _unsupported_rotation(transform: Any) -> str | None:
-    inner = getattr(transform, "rand_rotate", transform)
-    if (inner.align_corners or any(_each(transform.align_corners))) and not releases.ALIGNS_CORNERS_EXACTLY:
-        return releases.OLD_ALIGNMENT
-    if any(_each(transform.align_corners)) and "reflection" in _each(transform.padding_mode):
-        return "it reflects with align_corners=True"
-    if "nearest" in _each(transform.mode) and any(map(_is_fixed, (inner.range_x, inner.range_y, inner.range_z))):
+    inner, modes = array_form(transform), each_key(transform.mode)
+    if "nearest" in modes and any(map(_is_fixed, (inner.range_x, inner.range_y, inner.range_z))):
         return _TIES
-    dtypes = [get_equivalent_dtype(dtype or inner.dtype, Tensor) for dtype in _each(transform.dtype)]
-    if not all(dtype in (torch.float32, torch.float64) for dtype in dtypes):
-        return "it computes in neither float32 nor float64"
-    return unsupported_modes(transform)
+    return regrid.unsupported_sampling(modes, each_key(transform.padding_mode))
 
 
 @rule(T.RandRotate, T.RandRotated, unsupported_options=_unsupported_rotation)
 def rand_rotate(transform: Any, images: Images, sample: Sample) -> None:
-    inner = getattr(transform, "rand_rotate", transform)
-    if any(1 in image.spatial_shape for image in images.values()) and any(_each(transform.align_corners)):
-        raise UnsupportedSample("it aligns the corners of an axis with one voxel")
-    fires = draw_firing(transform)
-    if inner is transform:
-        entries: Any = [(first_image(images), inner.mode, inner.padding_mode, inner.align_corners, inner.dtype)]
-    else:
-        inner.randomize()
-        options = (transform.mode, transform.padding_mode, transform.align_corners, transform.dtype)
-        entries = with_options(transform, images, *options)
-    for image, *own_options in entries:
-        shape = image.spatial_shape
+    inner = array_form(transform)
+    rows = with_options(transform, images, inner, "mode", "padding_mode", "align_corners", "dtype")
+    for image, _, padding, align_corners, dtype in rows:
+        dtypes.require(dtypes.of(dtype, image.dtype))
+        if reason := regrid.unsupported_alignment(align_corners):
+            raise UnsupportedSample(reason)
+        if align_corners and (padding == "reflection" or 1 in image.spatial_shape):
+            raise UnsupportedSample("it has align_corners=True, and reflects or meets an axis of one voxel")
+    fires = draw_both(transform, always=True)
+    for image, *options in rows:
         if fires:
-            _rotate(inner, image, *own_options)
-        else:
-            image.cast(torch.float32)
-        if fires and inner is not transform:
-            image.metadata.wrap_record(inner, shape)
-        image.metadata.wrap_record(transform, shape)
+            _rotate(inner, image, *options)
+        image.cast(torch.float32)
+        wrap_records(transform, image)
 
 
-def _rotate(drawn: Any, image: LazyImage, mode: str, padding: str, align_corners: bool | None, dtype: Any) -> None:
-    shape, size = image.spatial_shape, image.spatial_shape
+def _rotate(drawn: Any, image: LazyImage, mode: str, padding: str, align_corners: Any, dtype: Any) -> None:
+    shape, size, dtype = image.spatial_shape, image.spatial_shape, dtypes.of(dtype, image.dtype)
     rotation: Any = create_rotate(len(shape), (drawn.x,) if len(shape) == 2 else (drawn.x, drawn.y, drawn.z))
     if not drawn.keep_size:
         size = tuple(math.floor(extent + 0.5) for extent in np.abs(rotation[:-1, :-1]) @ shape)
     matrix = _about_centers(rotation, shape, size)
-    steps = [np.outer(matrix[:-1, axis], np.arange(length)) for axis, length in enumerate(size)]
-    image.warp([steps[0] + matrix[:-1, -1:], *steps[1:]], _MODES[mode], _PADDINGS[padding])
+    _warp(image, regrid.index_steps(matrix, size), mode, padding)
     if image.metadata.is_tracked:
-        align_corners = drawn.align_corners if align_corners is None else align_corners
-        extra_info = {
-            "rot_mat": matrix,
-            "mode": mode,
-            "padding_mode": padding,
-            "align_corners": TraceKeys.NONE if align_corners is None else align_corners,
-            "dtype": str(get_equivalent_dtype(dtype or drawn.dtype, Tensor)).removeprefix("torch."),
-        }
-        image.metadata.push_record(drawn, shape, extra_info, "Rotate")
+        align_corners = TraceKeys.NONE if align_corners is None else align_corners
+        options = {"mode": mode, "padding_mode": padding, "align_corners": align_corners, "dtype": str(dtype)[6:]}
+        image.metadata.push_record(drawn, shape, {"rot_mat": matrix, **options}, "Rotate")
         image.metadata.multiply_affine(matrix)
 
 
-def _unsupported_distortion(transform: Any) -> str | None:
-    return unsupported_modes(
-        transform if isinstance(transform, T.MapTransform) else transform.grid_distortion.resampler
-    )
-
-
-@rule(T.RandGridDistortion, T.RandGridDistortiond, unsupported_options=_unsupported_distortion)
+@rule(T.RandGridDistortion, T.RandGridDistortiond, unsupported_options=unsupported_grid)
 def rand_grid_distortion(transform: Any, images: Images, sample: Sample) -> None:
-    inner, shape = getattr(transform, "rand_grid_distortion", transform), common_spatial_shape(images)
-    if not draw_firing(transform, shape if inner is transform else None):
+    inner, shape = array_form(transform), common_shape(images)
+    if inner.num_cells != inner.grid_distortion.num_cells:
+        raise UnsupportedSample("its num_cells has been changed, and differs from that of its grid_distortion")
+    if not draw_both(transform, shape):
         if inner is not transform and not releases.SKIPPED_DISTORTION_KEEPS_OTHER_KEYS:
             for key in [key for key in sample.values if key not in images]:
                 apply_to_value(lambda value: convert_to_tensor(value, track_meta=get_track_meta()), sample, key)
         return
-    if inner is not transform:
-        inner.randomize(shape)
-    cell_counts, steps = ensure_tuple_rep(inner.grid_distortion.num_cells, len(shape)), []
+    cell_counts, steps = ensure_tuple_rep(inner.num_cells, len(shape)), []
     for axis, (length, count) in enumerate(zip(shape, cell_counts, strict=True)):
         # Each cell is stretched by its own factor. The first that would pass the end reaches to it instead.
         width, places, low = length // count, np.zeros(length), 0.0
@@ -222,22 +194,18 @@ def rand_grid_distortion(transform: Any, images: Images, sample: Sample) -> None
             high = low + width * stretch if len(span) == width else length
             span[:], low = np.linspace(low, high, len(span)), high
         steps.append(np.outer(np.eye(len(shape))[axis], places - (length - 1) / 2))
-    for image, mode, padding in with_modes(
-        inner.grid_distortion.resampler if inner is transform else transform, images
-    ):
+    for image, mode, padding in with_modes(transform, images):
         sample_grid(image, steps, mode, padding)
 
 
 def _about_centers(matrix: np.ndarray, shape: Sequence[int], size: Sequence[int]) -> np.ndarray:
     """From output indices to input indices, for a matrix that maps the output's centre to the input's."""
-    rank, kept = len(shape), min(len(shape), len(matrix) - 1)
-    result = np.eye(rank + 1)
-    result[:kept, :kept], result[:kept, -1] = matrix[:kept, :kept], matrix[:kept, -1]
+    rank, result = len(shape), regrid.spatial_affine(matrix, len(shape))
     result[:rank, -1] += (np.array(shape) - 1) / 2 - result[:rank, :rank] @ ((np.array(size) - 1) / 2)
     return result
 
 
-def _each(option: Any) -> Sequence[Any]:
+def each_key(option: Any) -> Sequence[Any]:
     """A dictionary transform's option has an entry for each key, and an array transform's is that entry."""
     return option if isinstance(option, (tuple, list)) else (option,)
 
