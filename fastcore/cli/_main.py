@@ -46,12 +46,13 @@ def _run(args: argparse.Namespace) -> int:
     # Imported late, so that --help does not wait for torch.
     from fastcore.cli.common.job import EXPECTED_ERRORS, Job
 
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a data set's name may not fit the console's encoding
     job, status = Job(), 0
     try:
         with warnings.catch_warnings(), ExitStack() as held:
             warnings.showwarning = _show_warning
+            if isinstance(sys.stdout, io.TextIOWrapper):  # a data set's name may not fit the console's encoding
+                held.callback(sys.stdout.reconfigure, errors=sys.stdout.errors)
+                sys.stdout.reconfigure(errors="backslashreplace")
             _command(args, job, held)
     except Ending as ending:
         if job.local_rank == 0:
@@ -74,6 +75,9 @@ def _command(args: argparse.Namespace, job: Job, held: ExitStack) -> None:
         from fastcore.cli.info import info
 
         return info()
+    from fastcore.cli.common.global_state import restore_on_exit
+
+    restore_on_exit(held)
     if args.command != "evaluate":
         job.init_process_group(args.device)
     with job.sharing_errors():

@@ -56,6 +56,20 @@ def test_images_and_labels_in_any_orientation_end_up_in_one(tmp_path):
         assert_lined_up(case)
 
 
+@pytest.mark.parametrize(("axis", "mirrored"), [(0, ()), (1, (0,)), (2, (0,))])
+def test_single_slices_in_any_plane_are_2d(tmp_path, axis, mirrored):
+    label = LABEL.take([(9, 3, 2)[axis]], axis)
+    upright = [nifti(each, (1, 2, 3)) for each in (np.float32([10, 200, 300])[label], label)]
+    task = listed(tmp_path, [upright, [each.as_reoriented(TURNED) for each in upright], upright])
+    assert (task.plan.spacing, task.plan.mirror_axes) == (tuple(np.delete([1, 2, 3], axis)), mirrored)
+    for case in (*task.training, *task.held_out):
+        assert_lined_up(case, label.squeeze(axis))
+        np.testing.assert_array_equal(case.placement.labels_to_scan(case.label), case.scan_label)
+    (case,) = listed(tmp_path, [upright] * 2, {"spacing": [0.5]}).held_out
+    np.testing.assert_array_equal(case.placement.labels_to_scan(case.label), label[None])
+    assert case.image.shape == case.label.shape
+
+
 def test_all_bad_cases_are_listed_at_once(tmp_path):
     cases = [(IMAGE, LABEL)] * 3 + [(IMAGE, nifti(LABEL, origin=(0, 4, 0))), (IMAGE, nifti(LABEL, (1, 1, 2)))]
     with pytest.raises(Ending) as caught:

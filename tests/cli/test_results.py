@@ -1,11 +1,16 @@
-"""A result is whole or absent, and one command at a time writes to a folder."""
+"""A result is whole or absent, one command at a time writes to a folder, and none changes the caller's settings."""
 
 import contextlib
 import os
+import random
+import sys
 
 import numpy as np
 import pytest
 import SimpleITK as sitk
+import torch
+from monai.data import get_track_meta
+from monai.utils import get_seed
 
 from fastcore.cli import main, scans
 from fastcore.cli.common.errors import UserError
@@ -82,6 +87,19 @@ def test_two_commands_do_not_share_a_folder(commands, tmp_path, capsys, command)
             assert main([*commands[command], "--out", str(tmp_path), "--overwrite"]) == 1
             assert "another run is writing" in capsys.readouterr().err
     assert contents(tmp_path) == {}
+
+
+@pytest.mark.parametrize("command", ["train", "predict", "evaluate"])
+def test_a_command_leaves_global_state_alone(commands, tmp_path, monkeypatch, command):
+    def state():
+        generators = random.getstate(), str(np.random.get_state()), torch.get_rng_state().tolist()
+        cudnn = torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark
+        return get_track_meta(), get_seed(), generators, cudnn, sys.stdout.errors
+
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    before = state()
+    assert main([*commands[command], "--out", str(tmp_path)]) == 0
+    assert state() == before
 
 
 @pytest.mark.parametrize(

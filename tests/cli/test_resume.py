@@ -73,6 +73,28 @@ def test_a_signal_during_validation_records_no_partial_score(data, tmp_path, mon
     assert_same_run(tmp_path / "out", tmp_path / "whole")
 
 
+@pytest.mark.parametrize("mode", [[], ["--stock"]])
+def test_more_epochs_go_on_along_the_longer_schedule(data, tmp_path, monkeypatch, capsys, mode):
+    out, rates, step = tmp_path / "out", [], _loop.Trainer._step
+    assert train(data, out, *FLAGS, *mode, "--val-every", "2", epochs=1) == 0
+    before = metrics_of(out)
+
+    def recorded(self, batch):
+        rates.append(float(self.parts.optimizer.param_groups[0]["lr"]))
+        return step(self, batch)
+
+    monkeypatch.setattr(_loop.Trainer, "_step", recorded)
+    assert stopped(data, out, 7, lambda: signal.raise_signal(signal.SIGINT), "--resume") == 130
+    assert main(["train", str(data), "--out", str(out), "--device", "cpu", "--resume"]) == 0
+    assert "warning: the sch" not in capsys.readouterr().err
+    assert rates == pytest.approx(0.005 * (1 + np.cos(np.pi * np.arange(4, 12) / 12)))
+    after = metrics_of(out)
+    assert (after["epoch_losses"][:1], after["validations"][:1]) == (before["epoch_losses"], before["validations"])
+    assert [each["epoch"] for each in after["validations"]] == [1, 2, 3]
+    assert train(data, out, "--resume", epochs=2) == 1
+    assert "had --epochs 3, but this command has --epochs 2" in capsys.readouterr().err
+
+
 def test_a_second_ctrl_c_stops_at_once(data, tmp_path):
     assert stopped(data, tmp_path / "out", 6, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)]) == 130
     assert len(checkpoint_of(tmp_path / "out")["progress"]["losses"]) == 4
@@ -113,7 +135,6 @@ def test_another_run_is_refused_and_nothing_is_lost(data, tmp_path, capsys):
     refused("had --lr 0.01 and --seed 0, but this command has --lr 0.1 and --seed 3", "--seed", "3", "--lr", "0.1")
     refused("had --patch-size 16 16, but this command has --patch-size 8 8", *FLAGS)
     refused("had no --stock, but this command has --stock", "--stock")
-    refused("had --epochs 1", "--epochs", "2")
     refused("had --spacing 1.0 1.0, but this command has --spacing 2.0 2.0", "--spacing", "2")
     refused("had --model unet and --fold 0, but", "--model", "dynunet", "--fold", "1")
     save(data / "labelsTr/case_2.nii.gz", np.ones((16, 18), np.uint8))
@@ -126,7 +147,7 @@ def test_another_run_is_refused_and_nothing_is_lost(data, tmp_path, capsys):
     saved, path = checkpoint_of(out), out / "checkpoint.pt"
     path.write_bytes(path.read_bytes()[:999])
     refused("checkpoint.pt is damaged")
-    torch.save(saved | {"progress": {"version": 3}}, path)
+    torch.save(saved | {"progress": {"version": 99}}, path)
     refused("from a later release")
     torch.save({key: saved[key] for key in ("format_version", "model", "optimizer", "epoch", "config")}, path)
     refused("cannot be resumed")

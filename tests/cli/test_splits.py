@@ -27,6 +27,7 @@ def split(folder, fields, fold=0, folds=None, given=None):
 
 
 BY_FOLD = {"training": pairs([0, 1], fold=0) + pairs([2], fold="1") + pairs([3], fold=-1)}
+LISTS = {"validation_fold0": pairs([4, 5]), "train_fold1": pairs([0, 5]), "validation_fold1": pairs([1, 7])}
 
 
 @pytest.mark.parametrize(
@@ -37,6 +38,9 @@ BY_FOLD = {"training": pairs([0, 1], fold=0) + pairs([2], fold="1") + pairs([3],
         ({"validation": pairs([7, 8])}, 0, None, ["012345", "78"]),
         (BY_FOLD, 0, None, ["23", "01"]),
         (BY_FOLD, 1, None, ["013", "2"]),
+        (LISTS, 0, None, ["01237", "45"]),
+        (LISTS, 1, None, ["05", "17"]),
+        ({"numValidation": 2, "values": [1], "interval": [2]}, 0, None, ["1234", "05"]),
         ({}, 0, FOLDS, ["012", "34"]),
         ({}, 1, FOLDS, ["34", "1"]),
     ],
@@ -58,6 +62,10 @@ def test_each_kind_of_split(tmp_path, fields, fold, folds, expected):
         (BY_FOLD, 2, None, "are -1, 0, 1"),
         ({"training": pairs([0], fold=0) + pairs([1])}, 0, None, "none to c1.nii.gz"),
         ({"training": pairs([0, 1], fold="first")}, 0, None, "expected a whole number"),
+        (LISTS, 2, None, "no cases in 'validation_fold2'"),
+        (LISTS, 0, FOLDS, "keep one of them"),
+        (LISTS | {"train_fold0": pairs([3, 4])}, 0, None, "c4.nii.gz in both"),
+        *(({key: pairs([1])}, 0, None, f"the key '{key}'") for key in ("val_fold0", "fold_1", "validationSet")),
         ({}, 2, FOLDS, "has the folds 0 to 1"),
         ({}, 0, [{"train": ["c0", "c9"], "val": ["c1"]}], "match no case, or several: c9"),
         ({}, 0, [{"train": ["c0", "c1"], "val": ["c1"]}], "c1.nii.gz in both"),

@@ -16,6 +16,7 @@ from fastcore.cli.train.cases.folder import FolderOptions
 from fastcore.cli.train.cases.task import Case, Labels, Task
 from fastcore.cli.train.loop import Trainer
 from fastcore.cli.train.patches.epochs import epoch_cases
+from fastcore.cli.train.stopwatch import Stopwatch
 from fastcore.cli.train.validation import metric_options, validate
 from fastcore.metrics import DiceMetric
 from fastcore.optim import Adam
@@ -199,6 +200,34 @@ def test_dice_counts_only_the_cases_that_hold_a_class(metric, labels, expected):
     task = Task("", "", labels, [], cases, [], [], 1)
     for options in ({}, metric_options(labels)):
         assert validate(Job(), task, torch.nn.PReLU(), (1, 4), metric(**options))[0] == pytest.approx(expected)
+
+
+def test_laps_on_a_gpu_wait_only_when_they_are_read(monkeypatch):
+    milliseconds, waits = iter([0, 500, 2500, 2750, 3750]), []
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self, stream):
+            self.time = next(milliseconds)
+
+        def synchronize(self):
+            waits.append(self.time)
+
+        def elapsed_time(self, end):
+            assert end.time <= waits[-1]
+            return end.time - self.time
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
+    stopwatch = Stopwatch(torch.device("cuda"))
+    for phase in ("data", "model", "data"):
+        stopwatch.lap(phase)
+    assert waits == []
+    assert stopwatch.seconds == {"data": 0.75, "model": 2}
+    stopwatch.lap("model")
+    assert stopwatch.seconds == {"data": 0.75, "model": 3}
 
 
 def test_the_demo_holds_out_a_coronal_slab(tmp_path):

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 from fastcore.cli import main
-from tests.cli.runs import metrics_of, train
+from tests.cli.runs import edit, metrics_of, train
+from tests.support import save
 
 
 @pytest.fixture
@@ -39,13 +40,21 @@ def test_the_run_predicts_as_it_did(stored):
 
 def test_the_run_resumes_as_it_did(stored, capsys):
     assert train(stored / "data", stored / "run", "--resume", epochs=6) == 0
-    assert "warning" not in capsys.readouterr().err
+    assert "changed" not in capsys.readouterr().err
     found, expected = metrics_of(stored / "run"), metrics_of(stored / "finished")
     assert found["epoch_losses"] == pytest.approx(expected["epoch_losses"], rel=1e-3)
     assert found["validations"][:2] == expected["validations"][:2]
     assert found["mean_dice"] == pytest.approx(expected["mean_dice"], abs=0.01)
     assert (found["data"], found["config"] | expected["config"]) == (expected["data"], found["config"])
     assert flat(found).keys() >= flat(expected).keys()
+
+
+def test_the_run_resumes_on_data_that_is_read_differently_today(stored, capsys):
+    edit(stored / "data", lambda listing: listing.update(validation_fold0=listing["training"][1:2]))
+    save(path := stored / "data/imagesTr/case_2.nii.gz", nibabel.load(path).get_fdata(dtype=np.float32) + 1)
+    assert train(stored / "data", stored / "run", "--resume", epochs=6) == 0
+    assert "read differently by the version that started the run: case_2.nii.gz" in capsys.readouterr().err
+    assert metrics_of(stored / "run")["data"] == metrics_of(stored / "finished")["data"]
 
 
 def test_the_evaluation_is_what_evaluate_writes_today(stored, capsys):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from fastcore.cli.stored_run.loading import load_run
+from fastcore.cli.stored_run.migration import migrated
 from fastcore.cli.stored_run.plan import Plan
 from tests.cli.runs import checkpoint_of, edit, metrics_of, train
 from tests.support import decathlon
@@ -34,3 +35,19 @@ def test_version_1_of_a_run_resumes(tmp_path, with_what_it_ignored):
     assert metrics_of(out)["data"]["held_out"] == ["case_0.nii.gz", "case_5.nii.gz"]
     assert load_run(out).plan == Plan(2)
     assert train(data, out, "--resume", epochs=3) == 0  # and so does what that stored
+
+
+def test_version_1_of_a_run_as_the_next_release_saved_it(tmp_path, capsys):
+    """That completed the config and marked it, but kept the checksums."""
+    data, saved = decathlon(tmp_path / "data", shape=(16, 18)), torch.load(STORED)
+    config = migrated(saved)["config"] | {"first_release": True}
+    del config["match_by_index"]
+    progress = saved["progress"] | {
+        "version": 2,
+        "validations": [],
+        "data": saved["progress"]["data"] | {"held_out": 2},
+    }
+    torch.save(saved | {"format_version": 2, "config": config, "progress": progress}, tmp_path / "checkpoint.pt")
+    assert train(data, tmp_path, "--resume", epochs=3) == 0
+    assert "changed" not in capsys.readouterr().err
+    assert metrics_of(tmp_path)["config"]["match_by_index"]

@@ -23,13 +23,9 @@ class Labels:
     preferred: tuple[int, ...] = ()  # of values that belong to the same regions, the one to predict
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: dict[str, Any]) -> Labels:
-        config = checkpoint["config"]
-        if stored := config.get("labels"):
-            regions = {tuple(values): name for values, name in stored["regions"]}
-            return cls(regions, stored["ignored"], tuple(stored["preferred"]))
-        regions = {tuple(map(int, str(key).split("+"))): name for key, name in config["classes"].items()}
-        return cls(regions, checkpoint["progress"]["data"]["labels"][1] if "progress" in checkpoint else None)
+    def from_config(cls, stored: dict[str, Any]) -> Labels:
+        regions = {tuple(values): name for values, name in stored["regions"]}
+        return cls(regions, stored["ignored"], tuple(stored["preferred"]))
 
     def to_config(self) -> dict[str, Any]:
         regions = [[list(values), name] for values, name in self.regions.items()]

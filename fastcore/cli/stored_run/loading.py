@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from torch import nn
 
 from fastcore.cli.common.errors import UserError, one_line
 from fastcore.cli.scans.labels import Labels
+from fastcore.cli.stored_run.migration import migrated
 from fastcore.cli.stored_run.networks import build_network
 from fastcore.cli.stored_run.plan import Plan
 from fastcore.cli.stored_run.segmenter import Segmenter
@@ -42,7 +45,7 @@ class Run:
 
     def segmenter(self, mirror: bool = False, stock: bool = False) -> Segmenter:
         """`mirror` averages over `plan.mirror_axes`, which may be empty. Other axes could swap left and right."""
-        softmax, axes = self.config.get("activation") == "softmax", self.plan.mirror_axes if mirror else ()
+        softmax, axes = self.config["activation"] == "softmax", self.plan.mirror_axes if mirror else ()
         return Segmenter(self.network, self.labels, self.config["patch_size"], softmax, axes, stock)
 
 
@@ -61,19 +64,16 @@ def load_run(run: Path, weights: str | None = None, device: torch.device | str =
             problem = f"has no {path.name}" if run.is_dir() else "does not exist"
             raise UserError(f"{run} {problem}; expected the --out folder of the train command")
     checkpoint = read_run_file(path)
-    try:
+    with _reporting_damage(path):
         config = checkpoint["config"]
         network = build_network(config)
         network.load_state_dict(checkpoint["model"])
-        plan, labels = Plan.from_config(config), Labels.from_checkpoint(checkpoint)
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        problem = f"{type(error).__name__}: {one_line(error)[:200]}"
-        raise UserError(f"{path} is not as the train command wrote it ({problem})") from None
+        plan, labels = Plan(**config["plan"]), Labels.from_config(config["labels"])
     return Run(path, config, plan, labels, network.to(device).eval())
 
 
 def read_run_file(path: Path) -> dict[str, Any]:
-    """The contents of checkpoint.pt or best.pt."""
+    """The contents of checkpoint.pt or best.pt, in today's form."""
     try:
         checkpoint = read_checkpoint(path)
     except ValueError as error:
@@ -83,4 +83,14 @@ def read_run_file(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} was not written by the train command, so it does not say how to use its weights")
     if version > FORMAT_VERSION:
         raise UserError(f"{path} is from a later release; upgrade fastcore-train to use it")
-    return checkpoint
+    with _reporting_damage(path):
+        return migrated(checkpoint)
+
+
+@contextmanager
+def _reporting_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        problem = f"{type(error).__name__}: {one_line(error)[:200]}"
+        raise UserError(f"{path} is not as the train command wrote it ({problem})") from None

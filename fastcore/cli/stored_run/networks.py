@@ -44,4 +44,4 @@ def network_arguments(model: str, size: str, spatial_dims: int, in_channels: int
 
 
 def build_network(config: dict[str, Any]) -> nn.Module:
-    return _CLASSES[config.get("model", "unet")](**config["network"])
+    return _CLASSES[config["model"]](**config["network"])

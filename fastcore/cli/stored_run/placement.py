@@ -65,11 +65,10 @@ class Placement:
         return "trilinear" if len(self.size) == 3 else "bilinear"
 
     def _cropped(self, volume: np.ndarray) -> np.ndarray:
-        cropped = volume[(slice(None), *self.box)]
-        return cropped if len(self.size) == 3 else cropped[..., 0]
+        return volume[(slice(None), *(part if axis in self.axes else 0 for axis, part in enumerate(self.box)))]
 
     def _turned(self, volume: np.ndarray) -> np.ndarray:
-        swapped = volume.transpose(0, *(axis + 1 for axis in self.axes))
+        swapped = volume.transpose(0, *(sorted(self.axes).index(axis) + 1 for axis in self.axes))
         return np.flip(swapped, tuple(axis + 1 for axis in self.flipped))
 
     def _pasted(self, labels: np.ndarray) -> np.ndarray:

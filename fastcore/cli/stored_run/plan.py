@@ -23,7 +23,7 @@ Window = tuple[float, float]
 
 @dataclass(frozen=True)
 class Plan:
-    """The defaults are those of the first release, which took each array as it was stored."""
+    """The defaults take each array as it is stored."""
 
     spatial_dims: int = 3
     reorient: bool = False  # whether the axes are swapped and reversed to run towards right, anterior and superior
@@ -31,10 +31,6 @@ class Plan:
     crop_zeros: bool = False  # whether the border in which all channels are zero is cut off
     windows: tuple[Window | None, ...] = ()  # for each channel. One without a window is standardised per scan.
     mirror_axes: tuple[int, ...] = ()  # the network's axes along which patches are mirrored in training
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Plan:
-        return cls(**config["plan"]) if "plan" in config else cls(config["network"]["spatial_dims"])
 
     def to_config(self) -> dict[str, Any]:
         return asdict(self)
@@ -64,13 +60,13 @@ class Plan:
 
     def place(self, shape: tuple[int, ...], affine: np.ndarray, box: tuple[slice, ...] | None = None) -> Placement:
         """The placement of a scan with that shape, (x, y, z). `box` is its `nonzero_box`, if the plan crops."""
-        if self.spatial_dims == 2 and shape[2] != 1:
+        if self.spatial_dims == 2 and 1 not in shape:
             raise UserError(f"has shape {shape}, but the run was trained on 2D images")
         if box is None or not self.crop_zeros:
             box = tuple(slice(0, length) for length in shape)
-        axes, flipped = tuple(range(self.spatial_dims)), tuple[int, ...]()
+        axes, flipped = kept_axes(shape, self.spatial_dims), tuple[int, ...]()
         if self.reorient:
-            axes, flipped = closest_axes(affine, self.spatial_dims)
+            axes, flipped = closest_axes(affine, axes)
         size = np.array([box[axis].stop - box[axis].start for axis in axes], np.float64)
         if self.spacing is not None:
             own = np.linalg.norm(affine[:3, axes], axis=0)
@@ -85,10 +81,16 @@ class Plan:
         return Placement(tuple(shape), box, axes, flipped, tuple(int(length) for length in size))
 
 
-def closest_axes(affine: np.ndarray, spatial_dims: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The order of a scan's axes that is closest to RAS, and the places in that order that must be reversed."""
-    orientation = io_orientation(affine)[:spatial_dims]
-    axes = tuple(np.argsort(orientation[:, 0]).tolist())
+def kept_axes(shape: tuple[int, ...], spatial_dims: int) -> tuple[int, ...]:
+    """The axes of a scan that the network sees. In 2D, the last that has one voxel is left out."""
+    flat = max(axis for axis in range(3) if shape[axis] == 1) if spatial_dims == 2 else None
+    return tuple(axis for axis in range(3) if axis != flat)
+
+
+def closest_axes(affine: np.ndarray, kept: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The order of those axes that is closest to RAS, and the places in that order that must be reversed."""
+    orientation = io_orientation(affine)
+    axes = tuple(sorted(kept, key=lambda axis: orientation[axis, 0]))
     return axes, tuple(place for place, axis in enumerate(axes) if orientation[axis, 1] < 0)
 
 

@@ -23,7 +23,7 @@ from fastcore.cli.train.cases.fitting import describe_plan
 from fastcore.cli.train.cases.folder import FolderOptions, read_folder
 from fastcore.cli.train.cases.task import Task
 from fastcore.cli.train.cases.threads import map_cases
-from fastcore.cli.train.loop import Stopwatch, Trainer
+from fastcore.cli.train.loop import Trainer
 from fastcore.cli.train.outputs import Checkpoints, refuse_earlier_run
 from fastcore.cli.train.parts import fastcore_parts, stock_parts
 from fastcore.cli.train.patches.cache import case_threads, choose_cache, remove_temporary_cache
@@ -31,6 +31,7 @@ from fastcore.cli.train.patches.epochs import plan_patches
 from fastcore.cli.train.report import report
 from fastcore.cli.train.resume import check_same_data, check_same_flags, read_resumable
 from fastcore.cli.train.settings import check_step, folder_options, run_config, with_defaults
+from fastcore.cli.train.stopwatch import Stopwatch
 from fastcore.nn import accelerate
 
 
@@ -43,7 +44,7 @@ def train(args: Namespace, job: Job, held: ExitStack) -> None:
             if saved:
                 check_same_flags(saved["config"], path, args, job.world_size)
             args = with_defaults(args, saved and saved["config"])
-            backends, options = _backends(device, args.stock), folder_options(args, saved and saved["config"])
+            backends, options = _backends(device, args.stock), folder_options(args, saved)
             if job.is_rank_zero:
                 held.enter_context(claimed_folder(args.out))
                 if not (args.overwrite or args.resume):

@@ -21,6 +21,7 @@ DEFAULTS = {
     "activation": "sigmoid",
     "augment": "full",
     "fold": 0,
+    "match_by_index": False,
 }
 VALIDATIONS = 4  # in a run, by default
 
@@ -44,6 +45,7 @@ def add_train_command(commands: Any) -> None:
     add_exclusive = train.add_mutually_exclusive_group().add_argument
     add_exclusive("--overwrite", action="store_true", help="replace the results of an earlier run in DIR")
     add_exclusive("--resume", action="store_true", help="carry on from the checkpoint in DIR, with its settings")
+    add("--match-by-index", action="store_true", default=None, help="take no notice of the labels' affines")
     _add_training_flags(train.add_argument_group("training").add_argument)
     _add_plan_flags(train.add_argument_group("the plan (default: from the data)").add_argument)
     _add_machine_flags(train.add_argument_group("the machine").add_argument)

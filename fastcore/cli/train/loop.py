@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -22,26 +21,12 @@ from fastcore.cli.train.cases.task import Task
 from fastcore.cli.train.outputs import Checkpoints
 from fastcore.cli.train.parts import Parts
 from fastcore.cli.train.resume import PROGRESS_VERSION, data_fingerprint
+from fastcore.cli.train.stopwatch import Stopwatch
 from fastcore.cli.train.validation import Preview, mean_dice, validate
 from fastcore.training import create_checkpoint, load_checkpoint
 
 CHECKPOINT_SECONDS = 60.0  # between checkpoints within an epoch, which limits the work that a kill loses
 IGNORED_LOGIT = -100.0  # given to ignored voxels: with a target of 0, it adds nothing to Dice or cross-entropy
-
-
-class Stopwatch:
-    """Measures the time in each phase: `lap(phase)` adds the time since the previous lap to that phase."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.seconds: dict[str, float] = defaultdict(float)
-        self._device, self._last = device, time.perf_counter()
-
-    def lap(self, phase: str) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-        now = time.perf_counter()
-        self.seconds[phase] += now - self._last
-        self._last = now
 
 
 class Trainer:
@@ -54,6 +39,7 @@ class Trainer:
         self.task, self.steps = task, config["epochs"] * len(parts.loader)
         self.losses: list[float] = []  # each step's, averaged over the ranks
         self.validations: list[dict[str, Any]] = []  # each one's epoch, step, mean_dice, and dice per region
+        self._earlier_end = 0  # the last step of a resumed run, before --epochs was raised
         self.device = next(model.parameters()).device
         gpu = self.device.type == "cuda"
         # bfloat16 has float32's range, so only float16 needs its loss scaled.
@@ -78,13 +64,19 @@ class Trainer:
 
     def restore(self, checkpoint: dict[str, Any], path: Path) -> None:
         parts = self.parts
+        self._earlier_end = parts.scheduler.T_max = checkpoint["config"]["epochs"] * len(parts.loader)
         try:
             load_checkpoint(checkpoint, self.model, parts.optimizer, parts.scheduler, self._scaler, loader=parts.loader)
         except ValueError as error:
             raise UserError(f"cannot resume from {path}: {error}") from None
         self.losses = checkpoint["progress"]["losses"].tolist()
-        self.validations = checkpoint["progress"].get("validations", [])
+        self.validations = checkpoint["progress"]["validations"]
         self.stopwatch.seconds.update(checkpoint["progress"]["seconds"])
+        if self.steps > self._earlier_end:  # go on at the rate that the longer schedule has at this step
+            parts.scheduler.T_max = self.steps
+            if self.config["stock"]:  # torch's derives each rate from the one before
+                factor = (1 + math.cos(math.pi * parts.scheduler.last_epoch / self.steps)) / 2
+                parts.optimizer.param_groups[0]["lr"] = factor * self.config["lr"]
 
     def run(self, outputs: Checkpoints) -> Preview | None:
         """Train to the last step. Returns what the last validation shows of this rank's first held-out case."""
@@ -93,9 +85,10 @@ class Trainer:
         with bar, job.deferring_signals():
             while len(self.losses) < self.steps:
                 # A run that stopped just after an epoch resumes with that epoch's validation.
-                if self.losses and len(self.losses) % (per_epoch * self.config["val_every"]) == 0:
+                done = len(self.losses)
+                if done and (done % (per_epoch * self.config["val_every"]) == 0 or done == self._earlier_end):
                     self._validate(outputs, bar)
-                epoch = len(self.losses) // per_epoch + 1
+                epoch = done // per_epoch + 1
                 self._epoch(epoch, bar, outputs)
                 if bar.disable:
                     job.log(f"epoch {epoch}/{epochs}: loss {np.mean(self.losses[-per_epoch:]):.4f}")

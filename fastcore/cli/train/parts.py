@@ -30,7 +30,7 @@ class Parts:
     loader: Any
     loss: Callable[[Tensor, Tensor], Tensor]
     optimizer: torch.optim.Optimizer
-    scheduler: torch.optim.lr_scheduler.LRScheduler
+    scheduler: torch.optim.lr_scheduler.CosineAnnealingLR
     metric: stock_metrics.DiceMetric
 
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from fastcore.cli.common.errors import UserError
+from fastcore.cli.common.list_names import list_names
 from fastcore.cli.stored_run.loading import read_run_file
-from fastcore.cli.train.cases.first_release import completed_config
 from fastcore.cli.train.cases.task import Task
 from fastcore.cli.train.settings import STORED_FLAGS
 
-PROGRESS_VERSION = 2  # version 1 had no validations, and did not count the held-out cases
+PROGRESS_VERSION = 3  # the checksums of earlier ones are from readers that have been corrected since
 
 
 def data_fingerprint(task: Task) -> dict[str, Any]:
@@ -31,18 +32,20 @@ def read_resumable(path: Path) -> dict[str, Any]:
     progress = checkpoint.get("progress")
     if not isinstance(progress, dict):
         raise UserError(f"{path} does not record a run's progress, so it cannot be resumed; choose another --out")
-    if progress.get("version") not in (1, PROGRESS_VERSION):
+    if progress.get("version") not in range(1, PROGRESS_VERSION + 1):
         raise UserError(f"{path} is from a later release; upgrade fastcore-train to resume it")
-    return checkpoint | {"config": completed_config(checkpoint)}
+    return checkpoint
 
 
 def check_same_flags(saved: dict[str, Any], path: Path, args: Namespace, ranks: int) -> None:
     """`saved` is the run's config. A flag that chose nothing but what the run's plan has is no change."""
-    if args.data is None and saved.get("demo") is False:
+    if args.data is None and not saved["demo"]:
         raise UserError(f"cannot resume from {path}: the run was not the demo; name its DATA again")
     planned = {"spacing": saved["plan"]["spacing"], "crop_zeros": saved["plan"]["crop_zeros"]}
     had = {key: planned.get(key, saved.get(key)) for key in STORED_FLAGS}
     given = {key: value for key in STORED_FLAGS if (value := getattr(args, key)) is not None}
+    if given.get("epochs", 0) > saved["epochs"]:
+        del given["epochs"]
     for key in {"patch_size", "spacing"} & given.keys():
         given[key] = given[key] * (len(saved["patch_size"]) if len(given[key]) == 1 else 1)
     if keys := [key for key in given if _words(had[key]) != _words(given[key])]:
@@ -58,13 +61,19 @@ def check_same_data(checkpoint: dict[str, Any], path: Path, task: Task) -> None:
         raise _refusal(path, "the data has other labels than the run had")
     if len(saved["cases"]) != len(data["cases"]):
         raise _refusal(path, f"the run had {len(saved['cases'])} cases, but the data now has {len(data['cases'])}")
-    if saved.get("held_out", data["held_out"]) != data["held_out"]:
+    if saved["held_out"] != data["held_out"]:
         raise _refusal(path, f"the run held out {saved['held_out']} case(s), but the split now has {data['held_out']}")
-    for old, new in zip(saved["cases"], data["cases"], strict=True):
-        if old[0] != new[0]:
-            raise _refusal(path, f"the run had the case {old[0]} in place of {new[0]}")
-        if old != new:
-            raise _refusal(path, f"the case {old[0]} has changed")
+    differing = []
+    for (name, shape, checksum), new in zip(saved["cases"], data["cases"], strict=True):
+        if Path(name).name != Path(new[0]).name:
+            raise _refusal(path, f"the run had the case {name} in place of {new[0]}")
+        if shape != new[1] or (checksum != new[2] and checkpoint["progress"]["version"] == PROGRESS_VERSION):
+            raise _refusal(path, f"the case {name} has changed")
+        if checksum not in (None, new[2]):
+            differing.append(name)
+    if differing:
+        problem = "changed, or read differently by the version that started the run"
+        warnings.warn(f"{problem}: {list_names(differing)}", stacklevel=1)
 
 
 def _refusal(path: Path, problem: str) -> UserError:

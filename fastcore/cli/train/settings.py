@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from argparse import Namespace
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from fastcore.cli.train.cases.task import Task
 from fastcore.cli.train.flags import DEFAULTS, VALIDATIONS
 
 PLAN_FLAGS = ("spacing", "intensity", "window", "crop_zeros", "mirror")
-# Those that are stored in the config under their own name, and must not change when a run resumes.
+# Those that are stored in the config under their own name, and that a resumed run keeps. Only --epochs may grow.
 STORED_FLAGS = ("epochs", *DEFAULTS, "patch_size", "val_every", *PLAN_FLAGS)
 
 
@@ -30,14 +31,18 @@ def with_defaults(args: Namespace, saved: dict[str, Any] | None) -> Namespace:
     return Namespace(**vars(args) | {key: value for key, value in known.items() if getattr(args, key) is None})
 
 
-def folder_options(args: Namespace, saved: dict[str, Any] | None) -> FolderOptions:
+def folder_options(args: Namespace, checkpoint: dict[str, Any] | None) -> FolderOptions:
     flags = PlanFlags(**{key: getattr(args, key) for key in PLAN_FLAGS})
     if args.augment != "full":
         if set(args.mirror or ()) - {"none", "auto"}:
             raise UserError(f"--mirror is part of --augment full, but this run has --augment {args.augment}; drop one")
         flags = replace(flags, mirror=["none"])
-    plan = None if saved is None else Plan.from_config(saved)
-    return FolderOptions(args.fold, args.splits, flags, plan, bool(saved and saved.get("first_release")), args.stock)
+    options = FolderOptions(args.fold, args.splits, flags, by_index=args.match_by_index, stock=args.stock)
+    if checkpoint is None:
+        return options
+    data = checkpoint["progress"]["data"]
+    names, count = [Path(name).name for name, _, _ in data["cases"]], data["held_out"]
+    return replace(options, plan=Plan(**checkpoint["config"]["plan"]), names=[names[:-count], names[-count:]])
 
 
 def run_config(args: Namespace, task: Task, job: Job, saved: dict[str, Any] | None) -> dict[str, Any]:
@@ -59,7 +64,7 @@ def run_config(args: Namespace, task: Task, job: Job, saved: dict[str, Any] | No
         "ranks": job.world_size,
         "demo": args.data is None,
     }
-    return config | {key: saved[key] for key in ("network", "first_release") if saved and key in saved}
+    return config | {"network": saved["network"]} if saved else config
 
 
 def check_step(config: dict[str, Any], device: torch.device) -> None:

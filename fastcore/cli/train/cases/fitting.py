@@ -13,7 +13,7 @@ import numpy as np
 from fastcore.cli.common.errors import UserError
 from fastcore.cli.scans.labels import Labels
 from fastcore.cli.stored_run.networks import network_stride
-from fastcore.cli.stored_run.plan import Plan, Window, closest_axes, describe_sizes
+from fastcore.cli.stored_run.plan import Plan, Window, describe_sizes
 from fastcore.cli.train.cases.mirroring import AXIS_NAMES, mirror_axes
 from fastcore.cli.train.cases.survey import Survey
 from fastcore.cli.train.cases.task import Task
@@ -43,28 +43,20 @@ def choose_plan(
     return Plan(
         spatial_dims=spatial_dims,
         reorient=True,
-        spacing=given_spacing(flags.spacing, spatial_dims) if flags.spacing else _median_spacing(surveys, spatial_dims),
+        spacing=_spacing(flags.spacing, surveys, spatial_dims),
         crop_zeros=bool(np.median(kept) < _CROP_BELOW) if flags.crop_zeros is None else flags.crop_zeros,
         windows=_windows(surveys, channel_names, flags),
         mirror_axes=mirror_axes(flags.mirror or ["auto"], labels, surveys, spatial_dims),
     )
 
 
-def given_spacing(given: Sequence[float], spatial_dims: int) -> tuple[float, ...]:
-    if len(given) not in (1, spatial_dims):
-        raise UserError(f"--spacing needs 1 or {spatial_dims} lengths; got {' '.join(map(str, given))}")
-    return tuple(given) * (spatial_dims // len(given))
-
-
-def own_spacing(survey: Survey, spatial_dims: int) -> np.ndarray:
-    """A scan's spacing along the network's axes."""
-    affine = np.array(survey.affine)
-    return np.linalg.norm(affine[:3, closest_axes(affine, spatial_dims)[0]], axis=0)
-
-
-def _median_spacing(surveys: list[Survey], spatial_dims: int) -> tuple[float, ...]:
+def _spacing(given: Sequence[float] | None, surveys: list[Survey], spatial_dims: int) -> tuple[float, ...]:
+    if given:
+        if len(given) not in (1, spatial_dims):
+            raise UserError(f"--spacing needs 1 or {spatial_dims} lengths; got {' '.join(map(str, given))}")
+        return tuple(given) * (spatial_dims // len(given))
     # The lower of two middle values, so that it is the spacing of some scan, which then needs no resampling.
-    median = np.quantile([own_spacing(survey, spatial_dims) for survey in surveys], 0.5, axis=0, method="lower")
+    median = np.quantile([survey.spacing(spatial_dims) for survey in surveys], 0.5, axis=0, method="lower")
     return tuple(float(f"{length:.6g}") for length in median)
 
 

@@ -16,10 +16,10 @@ from fastcore.cli.common.memory import explaining_failures
 from fastcore.cli.scans import read_header
 from fastcore.cli.scans.labels import MAX_CLASSES, Labels
 from fastcore.cli.stored_run.plan import Plan, describe_sizes
-from fastcore.cli.train.cases.fitting import PlanFlags, choose_plan, own_spacing
-from fastcore.cli.train.cases.listing import Entry, Listing, read_listing
+from fastcore.cli.train.cases.fitting import PlanFlags, choose_plan
+from fastcore.cli.train.cases.listing import Entry, Listing
 from fastcore.cli.train.cases.reading import CasesOnDisk, ReadOptions
-from fastcore.cli.train.cases.split import choose_split, every_fifth
+from fastcore.cli.train.cases.split import read_split
 from fastcore.cli.train.cases.survey import Survey, survey_case
 from fastcore.cli.train.cases.task import CaseInfo, Task
 from fastcore.cli.train.cases.threads import map_cases, thread_count
@@ -35,7 +35,8 @@ class FolderOptions:
     splits: Path | None = None
     flags: PlanFlags = field(default_factory=PlanFlags)
     plan: Plan | None = None  # a resumed run's, which is not chosen again
-    first_release: bool = False
+    names: list[list[str]] | None = None  # a resumed run's training cases and held-out ones
+    by_index: bool = False
     stock: bool = False
 
 
@@ -43,18 +44,14 @@ def read_folder(data: Path, job: Job, options: FolderOptions | None = None) -> T
     """Every rank must call this. The task's cases are not held in memory."""
     options = options or FolderOptions()
     with job.sharing_errors():
-        listing = read_listing(data, options.first_release)
-        if options.first_release:
-            split = every_fifth(listing.entries, 0)
-        else:
-            split = choose_split(listing, options.fold, options.splits)
+        listing, split = read_split(data, options.fold, options.splits, options.names)
     names = job.all_gather([[entry.name for entry in part] for part in (split.training, split.held_out)])
     with job.sharing_errors():
         if names[job.rank] != names[0]:
             raise UserError(f"{data} has other cases on rank {job.rank} than on rank 0; give every machine one copy")
 
     entries, count = split.training + split.held_out, len(split.training)
-    reading = ReadOptions(len(listing.channel_names) or None, options.first_release, options.stock)
+    reading = ReadOptions(len(listing.channel_names) or None, options.by_index, options.stock)
     surveys = _survey_all(entries, listing, reading, job)
     with job.sharing_errors():
         labels = listing.labels or _labels_found(surveys, listing)
@@ -62,7 +59,7 @@ def read_folder(data: Path, job: Job, options: FolderOptions | None = None) -> T
             raise UserError(
                 "the labels of the training cases hold nothing but background, so there is nothing to learn"
             )
-        dims = 2 if all(survey.shape[2] == 1 for survey in surveys) else 3
+        dims = 2 if all(1 in survey.shape for survey in surveys) else 3
         plan = options.plan or choose_plan(surveys[:count], dims, labels, listing.channel_names, options.flags)
     infos = _place_all(surveys, plan)
     if plan.spacing is not None and job.is_rank_zero:
@@ -152,7 +149,7 @@ def _labels_found(surveys: list[Survey], listing: Listing) -> Labels:
 
 
 def _warn_of_odd_spacing(surveys: list[Survey], spatial_dims: int) -> None:
-    spacings = np.array([own_spacing(survey, spatial_dims) for survey in surveys])
+    spacings = np.array([survey.spacing(spatial_dims) for survey in surveys])
     median = np.median(spacings, axis=0)
     for survey, spacing in zip(surveys, spacings, strict=True):
         if (np.abs(np.log(spacing / median)) > math.log(_ODD_SPACING)).all():

@@ -20,6 +20,8 @@ MAX_CASES = 200_000
 
 # Keys with which other tools split the cases, weigh them or change their labels. This command would not obey them.
 _REFUSED_KEYS = re.compile(r"val|valid|validate|validating|folds|splits?|ignore_(label|index)|label_map(ping)?")
+_SPLIT_WORDS = re.compile(r"(?<![a-z])(val(id(at(e|ion|ing))?)?|folds?|splits?)(?![a-z])")  # as in val_list or fold0
+_FOLD_LIST = re.compile(r"(train|validation)_fold[0-9]+")  # as MONAI's DynUNet pipeline writes them
 _REFUSED_ENTRY_KEYS = re.compile(r"folds?|split|subset|weight|(image|label)s?_?[0-9]*")
 # nnU-Net's own readers. All give what this command does: images and labels that match in world space.
 _KNOWN_READERS = re.compile(r"(Nibabel|SimpleITK)IO(WithReorient)?|NaturalImage2DIO|Tiff3DIO")
@@ -42,10 +44,11 @@ class Listing:
     labels: Labels | None
     channel_names: tuple[str, ...]  # empty if none are declared
     entries: list[Entry]
+    fold_lists: dict[str, set[tuple[Path, ...]]]  # for a key such as 'validation_fold0', the images of its cases
 
 
-def read_listing(data: Path, first_release: bool = False) -> Listing:
-    """`data` is a folder with a dataset.json, or a JSON file. The first release read fewer keys."""
+def read_listing(data: Path, plain: bool = False) -> Listing:
+    """`data` is a folder with a dataset.json, or a JSON file. `plain` passes over the keys that split the cases."""
     index = data if data.is_file() and data.suffix.lower() == ".json" else data / "dataset.json"
     if not index.is_file():
         problem = "has no dataset.json" if data.is_dir() else "is not a folder"
@@ -53,45 +56,62 @@ def read_listing(data: Path, first_release: bool = False) -> Listing:
     fields = read_json(index)
     if not isinstance(fields, dict):
         raise UserError(f"{index} must hold an object with 'labels', and 'training' or 'file_ending'")
-    if first_release:
-        fields = _as_first_released(fields)
+    if plain:
+        fields = _plain(fields)
     _check_keys(fields, index)
     channel_names = _channel_names(fields, index)
     labels = declared_labels(fields, index)
     by_value = labels is None or all(as_int(key) is not None for key in fields["labels"])
+    lists = {
+        key: _entries_in_list(listed, key, index, len(channel_names))
+        for key, listed in fields.items()
+        if _FOLD_LIST.fullmatch(key)
+    }
     if "dataset" in fields and "training" not in fields:
         entries = _entries_by_name(fields["dataset"], index)
     elif "file_ending" in fields and not (by_value and "training" in fields):
         entries = _entries_in_folders(fields, index, channel_names)
     else:
-        entries = _entries_in_list(fields.get("training"), "training", index, len(channel_names))
+        entries = _entries_in_list(fields.get("training", [] if lists else None), "training", index, len(channel_names))
     if fields.get("validation"):
         entries += _entries_in_list(fields["validation"], "validation", index, len(channel_names))
+    known = {entry.images for entry in entries}
+    entries += {each.images: each for listed in lists.values() for each in listed if each.images not in known}.values()
     _check_entries(entries, index)
     credit = ". ".join(str(fields[key]).strip(". ") for key in ("reference", "licence", "license") if fields.get(key))
     name = str(fields.get("name") or index.resolve().parent.name)
-    return Listing(index, name, credit, labels, channel_names, entries if first_release else _named_apart(entries))
+    fold_lists = {key: {entry.images for entry in listed} for key, listed in lists.items()}
+    return Listing(index, name, credit, labels, channel_names, _named_apart(entries), fold_lists)
 
 
-def _as_first_released(fields: dict[str, Any]) -> dict[str, Any]:
-    ignored = ("validation", "regions_class_order", "overwrite_image_reader_writer")
-    kept = {key: value for key, value in fields.items() if key not in ignored and not _is_refused(key)}
+def _plain(fields: dict[str, Any]) -> dict[str, Any]:
+    kept = {
+        key: value
+        for key, value in fields.items()
+        if not (key in ("validation", "overwrite_image_reader_writer") or _splits_or_relabels(key, value))
+    }
     if isinstance(listed := kept.get("training"), list) and all(isinstance(entry, dict) for entry in listed):
         kept["training"] = [{key: entry.get(key) for key in ("image", "label")} for entry in listed]
     return kept
 
 
-def _is_refused(key: str) -> bool:
-    plain = key.strip().lower()
-    return bool(_REFUSED_KEYS.fullmatch(plain)) or (plain != key and plain in ("validation", "labels"))
+def _splits_or_relabels(key: str, value: Any) -> bool:
+    """Whether a key other than 'validation' and 'labels' themselves looks as if it did."""
+    if key in ("validation", "labels") or value in (None, [], {}):
+        return False
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key.strip()).lower()
+    if words in ("validation", "labels") or _REFUSED_KEYS.fullmatch(words):
+        return True
+    return isinstance(value, (list, dict)) and bool(_SPLIT_WORDS.search(words))
 
 
 def _check_keys(fields: dict[str, Any], index: Path) -> None:
     for key, value in fields.items():
-        if _is_refused(key) and value not in (None, [], {}):
+        if _splits_or_relabels(key, value) and not _FOLD_LIST.fullmatch(key):
             raise UserError(
                 f"{index} has the key {key!r}, which this command would not obey; it reads the split from "
-                "'validation' or each case's 'fold', and the classes from 'labels'. Rename or remove the key"
+                "'validation', 'validation_fold0' and so on, or each case's 'fold', and the classes from 'labels'. "
+                "Rename or remove the key"
             )
     if (reader := fields.get("overwrite_image_reader_writer")) and not _KNOWN_READERS.fullmatch(str(reader)):
         raise UserError(f"{index} names the reader {reader!r}, which is not nnU-Net's own; convert the files to NIfTI")
@@ -174,7 +194,7 @@ def _entries_in_list(listed: Any, key: str, index: Path, channels: int) -> list[
         raise UserError(f"{index} needs a {key!r} list of each case's 'image' and 'label'{other}")
     _check_count(len(listed), index)
     entries = (_entry(None, each, "image", f"{key} entry {number}", index) for number, each in enumerate(listed, 1))
-    return [replace(each, images=_with_suffixes(each, channels), is_validation=key != "training") for each in entries]
+    return [replace(each, images=_with_suffixes(each, channels), is_validation=key == "validation") for each in entries]
 
 
 def _with_suffixes(entry: Entry, channels: int) -> tuple[Path, ...]:

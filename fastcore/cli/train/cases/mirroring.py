@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+from nibabel.orientations import io_orientation
 
 from fastcore.cli.common.errors import UserError
 from fastcore.cli.scans.labels import Labels
-from fastcore.cli.stored_run.plan import closest_axes
 from fastcore.cli.train.cases.survey import Survey
 
 AXIS_NAMES = "xyz"
@@ -32,6 +32,8 @@ def mirror_axes(given: Sequence[str], labels: Labels, surveys: list[Survey], spa
     if "none" in given or ("auto" in given and sided):
         return ()
     if "auto" in given:
+        if anatomical and not all(_runs_left_right(survey, spatial_dims) for survey in surveys):
+            return ()
         one_sided = _one_sided_axes(surveys, spatial_dims)
         return tuple(axis for axis in range(1 if anatomical else spatial_dims) if axis not in one_sided)
     axes = tuple(sorted({AXIS_NAMES.index(name) for name in given}))
@@ -40,6 +42,11 @@ def mirror_axes(given: Sequence[str], labels: Labels, surveys: list[Survey], spa
     if sided and anatomical and 0 in axes:
         raise UserError(f"--mirror x would swap left and right, but there is a label {sided[0]!r}; leave x out")
     return axes
+
+
+def _runs_left_right(survey: Survey, spatial_dims: int) -> bool:
+    """Whether the network's first axis does. In a sagittal slice, none does."""
+    return io_orientation(np.array(survey.affine))[survey.network_axes(spatial_dims)[0][0], 0] == 0
 
 
 def _names_a_side(name: str) -> bool:
@@ -52,7 +59,7 @@ def _one_sided_axes(surveys: list[Survey], spatial_dims: int) -> set[int]:
     offsets = defaultdict(list)
     for survey in surveys:
         if survey.centroids:
-            axes, flipped = closest_axes(np.array(survey.affine), spatial_dims)
+            axes, flipped = survey.network_axes(spatial_dims)
             centroids = np.array(list(survey.centroids.values()))[:, axes]
             centroids[:, flipped] *= -1
             for value, own, relative in zip(survey.centroids, centroids, centroids - centroids.mean(0), strict=True):

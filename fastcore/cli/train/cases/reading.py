@@ -18,13 +18,13 @@ from fastcore.cli.train.cases.task import Case
 @dataclass(frozen=True)
 class ReadOptions:
     channels: int | None = None  # as many as dataset.json names, which decides whether a picture's alpha counts
-    first_release: bool = False  # match each label to its image by index, whatever its affine says
+    by_index: bool = False  # match each label to its image by index, whatever its affine says
     stock: bool = False  # resample with MONAI's own Compose
 
 
 def read_scans(image_paths: Sequence[Path], label_path: Path, options: ReadOptions) -> tuple[Scan, Scan]:
     """The image, and its label's own values on the image's grid."""
-    if not options.first_release:
+    if not options.by_index:
         image = read_image(image_paths, options.channels)
         return image, read_label(label_path, image.header)
     image, header = read_image(image_paths), read_header(label_path)

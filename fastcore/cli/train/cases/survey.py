@@ -11,8 +11,7 @@ import numpy as np
 from fastcore.cli.common.errors import UserError
 from fastcore.cli.scans import Scan, label_values
 from fastcore.cli.scans.labels import MAX_CLASSES, Labels
-from fastcore.cli.stored_run.plan import nonzero_box
-from fastcore.cli.train.cases.first_release import first_release_checksum
+from fastcore.cli.stored_run.plan import closest_axes, kept_axes, nonzero_box
 from fastcore.cli.train.cases.listing import Entry
 from fastcore.cli.train.cases.reading import ReadOptions, read_scans
 
@@ -40,6 +39,14 @@ class Survey:
     def box(self) -> tuple[slice, ...]:
         return tuple(slice(*pair) for pair in self.bounds)
 
+    def network_axes(self, spatial_dims: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """For each of the network's axes, the scan's; and those of the network's that run against the scan's."""
+        return closest_axes(np.array(self.affine), kept_axes(self.shape, spatial_dims))
+
+    def spacing(self, spatial_dims: int) -> np.ndarray:
+        """Along the network's axes."""
+        return np.linalg.norm(np.array(self.affine)[:3, self.network_axes(spatial_dims)[0]], axis=0)
+
 
 def survey_case(entry: Entry, labels: Labels | None, options: ReadOptions) -> Survey:
     """Read a case in full, so that no fault in its files is left to be found during training."""
@@ -54,10 +61,6 @@ def survey_case(entry: Entry, labels: Labels | None, options: ReadOptions) -> Su
         is_labelled &= coarse_label != labels.ignored
     places = is_labelled.nonzero()
     fractions = [(indices * step + 0.5) / length - 0.5 for indices, length in zip(places, header.shape, strict=True)]
-    if options.first_release and labels is not None:
-        checksum = first_release_checksum(entry, image, label, labels)
-    else:
-        checksum = _checksum(image, label)
     return Survey(
         name=entry.name,
         shape=header.shape,
@@ -69,7 +72,7 @@ def survey_case(entry: Entry, labels: Labels | None, options: ReadOptions) -> Su
         centroids=_centroids(coarse_label[places], fractions, values),
         lowest=[float(channel.min()) for channel in coarse_image],
         quantiles=[_quantiles(channel[places], max(8, _QUANTILES // header.channels)) for channel in coarse_image],
-        checksum=checksum,
+        checksum=_checksum(image, label),
     )
 
 

@@ -48,7 +48,3 @@ class Task:
     epochs: int  # the default for --epochs
     plan: Plan = field(default_factory=Plan)
     split: str = ""  # where the held-out cases come from, in words
-
-
-def case_info(case: Case) -> CaseInfo:
-    return CaseInfo(case.name, case.image.shape, case.checksum, case.image.size)

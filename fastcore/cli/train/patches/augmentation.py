@@ -17,10 +17,10 @@ _ANGLE, _ZOOM = math.radians(15), 0.15
 _ROUND_ENOUGH = 1.5  # a plane is rotated only if its voxels' sides differ by less than this, or shapes would shear
 
 
-def random_crop(labels: Labels, patch: tuple[int, ...], first_release: bool) -> transforms.RandCropByLabelClassesd:
+def random_crop(labels: Labels, patch: tuple[int, ...]) -> transforms.RandCropByLabelClassesd:
     """Centring patches on each class in turn keeps a small structure in a large scan from being missed."""
     foreground = len(labels.values) - (labels.ignored is not None)
-    background = 1.0 if first_release else max(1.0, foreground / 2)  # a third of the patches, however many classes
+    background = max(1.0, foreground / 2)  # a third of the patches, however many classes
     # An ignored voxel is a patch's centre only in a case that has no other.
     ratios = [background] + [1.0] * foreground + [1e-9] * (labels.ignored is not None)
     return transforms.RandCropByLabelClassesd(KEYS, "label", patch, list(ratios), indices_key=CENTRES_KEY, warn=False)

@@ -30,8 +30,7 @@ class Patches:
 def plan_patches(task: Task, config: dict[str, Any], cache: Path | None, job: Job) -> Patches:
     """Fill the cache, and set up the sampling. An epoch takes as many patches from each case as would tile it."""
     patch, batch_size = config["patch_size"], config["batch_size"]
-    crop = random_crop(task.labels, patch, config.get("first_release", False))
-    random = [crop, *augmentation(config["augment"], task.plan)]
+    random = [random_crop(task.labels, patch), *augmentation(config["augment"], task.plan)]
     dataset = cached_dataset(task, patch, random, cache, config["stock"], job)
     counts = [max(1, math.prod(case.shape[1:]) // math.prod(patch)) for case in task.all_training]
     # The generator seeds the transforms too, so each rank has its own order and augmentation.
