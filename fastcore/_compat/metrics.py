@@ -14,12 +14,6 @@ from fastcore import _distributed
 SCORE_BATCH = "_compute_tensor"
 
 
-def newer_options(ignore_index: int | None, per_component: bool = False) -> dict[str, Any]:
-    """The constructor arguments that MONAI 1.5 or 1.6.0 lacks, if they are in use."""
-    options: dict[str, Any] = {} if ignore_index is None else {"ignore_index": ignore_index}
-    return options | {"per_component": True} if per_component else options
-
-
 class DropInMetric(CumulativeIterationMetric):
     """Hands each batch to the metric's target, and gathers the scores. List it before MONAI's among the bases."""
 

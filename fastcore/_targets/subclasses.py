@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+import inspect
+from typing import Any, TypeVar
 
 from fastcore._targets.target import Reporter, Target, Unsupported
+
+_Class = TypeVar("_Class", bound=type)
 
 
 class StandIn:
@@ -37,6 +40,24 @@ class DropInMethod(Target):
         object.__setattr__(stand_in, "__dict__", vars(owner))
         # Through the class, since the object's own attribute may be a wrapper that has led here.
         return getattr(self._stand_in_class, self.method)(stand_in, *args, **kwargs)
+
+
+def with_stock_signature(drop_in: _Class) -> _Class:
+    """For a drop-in that inherits `__init__(self, *args, <its own keywords>, **kwargs)`: show the stock arguments too.
+
+    The stock class is its last base. Editors, and code that inspects signatures, read this one.
+    """
+    ours, stock = (inspect.getattr_static(kind, "__init__") for kind in (drop_in, drop_in.__bases__[-1]))
+
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        ours(self, *args, **kwargs)
+
+    given = inspect.signature(stock)
+    added = [each for each in inspect.signature(ours).parameters.values() if each.kind is each.KEYWORD_ONLY]
+    vars(init)["__signature__"] = given.replace(parameters=[*given.parameters.values(), *added])
+    init.__doc__ = stock.__doc__
+    type.__setattr__(drop_in, "__init__", init)
+    return drop_in
 
 
 def is_drop_in(owner: Any) -> bool:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from monai.metrics import meandice as stock
 from monai.utils import MetricReduction
 
-from fastcore._compat.metrics import DropInMetric, newer_options
+from fastcore._compat.metrics import DropInMetric
 from fastcore._targets.monai.metrics import DICE
 
 
@@ -63,8 +63,10 @@ class DiceMetric(DropInMetric, stock.DiceMetric):
     ) -> None:
         if from_logits not in (False, True, "sigmoid", "softmax"):
             raise ValueError(f"from_logits must be False, True, 'sigmoid' or 'softmax'; got {from_logits!r}")
-        # MONAI's own code needs ignore_index only for per_component.
-        newer = newer_options(ignore_index if per_component else None, per_component)
+        # Older releases lack these two, and MONAI's own code needs ignore_index only for per_component.
+        newer: dict[str, Any] = {"per_component": True} if per_component else {}
+        if per_component and ignore_index is not None:
+            newer["ignore_index"] = ignore_index
         super().__init__(
             include_background, reduction, get_not_nans, ignore_empty, num_classes, return_with_label, **newer
         )

@@ -1,15 +1,13 @@
 """Intersection over union, from masks or label maps."""
 
-from __future__ import annotations
-
 from monai.metrics import meaniou as stock
-from monai.utils import MetricReduction
 
-from fastcore._compat.metrics import newer_options
 from fastcore._targets.monai.metrics import IOU
-from fastcore.metrics._label_maps import LabelMapMetric, check_num_classes
+from fastcore._targets.subclasses import with_stock_signature
+from fastcore.metrics._label_maps import LabelMapMetric
 
 
+@with_stock_signature
 class MeanIoU(LabelMapMetric, stock.MeanIoU):
     """``monai.metrics.MeanIoU``: each class's intersection over union, counted in one pass over the masks.
 
@@ -35,16 +33,3 @@ class MeanIoU(LabelMapMetric, stock.MeanIoU):
     """
 
     _target = IOU
-
-    def __init__(
-        self,
-        include_background: bool = True,
-        reduction: MetricReduction | str = MetricReduction.MEAN,
-        get_not_nans: bool = False,
-        ignore_empty: bool = True,
-        ignore_index: int | None = None,
-        *,
-        num_classes: int | None = None,
-    ) -> None:
-        super().__init__(include_background, reduction, get_not_nans, ignore_empty, **newer_options(ignore_index))
-        self.num_classes = check_num_classes(num_classes)

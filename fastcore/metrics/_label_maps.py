@@ -11,8 +11,15 @@ from fastcore._targets.monai.metrics.inputs import spacing_array
 
 
 class LabelMapMetric(DropInMetric):
-    ignore_index: int | None = None
-    num_classes: int | None = None
+    def __init__(self, *args: Any, num_classes: int | None = None, **kwargs: Any) -> None:
+        is_count = isinstance(num_classes, Integral) and not isinstance(num_classes, bool)
+        if num_classes is not None and not (is_count and 1 <= num_classes <= MAX_CLASSES):
+            raise ValueError(
+                f"num_classes must be None, or a whole number from 1 to {MAX_CLASSES} that counts the background too; "
+                f"got {num_classes!r}"
+            )
+        super().__init__(*args, **kwargs)
+        self.num_classes = num_classes and int(num_classes)
 
     def _options_per_sample(self, y_pred: Any, y: Any, options: dict[str, Any]) -> list[dict[str, Any]] | None:
         if y is None:
@@ -27,14 +34,3 @@ class LabelMapMetric(DropInMetric):
         if len(spacing) != len(y):
             raise ValueError(f"spacing has {len(spacing)} rows but there are {len(y)} samples; give one row for each")
         return [options | {"spacing": row} for row in spacing.tolist()]
-
-
-def check_num_classes(num_classes: int | None) -> int | None:
-    if num_classes is None:
-        return None
-    if isinstance(num_classes, bool) or not isinstance(num_classes, Integral) or not 1 <= num_classes <= MAX_CLASSES:
-        raise ValueError(
-            f"num_classes must be None, or a whole number from 1 to {MAX_CLASSES} that counts the background too; "
-            f"got {num_classes!r}"
-        )
-    return int(num_classes)

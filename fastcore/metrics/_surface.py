@@ -1,15 +1,13 @@
 """The metrics that compare the surfaces of a prediction and its labels."""
 
-from __future__ import annotations
-
 from monai.metrics import hausdorff_distance, surface_dice, surface_distance
-from monai.utils import MetricReduction
 
-from fastcore._compat.metrics import newer_options
 from fastcore._targets.monai import metrics as targets
-from fastcore.metrics._label_maps import LabelMapMetric, check_num_classes
+from fastcore._targets.subclasses import with_stock_signature
+from fastcore.metrics._label_maps import LabelMapMetric
 
 
+@with_stock_signature
 class HausdorffDistanceMetric(LabelMapMetric, hausdorff_distance.HausdorffDistanceMetric):
     """``monai.metrics.HausdorffDistanceMetric``: the longest distance from one surface to the other, or a percentile.
 
@@ -41,23 +39,8 @@ class HausdorffDistanceMetric(LabelMapMetric, hausdorff_distance.HausdorffDistan
 
     _target = targets.HAUSDORFF
 
-    def __init__(
-        self,
-        include_background: bool = False,
-        distance_metric: str = "euclidean",
-        percentile: float | None = None,
-        directed: bool = False,
-        reduction: MetricReduction | str = MetricReduction.MEAN,
-        get_not_nans: bool = False,
-        ignore_index: int | None = None,
-        *,
-        num_classes: int | None = None,
-    ) -> None:
-        newer = newer_options(ignore_index)
-        super().__init__(include_background, distance_metric, percentile, directed, reduction, get_not_nans, **newer)
-        self.num_classes = check_num_classes(num_classes)
 
-
+@with_stock_signature
 class SurfaceDistanceMetric(LabelMapMetric, surface_distance.SurfaceDistanceMetric):
     """``monai.metrics.SurfaceDistanceMetric``: the mean distance from the prediction's surface to that of the labels.
 
@@ -88,25 +71,9 @@ class SurfaceDistanceMetric(LabelMapMetric, surface_distance.SurfaceDistanceMetr
     """
 
     _target = targets.SURFACE_DISTANCE
-    per_component = False
-
-    def __init__(
-        self,
-        include_background: bool = False,
-        symmetric: bool = False,
-        distance_metric: str = "euclidean",
-        reduction: MetricReduction | str = MetricReduction.MEAN,
-        get_not_nans: bool = False,
-        ignore_index: int | None = None,
-        per_component: bool = False,
-        *,
-        num_classes: int | None = None,
-    ) -> None:
-        newer = newer_options(ignore_index, per_component)
-        super().__init__(include_background, symmetric, distance_metric, reduction, get_not_nans, **newer)
-        self.num_classes = check_num_classes(num_classes)
 
 
+@with_stock_signature
 class SurfaceDiceMetric(LabelMapMetric, surface_dice.SurfaceDiceMetric):
     """``monai.metrics.SurfaceDiceMetric``: the share of both surfaces' voxels that lie near the other surface.
 
@@ -137,21 +104,3 @@ class SurfaceDiceMetric(LabelMapMetric, surface_dice.SurfaceDiceMetric):
     """
 
     _target = targets.SURFACE_DICE
-
-    def __init__(
-        self,
-        class_thresholds: list[float],
-        include_background: bool = False,
-        distance_metric: str = "euclidean",
-        reduction: MetricReduction | str = MetricReduction.MEAN,
-        get_not_nans: bool = False,
-        use_subvoxels: bool = False,
-        ignore_index: int | None = None,
-        *,
-        num_classes: int | None = None,
-    ) -> None:
-        newer = newer_options(ignore_index)
-        super().__init__(
-            class_thresholds, include_background, distance_metric, reduction, get_not_nans, use_subvoxels, **newer
-        )
-        self.num_classes = check_num_classes(num_classes)

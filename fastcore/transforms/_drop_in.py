@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
 from fastcore._targets.target import Target
 
 _Class = TypeVar("_Class", bound=type)
@@ -17,6 +19,8 @@ def array_form(target: Target) -> Callable[[_Class], _Class]:
     def decorate(kind: Any) -> Any:
         @functools.wraps(kind.__call__, updated=())
         def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():  # it can take MONAI's code into its graph, but not a target
+                return super(kind, self).__call__(*args, **kwargs)
             return target(self, *args, **kwargs)
 
         kind._stock_class, kind.__call__ = kind.__base__, call

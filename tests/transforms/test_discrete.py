@@ -103,3 +103,11 @@ def test_a_wrong_shape_or_class_count_is_named():
         AsDiscrete(argmax=True, to_onehot=2)(torch.eye(3))
     with pytest.raises(ValueError, match="to_onehot=num_classes"):
         AsDiscrete()(torch.zeros(1, 4), to_onehot=True)
+
+
+@pytest.mark.slow
+def test_torch_compile_takes_the_transforms_into_one_graph():
+    set_track_meta(False)
+    logits, activate, decide = torch.randn(3, 4, 5), Activations(softmax=True), AsDiscrete(argmax=True)
+    compiled = torch.compile(lambda image: decide(activate(image)), backend="eager", fullgraph=True)
+    assert_same(compiled(logits), logits.argmax(0, keepdim=True).float())

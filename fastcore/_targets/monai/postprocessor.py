@@ -33,8 +33,8 @@ class Postprocessor(Target):
 
 def as_plain_image(img: object) -> Tensor:
     """A (channel, ...) array or tensor as a plain tensor, in the same memory wherever MONAI's conversion keeps that."""
-    if not isinstance(img, Tensor | np.ndarray) or torch.compiler.is_compiling():
-        raise Unsupported("its input is not an array, or torch is compiling the call")
+    if not isinstance(img, Tensor | np.ndarray):
+        raise Unsupported("its input is not an array")
     image = convert_to_tensor(img.as_tensor() if isinstance(img, MetaTensor) else img)
     if not isinstance(image, Tensor) or image.dtype not in READABLE or image.dim() < 2 or not image.numel():
         raise Unsupported(f"its input is empty, has no spatial axis, or is {img.dtype}")
