@@ -23,7 +23,7 @@ Stage = TypeVar("Stage", Pass, Reduce)
 
 
 def materialize(images: Sequence[LazyImage]) -> list[Any]:
-    """Apply the pending stages, and return the tensors or arrays that MONAI would return."""
+    """Apply the pending stages, and return each image as its metadata's `kind`."""
     passes = [_final_pass(image) for image in images]
     _run_passes(passes)
     results = []
@@ -37,11 +37,31 @@ def materialize(images: Sequence[LazyImage]) -> list[Any]:
     return results
 
 
-def write_batch(images: Sequence[LazyImage], out: Tensor) -> None:
-    """Write images of one shape, dtype and device to a contiguous tensor, one after another."""
-    passes = [image.open_pass(out.dtype) for image in images]
+def write_batch(images: Sequence[LazyImage], out: Tensor | Sequence[Tensor]) -> None:
+    """Write images of one shape, dtype and device to a contiguous tensor one after another, or each to its own."""
+    passes = [image.open_pass(out[0].dtype if isinstance(out, Sequence) else out.dtype) for image in images]
     _run_inputs(passes)
     op.gather(images[0].backend, [each.plan() for each in passes], out)
+
+
+def write_to(places: Sequence[tuple[LazyImage, Tensor]]) -> None:
+    """As `write_batch`, and make each tensor its image's source."""
+    if places:
+        write_batch(*zip(*places, strict=True))
+    for image, out in places:
+        image.start_pass(out)
+
+
+def lies_in(image: LazyImage, out: Tensor) -> bool:
+    """Whether `write_to` has put the image there."""
+    return image.is_identity and isinstance(image.source, Tensor) and image.source.data_ptr() == out.data_ptr()
+
+
+def is_view(image: LazyImage) -> bool:
+    """Whether the image is its source tensor, or a crop of that, and so is not to be copied."""
+    source, resample = image.source, image.resample
+    is_unchanged = not (image.is_borrowed or image.program) and source.dtype == image.dtype and resample.is_window
+    return is_unchanged and isinstance(source, Tensor) and resample.strides[4 - image.ndim :] == source.stride()[1:]
 
 
 def flush(images: Iterable[LazyImage]) -> None:
@@ -82,16 +102,14 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
 
 
 def _final_pass(image: LazyImage) -> Pass:
-    """The pass whose result is the image. As in MONAI, an input that is unchanged or only cropped is not copied."""
-    source, resample = image.source, image.resample
-    if image.is_borrowed or source.dtype != image.dtype or image.program or not resample.is_window:
-        return image.open_pass(image.dtype)
-    if isinstance(source, Pass):
-        return source if image.is_identity else image.open_pass(image.dtype)
-    final, strides = image.open_pass(image.dtype), resample.strides[4 - image.ndim :]
-    if strides == source.stride()[1:]:
-        start = source.storage_offset() + resample.offset
-        final.finish(source.as_strided(image.shape, (source.stride(0), *strides), start))
+    """The pass whose result is the image."""
+    source = image.source
+    if isinstance(source, Pass) and image.is_identity and not image.is_borrowed and source.dtype == image.dtype:
+        return source
+    final = image.open_pass(image.dtype)
+    if isinstance(source, Tensor) and is_view(image):
+        start = source.storage_offset() + image.resample.offset
+        final.finish(source.as_strided(image.shape, source.stride(), start))
     return final
 
 

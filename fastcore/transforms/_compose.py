@@ -7,7 +7,8 @@ from typing import Any
 from fastcore._compat import transforms as stock
 from fastcore._lazy.backends import missing_backend
 from fastcore._lazy.explain import Explanation
-from fastcore._targets.monai.fusing.calls import call_fused, explain_steps, fallbacks_of
+from fastcore._targets.monai.compose import COMPOSE
+from fastcore._targets.monai.fusing.calls import explain_steps, fallbacks_of
 from fastcore._targets.monai.fusing.planning import plan_steps, unsupported_compose_options
 
 
@@ -36,7 +37,13 @@ class Compose(stock.Compose):
     _stock_class = stock.Compose
 
     def __call__(
-        self, input_: Any, start: int = 0, end: int | None = None, threading: bool = False, lazy: bool | None = None
+        self,
+        input_: Any,
+        start: int = 0,
+        end: int | None = None,
+        threading: bool = False,
+        lazy: bool | None = None,
+        **kwargs: Any,
     ) -> Any:
         """Apply the transforms.
 
@@ -46,15 +53,12 @@ class Compose(stock.Compose):
             end: The index after the last one, by default the number of transforms.
             threading: Whether to use copies of the transforms that are not thread-safe.
             lazy: Overrides the constructor's ``lazy`` for this call.
+            kwargs: Any that a later MONAI has added. MONAI's own code then runs.
 
         Returns:
             What MONAI's ``Compose`` returns.
         """
-        stop = len(self.transforms) if end is None else end
-        is_range = isinstance(start, int) and 0 <= start < stop <= len(self.transforms)
-        if not is_range or unsupported_compose_options(self, self.lazy if lazy is None else lazy):
-            return super().__call__(input_, start, end, threading, lazy)
-        return call_fused(self, input_, start, stop, threading)
+        return COMPOSE(self, input_, start=start, end=end, threading=threading, lazy=lazy, **kwargs)
 
     def explain(self) -> Explanation:
         """Say how each transform runs. What depends on the sample shows once a call has met it.

@@ -11,10 +11,11 @@ from monai import transforms as T
 from monai.data import MetaTensor, list_data_collate
 
 from fastcore._compat import releases
-from fastcore._targets.monai.fusing.collate import collate
+from fastcore._targets.monai.fusing.collate import Batch
 from fastcore._targets.monai.fusing.pipeline import Pipeline
 from fastcore._targets.monai.fusing.planning import plan_steps
 from fastcore._targets.monai.rules import noise, normalize, voxels
+from fastcore._targets.target import DROP_IN
 from fastcore.transforms import Compose
 from tests.lazy.cases.intensity import CASES
 from tests.lazy.harness import KEYS, assert_fused, assert_matches, run_both, volume
@@ -104,7 +105,8 @@ def test_a_batch_of_crops_has_the_statistics_of_each_image():
     ]
     items, compose = [volume(SHAPE, seed) for seed in range(2)], T.Compose(transforms)
     compose.set_random_state(0)
-    ours = collate([Pipeline({}).run(plan_steps(transforms), copy.deepcopy(item)) for item in items])
+    results = (Pipeline({}).run(plan_steps(transforms), copy.deepcopy(item)) for item in items)
+    ours = Batch(len(items), list_data_collate, DROP_IN).finish(results)
     compose.set_random_state(0)
     assert_matches(ours, list_data_collate([compose(item) for item in items]), 1e-5)
 

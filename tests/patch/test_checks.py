@@ -53,8 +53,10 @@ def test_a_fault_in_each_part_is_found_and_named(monkeypatch):
     spoil(monkeypatch, "fastcore._targets.monai.metrics.overlap.dice_counts", lambda counts: counts + 50)
     spoil(monkeypatch, "fastcore._targets.monai.sliding_window.pack", lambda output: 1.1 * output)
     spoil(monkeypatch, "fastcore._ops.channels.argmax", torch.zeros_like)
-    spoil(monkeypatch, "fastcore._targets.monai.compose.call_fused", lambda item: item | {"image": item["image"] + 0.1})
-    spoil(monkeypatch, "fastcore._targets.monai.batches.collate", lambda batch: batch | {"image": batch["image"] + 0.1})
+    gather = implementation("gather", "cpp").gather
+    monkeypatch.setattr(
+        implementation("gather", "cpp"), "gather", lambda plans, outs: (gather(plans, outs), outs[0].mul_(0.5))
+    )
     report = patched(job, check=1)[1]
     assert report.beyond_rounding == [
         "UNet",
@@ -64,6 +66,7 @@ def test_a_fault_in_each_part_is_found_and_named(monkeypatch):
         "DataLoader(RandCropByPosNegLabeld ... RandGaussianNoised)",
         "sliding_window_inference",
         "AsDiscrete",
+        "Invertd",
         "DiceMetric",
     ]
     assert "MORE THAN ROUNDING. --no-models --no-losses --no-optimizers" in str(report)

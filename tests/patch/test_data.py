@@ -159,11 +159,7 @@ def test_a_check_runs_the_programs_own_transform_once_and_leaves_unseeded_draws_
         return epochs(D.DataLoader(D.CacheDataset(cases(), transform, progress=False))), seen
 
     report = same_as_stock(program, 1e-4, check=True)
-    assert report.differences.keys() == {
-        "Compose(SpatialPadd)",
-        "CacheDataset",
-        "Compose(RandCropByPosNegLabeld ... OneOf)",
-    }
+    assert report.differences.keys() == {"Compose(SpatialPadd)", "CacheDataset", LOADER}
     assert report.fallbacks[LOADER] == ["<lambda> is not fused, as it has no rule"]
 
 

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import bisect
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
-
-from monai.data import list_data_collate
 
 from fastcore._compat.datasets import ConcatDataset, Subset
 from fastcore._compat.transforms import Compose
 from fastcore._lazy.explain import Explanation
-from fastcore._targets.monai.fusing.calls import fallbacks_of
-from fastcore._targets.monai.fusing.collate import collate
-from fastcore._targets.monai.fusing.planning import FUSING
-from fastcore._targets.monai.sample import materialize
-from fastcore.data._loading.readers import reader_for
+from fastcore._targets.monai.fusing.calls import fallbacks_of, plan_call
+from fastcore._targets.monai.fusing.collate import Batch
+from fastcore._targets.monai.fusing.pipeline import Fallbacks, Job, Pipeline
+from fastcore._targets.monai.fusing.planning import PlannedStep, fusing_if
+from fastcore._targets.upstream import Upstream
+from fastcore._tree import unchanged
+from fastcore.data._loading.readers import Reader, reader_for
+
+_NESTING = Upstream(Subset, ConcatDataset)
 
 
 def sources(dataset: Any) -> list[Any]:
@@ -28,63 +28,91 @@ def sources(dataset: Any) -> list[Any]:
 
 
 class Fuser:
-    """Reads a data set as torch's loader would. It looks at the transforms anew for each batch, as they may change."""
+    """Reads a data set as torch's loader would. Make one for each batch, since the transforms may change."""
 
     def __init__(self, dataset: Any, enabled: bool) -> None:
         self.dataset, self.enabled = dataset, enabled
+        self._readers: dict[int, Reader] = {}
 
-    def batch(self, indices: Sequence[Any], collate_fn: Callable[[Any], Any]) -> Any:
-        with self._switched():
-            items = self._items(indices)
-            if items is None:
-                read_many = getattr(self.dataset, "__getitems__", None)
-                return collate_fn(read_many(indices) if read_many else [self.dataset[index] for index in indices])
-            return collate(items) if collate_fn is list_data_collate else collate_fn(materialize(items))
+    def reader(self, source: Any) -> Reader:
+        if id(source) not in self._readers:
+            reader = self._readers[id(source)] = reader_for(source)
+            if source is not self.dataset and _NESTING.reason:
+                reader.fallback_reason = _NESTING.reason
+        return self._readers[id(source)]
+
+    def batch(self, indices: Sequence[Any], collate_fn: Callable[[Any], Any], pipeline: Pipeline | None = None) -> Any:
+        with fusing_if(self.enabled):
+            if places := self._places(indices):
+                return _read(places, collate_fn, pipeline or Pipeline({}))
+            read_many = getattr(self.dataset, "__getitems__", None)
+            return collate_fn(read_many(indices) if read_many else [self.dataset[index] for index in indices])
 
     def sample(self, index: Any) -> Any:
-        with self._switched():
-            items = self._items([index])
-            return self.dataset[index] if items is None else materialize(items[0])
+        with fusing_if(self.enabled):
+            places = self._places([index])
+            return _read(places, unchanged, Pipeline({}))[0] if places else self.dataset[index]
 
     def prepare(self) -> None:
         """Index each cached label now, or each worker process would do so again in each epoch."""
         for source in sources(self.dataset) if self.enabled else ():
-            reader_for(source).prepare()
+            self.reader(source).prepare()
 
     def explain(self) -> Explanation:
-        with self._switched():
-            return Explanation(step for source in sources(self.dataset) for step in reader_for(source).explain())
+        with fusing_if(self.enabled):
+            return Explanation(step for source in sources(self.dataset) for step in self.reader(source).explain())
 
-    def fallbacks(self) -> list[dict[Any, str]]:
+    def fallbacks(self) -> list[Fallbacks]:
         """For each data set that has a Compose, the dict in which that notes why samples did not fit its rules."""
         composes = (getattr(source, "transform", None) for source in sources(self.dataset))
         return [fallbacks_of(compose) for compose in composes if isinstance(compose, Compose)]
 
-    def add_fallbacks(self, found: list[dict[Any, str]]) -> None:
+    def add_fallbacks(self, found: list[Fallbacks]) -> None:
         """Take in the `fallbacks` of a worker's copy of the data set."""
         for own, workers in zip(self.fallbacks(), found, strict=False):
             own.update(workers)
 
-    @contextmanager
-    def _switched(self) -> Iterator[None]:
-        token = FUSING.set(self.enabled and FUSING.get())
-        try:
-            yield
-        finally:
-            FUSING.reset(token)
-
-    def _items(self, indices: Sequence[Any]) -> list[Any] | None:
-        """What the engine makes of each index, or None if no data set that they lead to can be fused."""
+    def _places(self, indices: Sequence[Any]) -> list[tuple[Reader, Any]]:
+        """The reader that each index leads to, and the index for that one. Empty if none of them can fuse."""
         if not self.enabled or not isinstance(indices, (list, tuple)) or not all(map(_is_one_index, indices)):
-            return None
-        places = [_locate(self.dataset, index) for index in indices]
-        readers = {key: reader_for(source) for key, source in {id(source): source for source, _ in places}.items()}
-        if all(reader.fallback_reason for reader in readers.values()):
-            return None
-        items: list[Any] = []
-        for key, run in itertools.groupby(places, lambda place: id(place[0])):
-            items += readers[key].read([index for _, index in run])
-        return items
+            return []
+        places = [(self.reader(source), index) for source, index in (_locate(self.dataset, i) for i in indices)]
+        return [] if all(reader.fallback_reason for reader, _ in places) else places
+
+
+def _read(places: list[tuple[Reader, Any]], collate_fn: Callable[[Any], Any], pipeline: Pipeline) -> Any:
+    """Items are computed together, except that the user's code runs only once the earlier ones are in the batch."""
+    batch = Batch(len(places), collate_fn, pipeline.reporter)
+    written: list[Any] = []
+    waiting: list[Job] = []
+    plans: dict[tuple[Reader, int], list[PlannedStep]] = {}  # valid until the user's code runs
+
+    def write(results: Any) -> list[Any]:
+        return batch.write(list(results), len(written))
+
+    def prepare_for_user_code() -> None:
+        written.extend(pipeline.fuse(waiting, write) if waiting else ())
+        waiting.clear()
+        plans.clear()
+
+    for reader, index in places:
+        if reader.fallback_reason or not reader.only_looks_up():
+            prepare_for_user_code()
+        if reader.fallback_reason:
+            written.append(reader.dataset[index])
+            continue
+        (data, start), compose = reader.item(index, pipeline.backends), reader.dataset.transform
+        if (reader, start) not in plans:
+            plans[reader, start] = plan_call(compose, start, reporter=pipeline.reporter)
+        job = Job(plans[reader, start], data, fallbacks_of(compose))
+        if any(step.runs_user_code for step in job.steps):
+            prepare_for_user_code()
+            pipeline.fallbacks = job.fallbacks
+            written += pipeline.run(job.steps, data, lambda result: write([result]))
+        else:
+            waiting.append(job)
+    result = pipeline.fuse([*(Job((), item, {}) for item in written), *waiting], batch.finish)
+    return result if batch.collates else collate_fn(result)
 
 
 def _is_one_index(index: Any) -> bool:

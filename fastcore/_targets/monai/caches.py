@@ -12,7 +12,9 @@ from fastcore._compat import monai_patch_points as stock
 from fastcore._compat.dataset_reading import applies_transforms_like, cache_slot, first_random, inherits
 from fastcore._compat.datasets import CACHE_ATTRIBUTE, CacheDataset, TorchDataset
 from fastcore._compat.transforms import Compose
+from fastcore._lazy.backends import Backends
 from fastcore._targets.compare import compare
+from fastcore._targets.monai.sample import borrow
 from fastcore._targets.subclasses import is_drop_in
 from fastcore._targets.target import Reporter, Target, Unsupported
 from fastcore._tree import leaves
@@ -83,7 +85,7 @@ class _Read(Target):
             return self.original(dataset, index)
         is_replaced = reporter.is_enabled("transforms")
         can_borrow = is_replaced and type(dataset.transform) is Compose and not fallback_reason(dataset)
-        return dataset.transform(Packed(sample) if can_borrow else unpack(sample), start=start)
+        return dataset.transform(borrow(sample, Backends()) if can_borrow else unpack(sample), start=start)
 
 
 _Fill("monai.data.dataset:CacheDataset._fill_cache")

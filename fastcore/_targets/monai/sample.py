@@ -15,7 +15,7 @@ from fastcore._lazy import executor
 from fastcore._lazy.backends import Backends
 from fastcore._lazy.compact import CompactArray, private_copy
 from fastcore._lazy.image import LazyImage
-from fastcore._ops.gather.spec import OUTPUTS
+from fastcore._ops.gather.spec import COPY, OUTPUTS
 from fastcore._ops.memory import is_unreadable
 from fastcore._targets.monai.metadata import AFFINE, Metadata
 from fastcore._tree import as_plain_tensor
@@ -24,6 +24,7 @@ ARRAY = object()  # the only key of a sample that is not a dict, which is what M
 
 _NUMPY_DTYPES = {np.dtype(name) for name in ("?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8")}
 _HOST = torch.device("cpu")
+_WRONG_AXES = "does not have a channel axis and two or three spatial axes"
 
 
 class Sample:
@@ -52,6 +53,13 @@ class Sample:
             self.values[key] = image
         return image
 
+    def why_no_image(self, key: Any) -> str:
+        """Why `image` gives None, in words that can follow "not fused, as"."""
+        if key not in self.values:
+            return f"the sample has no {key!r}"
+        subject = "its input" if key is ARRAY else repr(key)
+        return f"{subject} {_image_or_reason(self.values[key], False, self.backends)}"
+
     def set(self, key: Any, value: Any) -> None:
         """Put a value that belongs to this sample alone under a key."""
         self.values[key] = value
@@ -61,6 +69,31 @@ class Sample:
         """An independent sample, as each that a multi-sample crop returns."""
         values = {key: value.copy() if type(value) is LazyImage else value for key, value in self.values.items()}
         return Sample(values, values, self.backends)
+
+
+def borrow(item: Any, backends: Backends) -> Any:
+    """Wrap a cached item, so that no transform can change it."""
+    if type(item) is list:
+        return [borrow(part, backends) for part in item]
+    sample = Sample.of(item, True, backends)
+    return materialize(sample) if isinstance(item, (list, tuple)) else sample
+
+
+def settle(data: Any, needed: Iterable[Any] = ()) -> Any:
+    """Compute the `needed` keys, and any other whose value the user's code could change, or a pass get wrong.
+
+    That leaves compact arrays, and what has only been cropped, flipped or padded of them. Returns `data`.
+    """
+    samples = samples_in(data)
+    keys = [key for sample in samples for key, value in sample.values.items() if not _can_wait(value)]
+    materialize_keys(samples, {*needed, *keys})
+    return data
+
+
+def _can_wait(value: Any) -> bool:
+    if type(value) is LazyImage:
+        return value.cached is not None and value.resample.mode == COPY and not value.program
+    return isinstance(value, CompactArray)
 
 
 def materialize_keys(samples: Iterable[Sample], keys: Iterable[Any] | None = None) -> None:
@@ -90,8 +123,8 @@ def samples_in(data: Any) -> list[Sample]:
 
 def materialize(data: Any) -> Any:
     """`data` with each sample in it replaced by the dict or array that MONAI would have now."""
-    materialize_keys(samples_in(data))
-    return _unwrapped(data)
+    materialize_keys(samples := samples_in(data))
+    return _unwrapped(data) if samples else data
 
 
 def _unwrapped(data: Any) -> Any:
@@ -102,6 +135,11 @@ def _unwrapped(data: Any) -> Any:
 
 def lazy_image(value: Any, is_borrowed: bool, backends: Backends) -> LazyImage | None:
     """None for anything but a channel-first 2-D or 3-D image, on a device where the gather is compiled."""
+    image = _image_or_reason(value, is_borrowed, backends)
+    return None if isinstance(image, str) else image
+
+
+def _image_or_reason(value: Any, is_borrowed: bool, backends: Backends) -> LazyImage | str:
     kind, compact = type(value), None
     if isinstance(value, CompactArray):
         compact, source, kind, attributes = value, value.values, value.kind, value.attributes
@@ -109,20 +147,26 @@ def lazy_image(value: Any, is_borrowed: bool, backends: Backends) -> LazyImage |
     elif kind is Tensor or kind is MetaTensor:
         source, attributes = as_plain_tensor(value), vars(value)
         if source.requires_grad or source.layout != torch.strided or source.is_nested or is_unreadable(source):
-            return None
+            return "requires gradients" if source.requires_grad else "is not an ordinary dense tensor"
         dtype, device = source.dtype, source.device
-    elif kind is np.ndarray and value.dtype in _NUMPY_DTYPES and value.ndim in (3, 4):
+    elif kind is np.ndarray:
+        if value.dtype not in _NUMPY_DTYPES or value.ndim not in (3, 4):
+            return _WRONG_AXES if value.dtype in _NUMPY_DTYPES else f"has dtype {value.dtype}"
         flags = value.flags
         is_shareable = flags.writeable and flags.aligned and (flags.c_contiguous or flags.f_contiguous)
         source = torch.from_numpy(value if is_shareable and min(value.strides) >= 0 else value.copy())
         # MONAI makes a contiguous copy of any other array.
         attributes, dtype, device, is_borrowed = {}, source.dtype, _HOST, is_borrowed or not flags.c_contiguous
     else:
-        return None
-    if source.dim() not in (3, 4) or dtype not in OUTPUTS or not source.numel() or not backends[device]:
-        return None
+        return f"is a {kind.__name__}, and not an array or a tensor"
+    if source.dim() not in (3, 4) or not source.numel():
+        return _WRONG_AXES if source.numel() else "is empty"
+    if dtype not in OUTPUTS:
+        return f"has dtype {dtype}"
+    if not backends[device]:
+        return f"is on {device}, where the compiled backend is not available"
     if kind is MetaTensor and not is_ordinary_metadata(attributes, source.dim() - 1):
-        return None
+        return "is a batch, has pending operations, or has an affine that does not fit its axes"
     image = LazyImage(source, dtype, Metadata(kind, attributes, is_borrowed), backends[device], is_borrowed)
     image.cached, image.device = compact, device
     return image

@@ -12,8 +12,8 @@ from fastcore._compat.transforms import Compose, stock_class
 from fastcore._lazy.backends import Backends, missing_backend
 from fastcore._targets.monai.fusing.calls import call_fused
 from fastcore._targets.monai.fusing.pipeline import Pipeline
-from fastcore._targets.monai.fusing.planning import FUSING, plan_steps, unsupported_outermost
-from fastcore._targets.monai.sample import materialize
+from fastcore._targets.monai.fusing.planning import fusing_if, plan_steps, unsupported_outermost
+from fastcore._targets.monai.sample import borrow, materialize
 from fastcore.data._storage import Fresh, unpack
 
 _CROPS = (T.RandSpatialCropd, T.RandSpatialCropSamplesd, T.RandCropByPosNegLabeld, T.RandCropByLabelClassesd)
@@ -51,7 +51,7 @@ def run_random_transforms(dataset: Any, sample: Any, device: torch.device | None
     # A crop is exact in plain torch too, and spares widening the rest of the volume.
     pipeline = Pipeline({})
     pipeline.backends = _ReferenceBackends()
-    cropped = pipeline.run(plan_steps(compose.transforms[start : start + 1]), pipeline.borrow(sample))
+    cropped = pipeline.run(plan_steps(compose.transforms[start : start + 1]), borrow(sample, pipeline.backends))
     return _call(dataset, device, materialize(cropped), start=start + 1)
 
 
@@ -63,8 +63,5 @@ class _ReferenceBackends(Backends):
 def _call(dataset: Any, device: torch.device | None, item: Any, **options: Any) -> Any:
     if not fallback_reason(dataset, device):
         return call_fused(dataset.transform, item, **options)
-    token = FUSING.set(FUSING.get() and dataset.fuse)  # for a Compose of fastcore's, which would fuse by itself
-    try:
+    with fusing_if(dataset.fuse):  # for a Compose of fastcore's, which would fuse by itself
         return dataset.transform(item, **options)
-    finally:
-        FUSING.reset(token)

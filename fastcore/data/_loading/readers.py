@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from contextlib import suppress
 from typing import Any
 
@@ -13,14 +12,13 @@ from fastcore._compat import dataset_reading as stock
 from fastcore._compat.dataset_reading import applies_transforms_like, first_random, reads_like
 from fastcore._compat.datasets import CACHE_ATTRIBUTE
 from fastcore._compat.transforms import Compose
-from fastcore._lazy.backends import missing_backend
+from fastcore._lazy.backends import Backends, missing_backend
 from fastcore._lazy.explain import Explanation
-from fastcore._targets.monai.fusing.batch import run_items
 from fastcore._targets.monai.fusing.calls import explain_steps, fallbacks_of
-from fastcore._targets.monai.fusing.pipeline import Pipeline
-from fastcore._targets.monai.fusing.planning import PlannedStep, plan_steps, unsupported_compose_options
+from fastcore._targets.monai.fusing.planning import plan_steps, unsupported_compose_options
 from fastcore._targets.monai.rules.label_crop import LABEL_CROPS, candidate_centers
-from fastcore._targets.monai.sample import samples_in
+from fastcore._targets.monai.sample import borrow, samples_in
+from fastcore._targets.upstream import Upstream
 from fastcore.data._cache import CacheDataset
 from fastcore.data._caching.packed_list import Packed, PackedList, packed_sample
 from fastcore.data._caching.transforms import fallback_reason
@@ -39,9 +37,13 @@ class Reader:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
-    def read(self, indices: list[Any]) -> list[Any]:
-        """For each index, what `Pipeline.run` would return."""
-        return [self.dataset[index] for index in indices]
+    def item(self, index: Any, backends: Backends) -> tuple[Any, int]:
+        """Without a `fallback_reason`: an item, and the index of the first transform that it has yet to take."""
+        return self.dataset.data[index], 0
+
+    def only_looks_up(self) -> bool:
+        """Whether `item` runs none of the user's code."""
+        return type(self.dataset.data) in (list, tuple)
 
     def prepare(self) -> None:
         """Do now, in the main process, what each worker process would otherwise do in each epoch."""
@@ -68,17 +70,13 @@ class Reader:
 class _DatasetReader(Reader):
     """For MONAI's `Dataset`."""
 
+    upstream = Upstream(stock.Dataset)
+
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
-        self.fallback_reason = fallback_reason(dataset, self._device())
+        self.fallback_reason = self.upstream.reason or fallback_reason(dataset, self._device())
         if not self.fallback_reason:
-            self.pipeline, self.start = Pipeline(fallbacks_of(dataset.transform)), self._first_uncached()
-
-    def read(self, indices: list[Any]) -> list[Any]:
-        if self.fallback_reason:
-            return super().read(indices)
-        steps = plan_steps(self.dataset.transform.transforms[self.start :], self.start)
-        return run_items(self.pipeline, steps, map(self._item, indices), self.only_looks_up(), self._holds_arrays())
+            self.start = self._first_uncached()
 
     def _device(self) -> torch.device | None:
         """Where the items' images lie, unless that is the host."""
@@ -87,32 +85,18 @@ class _DatasetReader(Reader):
     def _first_uncached(self) -> int:
         return _cached_count(self.dataset)
 
-    def _item(self, index: Any) -> Any:
-        """The item after the transforms before `start`."""
-        return self.pipeline.run(self._cached_steps, self.dataset.data[index])
-
-    def only_looks_up(self) -> bool:
-        """Whether `_item` runs none of the user's code."""
-        return type(self.dataset.data) in (list, tuple) and not self.start
-
-    def _holds_arrays(self) -> bool:
-        """Whether the items' arrays stay in memory anyway."""
-        return False
-
-    @functools.cached_property
-    def _cached_steps(self) -> list[PlannedStep]:
-        return plan_steps(self.dataset.transform.transforms[: self.start])
-
 
 class _StockCacheReader(_DatasetReader):
     """For MONAI's `CacheDataset`, and so for its `SmartCacheDataset` and `DecathlonDataset`."""
+
+    upstream = Upstream(stock.CacheDataset)
 
     def prepare(self) -> None:
         transforms = () if self.fallback_reason else self.dataset.transform.transforms[self.start :]
         crop: Any = next((transform for transform in transforms if type(transform) not in _REORIENTATIONS), None)
         if type(crop) not in LABEL_CROPS:
             return
-        for sample in samples_in([self.pipeline.borrow(packed) for packed in self._packed_samples()]):
+        for sample in samples_in(borrow(list(self._packed_samples()), Backends())):
             with suppress(Exception):  # the sample's own turn raises it, or runs the crop as written
                 label = sample.image(crop.label_key)
                 if label and label.cached and label.cached.lookups is not None:
@@ -123,20 +107,18 @@ class _StockCacheReader(_DatasetReader):
         cache = getattr(self.dataset, CACHE_ATTRIBUTE)
         return [held.sample for held in cache.slots if type(held) is Packed] if type(cache) is PackedList else []
 
-    def _item(self, index: Any) -> Any:
+    def item(self, index: Any, backends: Backends) -> tuple[Any, int]:
         slot, is_copied = stock.cache_slot(self.dataset, index), self.dataset.copy_cache is True
         if is_copied and (packed := packed_sample(getattr(self.dataset, CACHE_ATTRIBUTE), slot)) is not None:
-            return self.pipeline.borrow(packed)
+            return borrow(packed, backends), self.start
         if (item := stock.cached_item(self.dataset, slot)) is None:
-            return super()._item(index)
-        return self.pipeline.borrow(item) if is_copied else item
+            return super().item(index, backends)
+        return borrow(item, backends) if is_copied else item, self.start
 
     def only_looks_up(self) -> bool:
-        return self._holds_arrays() or super().only_looks_up()
-
-    def _holds_arrays(self) -> bool:
         dataset = self.dataset
-        return dataset.cache_num >= len(dataset) and not dataset.runtime_cache and not dataset.hash_as_key
+        is_listed = dataset.cache_num >= len(dataset) or super().only_looks_up()
+        return is_listed and not dataset.runtime_cache and not dataset.hash_as_key
 
 
 class _CacheReader(_StockCacheReader):
@@ -151,20 +133,22 @@ class _CacheReader(_StockCacheReader):
     def _first_uncached(self) -> int:
         return _deterministic_count(self.dataset) if self._device() else super()._first_uncached()
 
-    def _item(self, index: Any) -> Any:
+    def item(self, index: Any, backends: Backends) -> tuple[Any, int]:
         if (packed := self.dataset._sample(int(index))) is None:
-            return _DatasetReader._item(self, index)
-        return self.pipeline.borrow(packed)
+            return Reader.item(self, index, backends)
+        return borrow(packed, backends), self.start
 
 
 class _StockPersistentReader(_DatasetReader):
     """For MONAI's `PersistentDataset`, and so for its `LMDBDataset`."""
 
+    upstream = Upstream(stock.PersistentDataset)
+
     def _first_uncached(self) -> int:
         return _deterministic_count(self.dataset)
 
-    def _item(self, index: Any) -> Any:
-        return stock.persistent_item(self.dataset, index)
+    def item(self, index: Any, backends: Backends) -> tuple[Any, int]:
+        return stock.persistent_item(self.dataset, index), self.start
 
     def only_looks_up(self) -> bool:
         return False
@@ -173,14 +157,11 @@ class _StockPersistentReader(_DatasetReader):
 class _PersistentReader(_StockPersistentReader):
     """For fastcore's `PersistentDataset`."""
 
-    def _item(self, index: Any) -> Any:
+    def item(self, index: Any, backends: Backends) -> tuple[Any, int]:
         if not self.dataset._reads_items_itself():
-            return super()._item(index)
+            return super().item(index, backends)
         packed = self.dataset._packed(self.dataset.data[index])
-        return packed.sample if isinstance(packed, Fresh) else self.pipeline.borrow(packed)
-
-    def _holds_arrays(self) -> bool:
-        return self.dataset.cache_dir is not None  # they map the entry's file
+        return packed.sample if isinstance(packed, Fresh) else borrow(packed, backends), self.start
 
 
 _READERS = {

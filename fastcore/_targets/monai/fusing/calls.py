@@ -1,4 +1,4 @@
-"""Calls a Compose, MONAI's or fastcore's, through the engine."""
+"""Calls a Compose, MONAI's or fastcore's, through a pipeline, and explains how it runs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from monai.transforms.lazy.functional import apply_pending_transforms
 from fastcore._lazy.explain import Explanation, Step
 from fastcore._targets.monai.fusing.pipeline import Fallbacks, Pipeline
 from fastcore._targets.monai.fusing.planning import PlannedStep, flattened, plan_steps
-from fastcore._targets.monai.sample import materialize
+from fastcore._targets.monai.sample import borrow, materialize
+from fastcore._targets.target import DROP_IN, Reporter
 
 
 def fallbacks_of(compose: Any) -> Fallbacks:
@@ -20,16 +21,26 @@ def fallbacks_of(compose: Any) -> Fallbacks:
     return vars(compose).setdefault("_fastcore_fallbacks", {})
 
 
+def plan_call(
+    compose: Any, start: int = 0, end: int | None = None, threading: bool = False, reporter: Reporter = DROP_IN
+) -> list[PlannedStep]:
+    transforms = compose.transforms[start:end]
+    if threading:
+        transforms = [copy.deepcopy(each) if isinstance(each, ThreadUnsafe) else each for each in transforms]
+    return plan_steps(transforms, start, () if end is None else compose.transforms[end:], reporter)
+
+
+def run_call(pipeline: Pipeline, steps: Sequence[PlannedStep], item: Any) -> Any:
+    result = pipeline.run(steps, item, materialize)
+    return apply_pending_transforms(result, None) if steps else result
+
+
 def call_fused(
     compose: Any, item: Any, start: int = 0, end: int | None = None, threading: bool = False, is_borrowed: bool = False
 ) -> Any:
     """As `compose(item, start, end, threading)`. A borrowed item is a cache's, and may hold compact arrays."""
-    transforms = compose.transforms[start:end]
-    if threading:
-        transforms = [copy.deepcopy(each) if isinstance(each, ThreadUnsafe) else each for each in transforms]
-    pipeline = Pipeline(fallbacks_of(compose))
-    data = pipeline.run(plan_steps(transforms, start), pipeline.borrow(item) if is_borrowed else item)
-    return apply_pending_transforms(materialize(data), None) if transforms else materialize(data)
+    pipeline, steps = Pipeline(fallbacks_of(compose)), plan_call(compose, start, end, threading)
+    return run_call(pipeline, steps, borrow(item, pipeline.backends) if is_borrowed else item)
 
 
 def explain_steps(

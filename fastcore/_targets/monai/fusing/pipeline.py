@@ -1,9 +1,14 @@
-"""Takes samples through a Compose: by a rule where one fits, and as MONAI wrote the transform elsewhere."""
+"""Takes samples through the steps of a Compose, in MONAI's order, and puts off only the work on their voxels.
+
+A *stretch* is a run of steps with none of the user's code in it. Before that code runs, the images are computed, since
+it may write into the arrays that they read.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from monai.data import MetaTensor, get_track_meta
@@ -12,83 +17,91 @@ from monai.transforms.lazy.functional import apply_pending_transforms
 from monai.utils import TraceKeys
 
 from fastcore._compat import releases
-from fastcore._compat.storage import write_counts
 from fastcore._compat.transforms import Compose, OneOf, RandomOrder, SomeOf, stock_class
 from fastcore._lazy.backends import Backends
 from fastcore._lazy.compact import CompactArray
 from fastcore._lazy.image import LazyImage
-from fastcore._targets.monai.fusing.planning import PlannedStep
+from fastcore._ops.errors import BackendError
+from fastcore._targets.monai.fusing.planning import PlannedStep, unsupported_options
 from fastcore._targets.monai.metadata import Metadata
 from fastcore._targets.monai.rules import Images, Rule, UnsupportedSample
-from fastcore._targets.monai.sample import ARRAY, Sample, materialize, materialize_keys, samples_in
+from fastcore._targets.monai.sample import ARRAY, Sample, materialize, materialize_keys, samples_in, settle
+from fastcore._targets.target import DROP_IN
+from fastcore._targets.upstream import Upstream
+from fastcore._tree import unchanged
 
 # Why a sample did not fit a rule, by the step's position and name.
 Fallbacks = dict[tuple[tuple[int, ...], str], str]
 
-WRITES_IN_PLACE = "it writes in place"  # in `Fallbacks`, for a step that runs as written on several samples
+_TOUCH_ONLY_THEIR_KEYS = {kind: Upstream(kind) for kind in (Lambdad, RandLambdad)}
 
-_TOUCH_ONLY_THEIR_KEYS = (Lambdad, RandLambdad)
+
+class Job(NamedTuple):
+    """Data, and the steps that it has yet to take."""
+
+    steps: Sequence[PlannedStep]
+    data: Any
+    fallbacks: Fallbacks  # of the steps' Compose
 
 
 class Pipeline:
-    """Data is what MONAI would pass between transforms, except that a `Sample` may stand for a dict or an array."""
+    """Serves one call or batch.
+
+    Data is what MONAI would pass between transforms, except that a `Sample` may stand for a dict or an array.
+    """
+
+    reporter = DROP_IN
+    _has_run_user_code = False
 
     def __init__(self, fallbacks: Fallbacks) -> None:
         self.fallbacks, self.backends = fallbacks, Backends()
 
-    def borrow(self, item: Any) -> Any:
-        """Wrap a cached item, so that no transform can change it."""
-        if type(item) is list:
-            return [self.borrow(part) for part in item]
-        if isinstance(item, (list, tuple)):
-            return materialize(Sample.of(item, True, self.backends))
-        return Sample.of(item, True, self.backends)
+    def run(self, steps: Sequence[PlannedStep], data: Any, finish: Callable[[Any], Any] = unchanged) -> Any:
+        """Apply the steps, and then `finish`. `materialize` finishes with MONAI's result."""
+        first = 0
+        for index, step in enumerate(steps):
+            if step.runs_user_code:
+                data = self._fuse_one(steps[first:index], data, functools.partial(_compute_input, step))
+                data, first = self._run_user_code(step, data), index + 1
+        return self._fuse_one(steps[first:], data, finish)
 
-    def run(self, steps: Sequence[PlannedStep], data: Any) -> Any:
-        """Apply the steps. `materialize` turns the result into MONAI's."""
+    def fuse(self, jobs: Sequence[Job], finish: Callable[[Iterator[Any]], Any]) -> Any:
+        """Take each job through its stretch. `finish` gets the results, and computes what it needs of them."""
+        return finish(map(self._run_job, jobs))
+
+    def _fuse_one(self, steps: Sequence[PlannedStep], data: Any, finish: Callable[[Any], Any]) -> Any:
+        return self.fuse([Job(steps, data, self.fallbacks)], lambda results: finish(*results))
+
+    def _run_job(self, job: Job) -> Any:
+        self.fallbacks = job.fallbacks
+        return self._run_fused(job.steps, job.data)
+
+    def _run_user_code(self, step: PlannedStep, data: Any) -> Any:
+        self._has_run_user_code = True
+        if not step.fallback_reason:
+            return self._run_fused([step], data)
+        if (keys := _own_keys(step, data)) is None:
+            return apply_pending_transforms(apply_transform(step.transform, materialize(data), lazy=False), None)
+        for sample in samples_in(data):
+            own = {key: sample.values[key] for key in keys if key in sample.values}
+            results: Any = apply_transform(step.transform, own, lazy=False)
+            for key, value in results.items():
+                sample.set(key, value)
+        return data
+
+    def _run_fused(self, steps: Sequence[PlannedStep], data: Any) -> Any:
         for step in steps:
-            if step.fallback_reason:
-                is_several = type(data) is list and len(data) > 1
-                data = self._run_noting_writes(step, data) if is_several else self._run_as_written(step.transform, data)
-                continue
+            apply = self._run_rule if step.rule else self._run_compose
             try:
-                data = self._run_fused(step, data)
+                if isinstance(data, (list, tuple)) and (step.rule or not releases.INNER_COMPOSE_GETS_LISTS):
+                    data = [apply(step, item) for item in data]
+                else:
+                    data = apply(step, data)
+            except BackendError:
+                raise
             except Exception as error:
                 raise RuntimeError(f"applying transform {step.transform}: {error}") from error  # MONAI's type
         return data
-
-    def compute_input(self, transform: Any, items: list[Any]) -> None:
-        """Compute at once, for several items, what a transform that runs as written will be given."""
-        materialize_keys(samples_in(items), transform.keys if type(transform) in _TOUCH_ONLY_THEIR_KEYS else None)
-
-    def _run_noting_writes(self, step: PlannedStep, items: list[Any]) -> Any:
-        """Note a write in place, for `fastcore.patch` to report: MONAI's crops share memory, and ours do not."""
-        self.compute_input(step.transform, items)
-        samples = [item.values if type(item) is Sample else item for item in items]
-        values = [value for sample in samples for value in (sample.values() if type(sample) is dict else [sample])]
-        before = write_counts(values)
-        result = self._run_as_written(step.transform, items)
-        if write_counts(values) != before:
-            self.fallbacks[step.position, step.name] = WRITES_IN_PLACE
-        return result
-
-    def _run_as_written(self, transform: Any, data: Any) -> Any:
-        samples = data if type(data) is list else [data]
-        if type(transform) in _TOUCH_ONLY_THEIR_KEYS and all(_is_dict_sample(sample) for sample in samples):
-            materialize_keys(samples, transform.keys)
-            for sample in samples:
-                own = {key: sample.values[key] for key in transform.keys if key in sample.values}
-                results: Any = apply_transform(transform, own, lazy=False)
-                for key, value in results.items():
-                    sample.set(key, value)
-            return data
-        return apply_pending_transforms(apply_transform(transform, materialize(data), lazy=False), None)
-
-    def _run_fused(self, step: PlannedStep, data: Any) -> Any:
-        apply = self._run_rule if step.rule else self._run_compose
-        if isinstance(data, (list, tuple)) and (step.rule or not releases.INNER_COMPOSE_GETS_LISTS):
-            return [apply(step, item) for item in data]
-        return apply(step, data)
 
     def _run_rule(self, step: PlannedStep, item: Any) -> Any:
         transform, rule = step.transform, step.rule
@@ -96,42 +109,54 @@ class Pipeline:
         sample = item if type(item) is Sample else Sample.of(apply_pending_transforms(item, None), False, self.backends)
         originals: Images = {}
         try:
-            is_dict = ARRAY not in sample.values
-            if is_dict != rule.takes_dicts:
-                raise UnsupportedSample(f"the sample is {'not ' * rule.takes_dicts}a plain dict")
+            # The user's code may have set options for this sample, since the steps were planned.
+            if self._has_run_user_code and (reason := unsupported_options(rule, transform)):
+                raise UnsupportedSample(reason)
+            if (ARRAY in sample.values) == rule.takes_dicts:
+                wanted = "a plain dict" if rule.takes_dicts else "one image"
+                raise UnsupportedSample(f"it is given something other than {wanted}")
             images = _images(transform, rule, sample, originals) if rule.takes_images else {}
             pieces = rule.apply(transform, images, sample)
-        except UnsupportedSample as reason:
-            self.fallbacks[step.position, step.name] = str(reason)
+        except UnsupportedSample as unsupported:
+            self._note_fallback(step, str(unsupported))
             sample.values.update(originals)
         else:
             return sample if pieces is None else pieces
         return apply_transform(transform, materialize(sample), map_items=False, lazy=False)
 
+    def _note_fallback(self, step: PlannedStep, reason: str) -> None:
+        self.fallbacks[step.position, step.name] = reason
+
     def _run_compose(self, step: PlannedStep, data: Any) -> Any:
         compose, steps, kind = step.transform, step.inner_steps, stock_class(step.transform)
-        if kind is Compose or not steps:
-            return self.run(steps, data)
-        if kind is OneOf:
-            index = compose.R.multinomial(1, compose.weights).argmax()
-            order, extra_info = [index], {"index": index}
-        else:
+        choice: dict[str, Any] = {}
+        if kind is OneOf and steps:
+            choice["index"] = compose.R.multinomial(1, compose.weights).argmax()
+            steps = [steps[choice["index"]]]
+        elif kind is not Compose and steps:
             order = compose.R.permutation(range(len(steps))) if kind is RandomOrder else _draw_some(compose)
-            extra_info = {"applied_order": order}
-        data = self.run([steps[index] for index in order], data)
-        if type(data) is Sample:
-            unrecorded = [key for key in data.values if not _record_choice_lazily(compose, data, key, extra_info)]
-            materialize_keys([data], [*unrecorded, *(f"{key}{TraceKeys.KEY_SUFFIX}" for key in unrecorded)])
-            _record_choice_by_monai(compose, data.values, unrecorded, extra_info)
-        elif isinstance(data, Mapping):
-            _record_choice_by_monai(compose, data, list(data), extra_info)
-        else:
-            _record_choice_by_monai(compose, {ARRAY: data}, [ARRAY], extra_info)
+            steps, choice["applied_order"] = [steps[index] for index in order], order
+        data = self.run(steps, data, settle) if step.runs_user_code else self._run_fused(steps, data)
+        if choice:
+            _record_choice(compose, data, choice)
         return data
 
 
-def _is_dict_sample(data: Any) -> bool:
-    return type(data) is Sample and ARRAY not in data.values
+def _compute_input(step: PlannedStep, data: Any) -> Any:
+    """Compute what the user's code in a step will be given, and whatever else it could spoil."""
+    if (keys := _own_keys(step, data)) is not None:
+        return settle(data, keys)
+    materialize_keys(samples_in(data))
+    return data
+
+
+def _own_keys(step: PlannedStep, data: Any) -> Sequence[Any] | None:
+    """The only keys whose values a step needs computed, or None if it needs all."""
+    if not step.fallback_reason:
+        return ()
+    upstream = _TOUCH_ONLY_THEIR_KEYS.get(type(step.transform))
+    are_dicts = all(type(s) is Sample and ARRAY not in s.values for s in (data if type(data) is list else [data]))
+    return step.transform.keys if upstream and not upstream.reason and are_dicts else None
 
 
 def _images(transform: Any, rule: Rule, sample: Sample, originals: Images) -> Images:
@@ -140,11 +165,12 @@ def _images(transform: Any, rule: Rule, sample: Sample, originals: Images) -> Im
     sample.numpy_keys = numpy_keys = []
     tracked = get_track_meta()
     for key in transform.keys if rule.takes_dicts else (ARRAY,):
-        image = sample.image(key)
-        if image is None and key not in sample.values and transform.allow_missing_keys:
-            continue
-        if image is None or key in images:
-            raise UnsupportedSample("a key is missing or repeated, or is not an ordinary 2-D or 3-D image")
+        if (image := sample.image(key)) is None:
+            if key not in sample.values and transform.allow_missing_keys:
+                continue
+            raise UnsupportedSample(sample.why_no_image(key))
+        if key in images:
+            raise UnsupportedSample(f"its keys name {key!r} twice")
         kind = image.metadata.kind
         is_converted = rule.converts_to_tensor and (kind is np.ndarray or tracked != (kind is MetaTensor))
         if is_converted or not rule.is_random:
@@ -165,8 +191,24 @@ def _draw_some(some_of: Any) -> list[int]:
     return some_of.R.choice(len(some_of.transforms), count, replace=some_of.replace, p=some_of.weights).tolist()
 
 
-def _record_choice_lazily(compose: Any, sample: Sample, key: Any, extra_info: dict[str, Any]) -> bool:
-    """Record a random Compose's choice under one key, where that needs no copy. False if MONAI's code must do it."""
+def _record_choice(compose: Any, data: Any, choice: dict[str, Any]) -> None:
+    """Add a random Compose's choice to the records of each image."""
+    if type(data) is Sample:
+        keys = [key for key in data.values if not _record_choice_lazily(compose, data, key, choice)]
+        materialize_keys([data], [*keys, *(f"{key}{TraceKeys.KEY_SUFFIX}" for key in keys)])
+        values: Any = data.values
+    else:
+        values = data if isinstance(data, Mapping) else {ARRAY: data}
+        keys = list(values)
+    for key in keys:
+        if isinstance(values[key], MetaTensor):
+            compose.push_transform(values[key], extra_info=dict(choice))
+        elif type(compose) is SomeOf and compose.trace_key(key) in values:
+            compose.push_transform(values, key, extra_info=dict(choice))
+
+
+def _record_choice_lazily(compose: Any, sample: Sample, key: Any, choice: dict[str, Any]) -> bool:
+    """Record it under one key, where that needs no copy. False if MONAI's code must do it."""
     value = sample.values[key]
     kind = value.kind if isinstance(value, CompactArray) else type(value)
     kind = value.metadata.kind if kind is LazyImage else kind
@@ -174,14 +216,5 @@ def _record_choice_lazily(compose: Any, sample: Sample, key: Any, extra_info: di
         return f"{key}{TraceKeys.KEY_SUFFIX}" not in sample.values
     image = sample.image(key)
     if image and get_track_meta():
-        image.metadata.push_record(compose, image.spatial_shape, dict(extra_info))
+        image.metadata.push_record(compose, image.spatial_shape, dict(choice))
     return image is not None
-
-
-def _record_choice_by_monai(compose: Any, data: Any, keys: list[Any], extra_info: dict[str, Any]) -> None:
-    """Record a random Compose's choice through MONAI's own code."""
-    for key in keys:
-        if isinstance(data[key], MetaTensor):
-            compose.push_transform(data[key], extra_info=dict(extra_info))
-        elif type(compose) is SomeOf and compose.trace_key(key) in data:
-            compose.push_transform(data, key, extra_info=dict(extra_info))

@@ -5,19 +5,34 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from monai.config import USE_META_DICT
+from monai.data import ImageReader, MetaTensor
 from monai.transforms import Transform
 
 from fastcore._compat.transforms import STOCK_CALLS, Compose, OneOf, RandomOrder, SomeOf, stock_class
 from fastcore._targets.monai.rules import RULES, Rule
 from fastcore._targets.monai.rules.zero_tests import WARPS, unsupported_before
+from fastcore._targets.target import DROP_IN, Reporter, summary
+from fastcore._targets.upstream import Upstream
 
-COMPOSES = (Compose, OneOf, RandomOrder, SomeOf)
+COMPOSES = {kind: Upstream(kind, MetaTensor) for kind in (Compose, OneOf, RandomOrder, SomeOf)}
+NO_RULE = "it has no rule"
 
-FUSING = ContextVar("FUSING", default=True)  # false while a loader with fuse=False reads its data set
+FUSING = ContextVar("FUSING", default=True)
+
+
+@contextmanager
+def fusing_if(is_on: bool) -> Iterator[None]:
+    """Unless `is_on`, nothing is fused within the block, not even by a Compose of fastcore's."""
+    token = FUSING.set(is_on and FUSING.get())
+    try:
+        yield
+    finally:
+        FUSING.reset(token)
 
 
 class PlannedStep(NamedTuple):
@@ -25,6 +40,7 @@ class PlannedStep(NamedTuple):
     position: tuple[int, ...]  # its index in each Compose around it, from the outermost
     rule: Rule | None  # None for a nested Compose, and for a transform that runs as written
     fallback_reason: str | None  # why it runs as written, if it does
+    runs_user_code: bool = True  # it may read or change anything, and must not run twice
     inner_steps: Sequence[PlannedStep] = ()  # of a nested Compose that is fused
 
     @property
@@ -33,18 +49,23 @@ class PlannedStep(NamedTuple):
 
 
 def plan_steps(
-    transforms: Sequence[Any], first: int = 0, outer: tuple[int, ...] = (), following: Sequence[Any] = ()
+    transforms: Sequence[Any],
+    first: int = 0,
+    following: Sequence[Any] = (),
+    reporter: Reporter = DROP_IN,
+    outer: tuple[int, ...] = (),
 ) -> list[PlannedStep]:
     """Plan some transforms of a Compose.
 
     Args:
         transforms: Consecutive transforms of the Compose.
         first: The first one's index in it.
-        outer: The Compose's own position.
         following: Other transforms that may run after each of these.
+        reporter: Says which parts of the patch are on.
+        outer: The Compose's own position.
     """
     return [
-        _plan_step(transform, (*outer, first + index), (*transforms[index + 1 :], *following))
+        _plan_step(transform, (*outer, first + index), (*transforms[index + 1 :], *following), reporter)
         for index, transform in enumerate(transforms)
     ]
 
@@ -66,30 +87,45 @@ def unsupported_compose_options(compose: Any, lazy: bool | None = False) -> str 
     """An inner Compose is not lazy, whatever it says, if the outermost is not."""
     if not FUSING.get():
         return "fuse=False"
+    if reason := COMPOSES[Compose].reason:
+        return reason
     if lazy is not False:
         return "the Compose is lazy"
     if compose.map_items != 1 or compose.unpack_items:
-        return "the Compose sets map_items or unpack_items"
+        return f"the Compose sets {'unpack_items' if compose.unpack_items else 'map_items'}"
     if compose.log_stats is not False or compose.overrides:
-        return "the Compose sets log_stats or overrides"
+        return f"the Compose sets {'overrides' if compose.overrides else 'log_stats'}"
     return "MONAI's USE_META_DICT is set" if USE_META_DICT else None
 
 
-def _plan_step(transform: Any, position: tuple[int, ...], following: Sequence[Any]) -> PlannedStep:
+def unsupported_options(rule: Rule, transform: Any) -> str | None:
+    try:
+        return rule.unsupported_options(transform)
+    except Exception as error:  # MONAI's own code may take such options, or has the better message
+        return f"its rule cannot read its options ({summary(error)})"
+
+
+def _plan_step(transform: Any, position: tuple[int, ...], following: Sequence[Any], reporter: Reporter) -> PlannedStep:
     stock = stock_class(transform)
-    if stock in COMPOSES:
-        reason = _unsupported_changes(transform) or unsupported_compose_options(transform)
-        if stock in (RandomOrder, SomeOf):
-            following = (*transform.transforms, *following)
-        inner_steps = () if reason else plan_steps(transform.transforms, 0, position, following)
-        return PlannedStep(transform, position, None, reason, inner_steps)
     if rule := RULES.get(stock):
-        reason = _unsupported_changes(transform) or rule.unsupported_options(transform)
+        reason = rule.upstream.reason or _unsupported_changes(transform) or unsupported_options(rule, transform)
+        if rule.is_postprocessing and not reporter.is_enabled("postprocessing"):
+            reason = "postprocessing is switched off"
         if not reason and stock in WARPS:
             reason = unsupported_before(transform, following)
-        return PlannedStep(transform, position, None if reason else rule, reason)
-    base = next((kind for kind in type(transform).__mro__ if kind in RULES or kind in COMPOSES), None)
-    return PlannedStep(transform, position, None, f"it is a subclass of {base.__name__}" if base else "it has no rule")
+        if not reason:
+            return PlannedStep(transform, position, rule, None, _takes_code(stock) and _holds_user_code(transform))
+    elif upstream := COMPOSES.get(stock):
+        reason = upstream.reason or _unsupported_changes(transform) or unsupported_compose_options(transform)
+        if stock in (RandomOrder, SomeOf):
+            following = (*transform.transforms, *following)
+        if not reason:
+            steps = plan_steps(transform.transforms, 0, following, reporter, position)
+            return PlannedStep(transform, position, None, None, any(step.runs_user_code for step in steps), steps)
+    else:
+        base = next((kind for kind in type(transform).__mro__ if kind in RULES or kind in COMPOSES), None)
+        reason = f"it is a subclass of {base.__name__}" if base else NO_RULE
+    return PlannedStep(transform, position, None, reason)
 
 
 def _unsupported_changes(transform: Any) -> str | None:
@@ -100,13 +136,30 @@ def _unsupported_changes(transform: Any) -> str | None:
     if not _method_names(kind).isdisjoint(attributes):
         return f"a method of its {kind.__name__} has been replaced"
     if not getattr(transform, "tracing", True):
-        return "tracing is off"
+        return "its tracing is off"
     for name, part in attributes.items():
-        if not callable(part) or name in _argument_names(kind):
+        if not callable(part) or name in _arguments(kind):
             continue
         if reason := _unsupported_changes(part) if isinstance(part, Transform) else f"its {name} has been replaced":
             return reason
     return None
+
+
+def _holds_user_code(option: Any) -> bool:
+    """Whether this is, or holds, a function, a transform or a file reader that is not MONAI's."""
+    if type(option) in (list, tuple):
+        return any(map(_holds_user_code, option))
+    if isinstance(option, type) or not (callable(option) or isinstance(option, ImageReader)):
+        return False
+    if not str(getattr(option, "__module__", "")).startswith(("monai.", "fastcore.")):
+        return True
+    return isinstance(option, Transform) and any(map(_holds_user_code, vars(option).values()))
+
+
+@functools.cache
+def _takes_code(kind: type) -> bool:
+    """Few classes do, and the objects of the others need no search."""
+    return any("Callable" in str(each.annotation) or name == "reader" for name, each in _arguments(kind).items())
 
 
 @functools.cache
@@ -115,5 +168,5 @@ def _method_names(kind: type) -> frozenset[str]:
 
 
 @functools.cache
-def _argument_names(kind: type) -> frozenset[str]:
-    return frozenset(inspect.signature(kind.__init__).parameters)  # type: ignore[misc]
+def _arguments(kind: type) -> dict[str, inspect.Parameter]:
+    return dict(inspect.signature(kind.__init__).parameters)  # type: ignore[misc]

@@ -9,6 +9,7 @@ from monai.transforms import MapTransform, RandomizableTrait
 
 from fastcore._lazy.image import LazyImage
 from fastcore._targets.monai.sample import Sample
+from fastcore._targets.upstream import Upstream
 
 Images = dict[Any, LazyImage]  # under those of the transform's keys that the sample has, or under `ARRAY`
 
@@ -32,6 +33,8 @@ class Rule(NamedTuple):
     converts_to_tensor: bool
     takes_dicts: bool
     is_random: bool
+    is_postprocessing: bool
+    upstream: Upstream  # the class's code
 
 
 RULES: dict[type, Rule] = {}
@@ -56,7 +59,8 @@ def rule(
     def register(apply: Apply) -> Apply:
         for kind in kinds:
             form = (issubclass(kind, MapTransform), issubclass(kind, RandomizableTrait))
-            RULES[kind] = Rule(apply, unsupported_options, takes_images, converts_to_tensor, *form)
+            origin = (kind.__module__.startswith("monai.transforms.post."), Upstream(kind))
+            RULES[kind] = Rule(apply, unsupported_options, takes_images, converts_to_tensor, *form, *origin)
         return apply
 
     return register
