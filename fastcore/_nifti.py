@@ -58,9 +58,9 @@ def _inflate(file: BinaryIO, offset: int, out: memoryview) -> int:
             try:
                 chunk = member.decompress(compressed, _CHUNK_BYTES)
             except igzip_lib.IsalError as error:  # type: ignore[misc]  # isal declares it as an instance
-                raise OSError(f"its gzip stream is damaged: {error}") from None
+                raise OSError("CRC check failed" if "checksum" in str(error) else f"bad gzip stream: {error}") from None
             if is_starved and not chunk and not member.eof:
-                raise EOFError("its gzip stream is cut short")
+                raise EOFError("Compressed file ended before the end of its stream")
             start, stop = max(position, 0), min(position + len(chunk), len(out))
             if start < stop:
                 out[start:stop] = memoryview(chunk)[start - position : stop - position]
