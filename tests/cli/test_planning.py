@@ -15,9 +15,9 @@ from fastcore.cli.common.errors import Ending
 from fastcore.cli.common.job import Job
 from fastcore.cli.scans.labels import Labels
 from fastcore.cli.stored_run.plan import Plan
-from fastcore.cli.train.cases.fitting import PlanFlags, patch_size
-from fastcore.cli.train.cases.folder import FolderOptions, read_folder
-from fastcore.cli.train.cases.task import CaseInfo, Task
+from fastcore.cli.train.cases.fitting import patch_size
+from fastcore.cli.train.cases.folder import read_folder
+from fastcore.cli.train.cases.task import CaseInfo, Options, Task
 from fastcore.cli.train.patches.augmentation import augmentation
 from tests.cli.scan_files import save_series
 
@@ -38,7 +38,7 @@ def listed(folder, cases, flags=None, **fields):
             nibabel.save(volume if hasattr(volume, "affine") else nifti(volume), folder / f"{kind}{number}.nii")
     entries = [{"image": f"image{n}.nii", "label": f"label{n}.nii"} for n in range(len(cases))]
     (folder / "list.json").write_text(json.dumps({"training": entries, **fields}))
-    return read_folder(folder / "list.json", Job(), FolderOptions(flags=PlanFlags(**flags or {})))
+    return read_folder(folder / "list.json", Job(), Options(**flags or {}))
 
 
 def assert_lined_up(case, label=LABEL):
@@ -139,7 +139,7 @@ def test_a_wide_border_of_zeros_is_cropped(tmp_path):
     ],
 )
 def test_patches_are_about_as_long_in_millimetres_along_each_axis(shape, spacing, size, expected):
-    task = Task("", "", Labels({}), [], [], [CaseInfo("", (1, *shape), 0)], [], 1, Plan(len(shape), True, spacing))
+    task = Task("", "", Labels({}), [], [], [CaseInfo("", (1, *shape), 0)], [], Plan(len(shape), True, spacing))
     assert patch_size(task, None, size) == expected
 
 

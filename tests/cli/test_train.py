@@ -12,8 +12,7 @@ from monai.networks.nets import UNet
 from fastcore.cli import main
 from fastcore.cli.common.job import Job
 from fastcore.cli.train.cases.demo import read_demo
-from fastcore.cli.train.cases.folder import FolderOptions
-from fastcore.cli.train.cases.task import Case, Labels, Task
+from fastcore.cli.train.cases.task import Case, Labels, Options, Task
 from fastcore.cli.train.loop import Trainer
 from fastcore.cli.train.patches.epochs import epoch_cases
 from fastcore.cli.train.stopwatch import Stopwatch
@@ -197,7 +196,7 @@ def test_dice_counts_only_the_cases_that_hold_a_class(metric, labels, expected):
     channels = np.arange(1, len(labels.regions) + 1)[:, None, None]
     logits = [np.where(found == channels, 1, -1).astype(np.float32) for found in predictions]
     cases = [Case("", image, truth[None, None], 0) for image, truth in zip(logits, truths, strict=True)]
-    task = Task("", "", labels, [], cases, [], [], 1)
+    task = Task("", "", labels, [], cases, [], [])
     for options in ({}, metric_options(labels)):
         assert validate(Job(), task, torch.nn.PReLU(), (1, 4), metric(**options))[0] == pytest.approx(expected)
 
@@ -231,7 +230,7 @@ def test_laps_on_a_gpu_wait_only_when_they_are_read(monkeypatch):
 
 
 def test_the_demo_holds_out_a_coronal_slab(tmp_path):
-    task = read_demo(tmp_path, Job(), FolderOptions())
+    task = read_demo(tmp_path, Job(), Options())
     assert (tmp_path / "demo_data/imagesTs/coronal_slab.nii.gz").is_file()
     (slab,) = task.held_out
     assert np.array_equal(slab.label, slab.label[:, ::-1])  # it spans both mirrored hemispheres

@@ -161,7 +161,7 @@ def test_validating_117_classes_takes_one_count_and_no_array_per_class(calls):
     network = torch.nn.Conv3d(1, 117, 1)  # its largest logit is that of the class that the image holds
     with torch.no_grad():
         network.weight[:, 0, 0, 0, 0], network.bias[:] = 2 * torch.arange(1, 118), -(torch.arange(1, 118) ** 2)
-    task = Task("", "", labels, [], [Case("", truth.astype(np.float32), truth, 0)], [], [], 1)
+    task = Task("", "", labels, [], [Case("", truth.astype(np.float32), truth, 0)], [], [])
     metric = DiceMetric(**metric_options(labels))
     tracemalloc.start()
     scores, _ = validate(Job(), task, network, (16, 16, 16), metric)

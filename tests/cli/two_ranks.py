@@ -14,7 +14,6 @@ import torch.distributed as dist
 from fastcore.cli import main
 from fastcore.cli.common.errors import UserError
 from fastcore.cli.train import loop as _loop
-from fastcore.cli.train import outputs as _outputs
 from fastcore.cli.train.cases import reading as _files
 
 
@@ -43,8 +42,8 @@ def run(plan, store, rank):
             contextlib.redirect_stderr(err),
         ):
             patches.enter_context(patch)
-        if plan.get("full"):
-            patches.enter_context(mock.patch.object(_outputs, "write_checkpoint", side_effect=UserError("disk full")))
+        if plan.get("full") and rank == 0:
+            patches.enter_context(mock.patch.object(_loop, "write_checkpoint", side_effect=UserError("disk full")))
         status = main(plan["arguments"] + (plan.get("on rank 1", []) if rank == 1 else []))
     return {"status": status, "out": out.getvalue(), "err": err.getvalue(), "read": sorted(read), "batches": batches}
 

@@ -82,13 +82,6 @@ class Job:
         dist.all_reduce(sums)
         return sums.tolist()
 
-    def all_reduce_max(self, number: int) -> int:
-        """The largest of the ranks' numbers."""
-        if self.world_size == 1:
-            return number
-        dist.all_reduce(largest := torch.tensor(number), dist.ReduceOp.MAX)
-        return int(largest)
-
     def all_gather(self, value: Any) -> list[Any]:
         """Every rank's value, in rank order."""
         return [value] if self.world_size == 1 else all_gather_values(value)

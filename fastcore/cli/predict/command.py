@@ -39,54 +39,45 @@ def predict(args: argparse.Namespace, job: Job, held: ExitStack) -> None:
     skipped = f", skipping {len(found) - len(cases)} that are finished" if len(cases) < len(found) else ""
     job.log(f"predicting {len(cases)} case(s) with {run.path} on {device}{skipped}")
 
-    tally = _Tally(len(share := cases[job.rank :: job.world_size]))
-    _predict_cases(share, steps, tally)
-    (failed,) = map(int, job.all_reduce_sum([tally.failed]))
+    (failed,) = map(int, job.all_reduce_sum([_predict_cases(cases[job.rank :: job.world_size], steps)]))
     job.log(f"wrote {len(cases) - failed} label map(s) to {args.out} in {time.perf_counter() - started:.1f} s")
     if failed:
         raise Ending(f"error: {failed} of {len(cases)} case(s) failed; --skip-existing retries only those")
 
 
-class _Tally:
-    """Prints a line for each case, and counts those that failed."""
-
-    def __init__(self, total: int) -> None:
-        self._total, self._written, self.failed = total, 0, 0
+def _predict_cases(cases: Sequence[Case], steps: Steps) -> int:
+    """While the network works on one case, the next is read and the last is written. Returns how many failed."""
+    has_failed: list[bool] = []
+    pending: list[tuple[Case, Future[None]]] = []
 
     @contextmanager
-    def reporting(self, case: Case) -> Iterator[None]:
+    def reporting(case: Case) -> Iterator[None]:
         """An error that is this case's alone ends the block, and not the command."""
         try:
             with explaining_failures(f"predicting {case.images[0]}", "free some, or crop the scan"):
                 yield
         except (UserError, OSError) as error:
-            self._fail(one_line(error))
+            has_failed.append(True)
+            print(f"error: {one_line(error)}", file=sys.stderr, flush=True)
 
-    def wait_for(self, case: Case, writing: Future[None]) -> None:
-        with self.reporting(case):
-            writing.result()
-            self._written += 1
-            print(f"[{self._written + self.failed}/{self._total}] {case.result.name}", flush=True)
+    def finish_writing() -> None:
+        for case, writing in pending:
+            with reporting(case):
+                writing.result()
+                has_failed.append(False)
+                print(f"[{len(has_failed)}/{len(cases)}] {case.result.name}", flush=True)
+        pending.clear()
 
-    def _fail(self, problem: str) -> None:
-        self.failed += 1
-        print(f"error: {problem}", file=sys.stderr, flush=True)
-
-
-def _predict_cases(cases: Sequence[Case], steps: Steps, tally: _Tally) -> None:
-    """While the network works on one case, the next is read and the last is written."""
-    pending: list[tuple[Case, Future[None]]] = []
     with closing(read_ahead(steps.read, cases)) as reads, ThreadPoolExecutor(1, "fastcore-write") as writer:
         for case, reading in reads:
-            with tally.reporting(case):
+            with reporting(case):
                 prepared = reading.result()
                 inferred = steps.infer(prepared)
-                if pending:
-                    tally.wait_for(*pending.pop())
+                finish_writing()
                 pending.append((case, writer.submit(steps.write, case, prepared.header, prepared.placement, inferred)))
                 del prepared, inferred  # before the next case's are made
-        if pending:
-            tally.wait_for(*pending.pop())
+        finish_writing()
+    return sum(has_failed)
 
 
 def _values_to_clean(given: list[int] | None, run: Run) -> list[int]:

@@ -19,8 +19,8 @@ from fastcore.cli.stored_run.plan import Plan
 from fastcore.cli.stored_run.segmenter import Segmenter
 from fastcore.training import read_checkpoint
 
-FORMAT_VERSION = 2  # of the three files below
-CHECKPOINT, BEST, METRICS = "checkpoint.pt", "best.pt", "metrics.json"
+FORMAT_VERSION = 2  # of the first three files below
+CHECKPOINT, BEST, METRICS, FIGURE = "checkpoint.pt", "best.pt", "metrics.json", "training.png"
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,23 +17,19 @@ from fastcore.cli.common.errors import UserError
 from fastcore.cli.common.job import Job
 from fastcore.cli.common.memory import explaining_failures
 from fastcore.cli.common.results import claimed_folder
-from fastcore.cli.stored_run.loading import CHECKPOINT
-from fastcore.cli.stored_run.networks import build_network
+from fastcore.cli.stored_run.loading import BEST, CHECKPOINT, FIGURE, METRICS
 from fastcore.cli.stored_run.plan import describe_sizes
 from fastcore.cli.train.cases.fitting import describe_plan
-from fastcore.cli.train.cases.folder import FolderOptions, read_folder
-from fastcore.cli.train.cases.task import Task
+from fastcore.cli.train.cases.folder import read_folder
+from fastcore.cli.train.cases.task import Options, Task
 from fastcore.cli.train.cases.threads import map_cases
 from fastcore.cli.train.loop import Trainer
-from fastcore.cli.train.outputs import Checkpoints, refuse_earlier_run
-from fastcore.cli.train.parts import fastcore_parts, stock_parts
 from fastcore.cli.train.patches.cache import case_threads, choose_cache, remove_temporary_cache
-from fastcore.cli.train.patches.epochs import plan_patches
+from fastcore.cli.train.patches.epochs import patch_loader
 from fastcore.cli.train.report import report
 from fastcore.cli.train.resume import check_same_data, check_same_flags, read_resumable
-from fastcore.cli.train.settings import check_step, folder_options, run_config, with_defaults
+from fastcore.cli.train.settings import check_step, run_config, task_options, with_defaults
 from fastcore.cli.train.stopwatch import Stopwatch
-from fastcore.nn import accelerate
 
 
 def train(args: Namespace, job: Job, held: ExitStack) -> None:
@@ -44,11 +41,11 @@ def train(args: Namespace, job: Job, held: ExitStack) -> None:
             if saved:
                 check_same_flags(saved["config"], path, args, job.world_size)
             args = with_defaults(args, saved and saved["config"])
-            backends, options = _backends(device, args.stock), folder_options(args, saved)
+            backends, options = _backends(device, args.stock), task_options(args, saved)
             if job.is_rank_zero:
                 held.enter_context(claimed_folder(args.out))
                 if not (args.overwrite or args.resume):
-                    refuse_earlier_run(args.out)
+                    _refuse_earlier_run(args.out)
         stopwatch = Stopwatch(device)
         set_track_meta(False)
         task = _task(args, options, job)
@@ -60,19 +57,34 @@ def train(args: Namespace, job: Job, held: ExitStack) -> None:
         _check_ranks_agree(job, config, len(saved["progress"]["losses"]) if saved else 0)
         _announce(job, task, config, device, backends)
 
-        trainer = _trainer(args, job, task, config, device, stopwatch)
+        set_determinism(config["seed"])
+        with job.sharing_errors():
+            cache = choose_cache(args, task, job)
+            advice = f"pass {'' if cache else '--cache disk, or '}a larger --spacing"
+            with explaining_failures("preparing the cases", advice):
+                loader = patch_loader(task, config, cache, job)
+                if cache is None:
+                    indices, read = range(len(task.held_out)), task.held_out.__getitem__
+                    task = replace(task, held_out=map_cases(read, indices, "reading", case_threads(task), job))
+        trainer = Trainer(job, task, config, loader, stopwatch, args.out)
         if saved:
             with job.sharing_errors():
-                trainer.restore(saved, path)
+                trainer.restore(saved)
             job.log(f"resuming after step {len(trainer.losses)} of {trainer.steps}")
         stopwatch.lap("setup")
         with explaining_failures("training", "lower --batch-size, --patch-size or --model-size"):
-            preview = trainer.run(Checkpoints(args.out, args.resume))
+            preview = trainer.run()
         with job.sharing_errors():
             if job.is_rank_zero and preview:
-                report(args.out, trainer, backends, preview)
+                report(trainer, backends, preview)
             if job.local_rank == 0 and args.cache_dir is None:
                 remove_temporary_cache(args.out)
+
+
+def _refuse_earlier_run(folder: Path) -> None:
+    if found := [name for name in (CHECKPOINT, BEST, METRICS, FIGURE) if (folder / name).exists()]:
+        ways = "--resume to carry on, or --overwrite" if CHECKPOINT in found else "--overwrite"
+        raise UserError(f"{folder} already holds {', '.join(found)}; choose another --out, or pass {ways}")
 
 
 def _backends(device: torch.device, stock: bool) -> str:
@@ -82,7 +94,7 @@ def _backends(device: torch.device, stock: bool) -> str:
     return "stock" if stock else "+".join(sorted(used))
 
 
-def _task(args: Namespace, options: FolderOptions, job: Job) -> Task:
+def _task(args: Namespace, options: Options, job: Job) -> Task:
     if args.data is not None:
         return read_folder(args.data, job, options)
     from fastcore.cli.train.cases.demo import read_demo
@@ -106,24 +118,3 @@ def _announce(job: Job, task: Task, config: dict[str, Any], device: torch.device
     job.log(f"{task.name}: {cases}. {task.credit}".rstrip())
     job.log(f"plan: {describe_plan(task.plan)}, patches of {describe_sizes(config['patch_size'])}")
     job.log(f"{config['epochs']} epochs of a {network}, augment {config['augment']}, on {where}, backend {backends}")
-
-
-def _trainer(
-    args: Namespace, job: Job, task: Task, config: dict[str, Any], device: torch.device, stopwatch: Stopwatch
-) -> Trainer:
-    set_determinism(config["seed"])
-    with job.sharing_errors():
-        cache = choose_cache(args, task, job)
-        with explaining_failures(
-            "preparing the cases", f"pass {'' if cache else '--cache disk, or '}a larger --spacing"
-        ):
-            patches = plan_patches(task, config, cache, job)
-            if cache is None:
-                held_out = range(len(task.held_out))
-                cases = map_cases(task.held_out.__getitem__, held_out, "reading", case_threads(task), job)
-                task = replace(task, held_out=cases)
-    model = build_network(config).to(device)
-    if not config["stock"]:
-        accelerate(model)
-    parts = (stock_parts if config["stock"] else fastcore_parts)(patches, model, config, task.labels)
-    return Trainer(job, task, config, model, parts, stopwatch)

@@ -23,7 +23,7 @@ DEFAULTS = {
     "fold": 0,
     "match_by_index": False,
 }
-VALIDATIONS = 4  # in a run, by default
+EPOCHS, DEMO_EPOCHS, VALIDATIONS = 20, 30, 4  # in a run, by default
 
 
 def add_train_command(commands: Any) -> None:
@@ -60,7 +60,7 @@ def _add_training_flags(add_argument: Any) -> None:
     add("--model", "MONAI's network", choices=("unet", "segresnet", "dynunet"))
     add("--model-size", "its depth and width", choices=("small", "medium", "large"))
     add("--activation", "a sigmoid per region, or a softmax over the classes", choices=("sigmoid", "softmax"))
-    add("--epochs", "passes over the data (default: 20, or 30 for the demo)", type=count)
+    add("--epochs", f"passes over the data (default: {EPOCHS}, or {DEMO_EPOCHS} for the demo)", type=count)
     add("--batch-size", "patches per step and process", type=count)
     add("--lr", "the initial learning rate", type=positive)
     add("--augment", "light only scales and shifts intensities", choices=("none", "light", "full"))

@@ -16,14 +16,15 @@ from tqdm import tqdm
 
 from fastcore.cli.common.errors import Ending, UserError
 from fastcore.cli.common.job import Job
-from fastcore.cli.stored_run.loading import BEST, CHECKPOINT
+from fastcore.cli.stored_run.loading import BEST, CHECKPOINT, FIGURE, FORMAT_VERSION, METRICS
+from fastcore.cli.stored_run.networks import build_network
 from fastcore.cli.train.cases.task import Task
-from fastcore.cli.train.outputs import Checkpoints
 from fastcore.cli.train.parts import Parts
 from fastcore.cli.train.resume import PROGRESS_VERSION, data_fingerprint
 from fastcore.cli.train.stopwatch import Stopwatch
 from fastcore.cli.train.validation import Preview, mean_dice, validate
-from fastcore.training import create_checkpoint, load_checkpoint
+from fastcore.nn import accelerate
+from fastcore.training import create_checkpoint, load_checkpoint, write_checkpoint
 
 CHECKPOINT_SECONDS = 60.0  # between checkpoints within an epoch, which limits the work that a kill loses
 IGNORED_LOGIT = -100.0  # given to ignored voxels: with a target of 0, it adds nothing to Dice or cross-entropy
@@ -33,14 +34,18 @@ class Trainer:
     """Trains and validates a model. It writes a checkpoint after each epoch, each minute, and on a signal to stop."""
 
     def __init__(
-        self, job: Job, task: Task, config: dict[str, Any], model: nn.Module, parts: Parts, stopwatch: Stopwatch
+        self, job: Job, task: Task, config: dict[str, Any], loader: Any, stopwatch: Stopwatch, folder: Path
     ) -> None:
-        self.job, self.config, self.model, self.parts, self.stopwatch = job, config, model, parts, stopwatch
-        self.task, self.steps = task, config["epochs"] * len(parts.loader)
+        self.job, self.task, self.config, self.loader, self.stopwatch = job, task, config, loader, stopwatch
+        self.folder, self.device, self.steps = folder, stopwatch.device, config["epochs"] * len(loader)
+        self.model = model = build_network(config).to(self.device)
+        if not config["stock"]:
+            accelerate(model)
+        self.parts = Parts(model, config, task.labels, self.steps)
+        self._outdated = [METRICS, FIGURE, BEST]  # an earlier run's files, which stay until the first checkpoint
         self.losses: list[float] = []  # each step's, averaged over the ranks
         self.validations: list[dict[str, Any]] = []  # each one's epoch, step, mean_dice, and dice per region
         self._earlier_end = 0  # the last step of a resumed run, before --epochs was raised
-        self.device = next(model.parameters()).device
         gpu = self.device.type == "cuda"
         # bfloat16 has float32's range, so only float16 needs its loss scaled.
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=config["amp"] and gpu)
@@ -62,13 +67,14 @@ class Trainer:
         replica.zero_grad()
         return replica.train()
 
-    def restore(self, checkpoint: dict[str, Any], path: Path) -> None:
+    def restore(self, checkpoint: dict[str, Any]) -> None:
         parts = self.parts
-        self._earlier_end = parts.scheduler.T_max = checkpoint["config"]["epochs"] * len(parts.loader)
+        self._earlier_end = parts.scheduler.T_max = checkpoint["config"]["epochs"] * len(self.loader)
         try:
-            load_checkpoint(checkpoint, self.model, parts.optimizer, parts.scheduler, self._scaler, loader=parts.loader)
+            load_checkpoint(checkpoint, self.model, parts.optimizer, parts.scheduler, self._scaler, loader=self.loader)
         except ValueError as error:
-            raise UserError(f"cannot resume from {path}: {error}") from None
+            raise UserError(f"cannot resume from {self.folder / CHECKPOINT}: {error}") from None
+        self._outdated.remove(BEST)
         self.losses = checkpoint["progress"]["losses"].tolist()
         self.validations = checkpoint["progress"]["validations"]
         self.stopwatch.seconds.update(checkpoint["progress"]["seconds"])
@@ -78,24 +84,24 @@ class Trainer:
                 factor = (1 + math.cos(math.pi * parts.scheduler.last_epoch / self.steps)) / 2
                 parts.optimizer.param_groups[0]["lr"] = factor * self.config["lr"]
 
-    def run(self, outputs: Checkpoints) -> Preview | None:
+    def run(self) -> Preview | None:
         """Train to the last step. Returns what the last validation shows of this rank's first held-out case."""
-        job, epochs, per_epoch = self.job, self.config["epochs"], len(self.parts.loader)
+        job, epochs, per_epoch = self.job, self.config["epochs"], len(self.loader)
         bar = tqdm(None, "training", self.steps, initial=len(self.losses), unit="step", disable=not job.shows_progress)
         with bar, job.deferring_signals():
             while len(self.losses) < self.steps:
                 # A run that stopped just after an epoch resumes with that epoch's validation.
                 done = len(self.losses)
                 if done and (done % (per_epoch * self.config["val_every"]) == 0 or done == self._earlier_end):
-                    self._validate(outputs, bar)
+                    self._validate(bar)
                 epoch = done // per_epoch + 1
-                self._epoch(epoch, bar, outputs)
+                self._epoch(epoch, bar)
                 if bar.disable:
                     job.log(f"epoch {epoch}/{epochs}: loss {np.mean(self.losses[-per_epoch:]):.4f}")
-                self._save(outputs)
-            return self._validate(outputs, bar)
+                self._save()
+            return self._validate(bar)
 
-    def _validate(self, outputs: Checkpoints, bar: tqdm) -> Preview | None:
+    def _validate(self, bar: tqdm) -> Preview | None:
         """Score the weights of the last checkpoint, and keep them as best.pt if none were better."""
         job, config, step = self.job, self.config, len(self.losses)
         # DDP copies rank 0's batch norm statistics only before a step, and it is rank 0's that are saved.
@@ -106,19 +112,18 @@ class Trainer:
         self.model.train()
         self.stopwatch.lap("validation")
         self._stop_if_asked()
-        result = {"epoch": step // len(self.parts.loader), "step": step, "mean_dice": mean_dice(scores), "dice": scores}
+        result = {"epoch": step // len(self.loader), "step": step, "mean_dice": mean_dice(scores), "dice": scores}
         self.validations = [each for each in self.validations if each["step"] < step] + [result]
         if job.is_rank_zero and step < self.steps and result["mean_dice"] is not None:
             bar.write(f"after epoch {result['epoch']}: held-out mean Dice {result['mean_dice']:.3f}")
-        with job.sharing_errors():
-            if job.is_rank_zero and self.best is result:
-                outputs.write(BEST, {"model": self.model.state_dict(), "config": config, **result})
+        if self.best is result:
+            self._write(BEST, {"model": self.model.state_dict(), **result})
         self.stopwatch.lap("other")
         return preview
 
-    def _epoch(self, epoch: int, bar: tqdm, outputs: Checkpoints) -> None:
+    def _epoch(self, epoch: int, bar: tqdm) -> None:
         job, due = self.job, time.monotonic() + CHECKPOINT_SECONDS
-        with closing(iter(self.parts.loader)) as batches:
+        with closing(iter(self.loader)) as batches:
             for batch in batches:
                 loss, saving = job.all_reduce_sum(
                     [self._step(batch) / job.world_size, job.stop_signal or time.monotonic() >= due]
@@ -128,8 +133,8 @@ class Trainer:
                 self.losses.append(loss)
                 bar.set_postfix(epoch=epoch, loss=f"{loss:.3f}", refresh=False)
                 bar.update()
-                if saving and len(self.losses) % len(self.parts.loader):  # the last step is saved with its epoch
-                    self._save(outputs)
+                if saving and len(self.losses) % len(self.loader):  # the last step is saved with its epoch
+                    self._save()
                     due = time.monotonic() + CHECKPOINT_SECONDS
                 self.stopwatch.lap("other")
 
@@ -174,15 +179,15 @@ class Trainer:
             certain[0] = 0
         return torch.where(ignored, certain, logits)
 
-    def _save(self, outputs: Checkpoints) -> None:
+    def _save(self) -> None:
         """Write a checkpoint, and then end the run if any rank was asked to stop."""
         job, parts, done = self.job, self.parts, len(self.losses)
-        epoch, scaler = done // len(parts.loader), self._scaler if self._scaler.is_enabled() else None
+        epoch, scaler = done // len(self.loader), self._scaler if self._scaler.is_enabled() else None
         # The loss comes before the update, so it cannot show that the last update made the weights non-finite.
         tensors = itertools.chain(self.model.parameters(), self.model.buffers())
         if job.all_reduce_sum([not all(tensor.isfinite().all() for tensor in tensors)])[0]:
             raise Ending(f"error: the weights are not finite after step {done}; try a lower --lr")
-        states = create_checkpoint(self.model, parts.optimizer, epoch, parts.scheduler, scaler, loader=parts.loader)
+        states = create_checkpoint(self.model, parts.optimizer, epoch, parts.scheduler, scaler, loader=self.loader)
         progress = {
             "version": PROGRESS_VERSION,
             "losses": torch.tensor(self.losses, dtype=torch.float64),
@@ -190,13 +195,22 @@ class Trainer:
             "validations": self.validations,
             "data": self._data,
         }
-        with job.sharing_errors():
-            if job.is_rank_zero:
-                outputs.write(CHECKPOINT, states | {"config": self.config, "progress": progress})
+        self._write(CHECKPOINT, states | {"progress": progress})
         self.stopwatch.lap("other")
         self._stop_if_asked()
 
+    def _write(self, name: str, contents: dict[str, Any]) -> None:
+        """Every rank calls this, and rank 0 writes."""
+        with self.job.sharing_errors():
+            path = self.folder / name
+            try:
+                write_checkpoint({"format_version": FORMAT_VERSION, "config": self.config, **contents}, path)
+            except OSError as error:
+                raise UserError(f"cannot write {path}: {error.strerror}") from None
+            while self.job.is_rank_zero and self._outdated:
+                (self.folder / self._outdated.pop()).unlink(missing_ok=True)
+
     def _stop_if_asked(self) -> None:
-        if number := self.job.all_reduce_max(int(self.job.stop_signal)):
+        if number := max(self.job.all_gather(int(self.job.stop_signal))):
             advice = "to carry on, repeat the command with --resume"
             raise Ending(f"interrupted after step {len(self.losses)} of {self.steps}; {advice}", 128 + number)

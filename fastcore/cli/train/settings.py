@@ -15,10 +15,9 @@ from fastcore.cli.common.job import Job
 from fastcore.cli.common.memory import available_bytes, describe_bytes
 from fastcore.cli.stored_run.networks import network_arguments, network_stride
 from fastcore.cli.stored_run.plan import Plan, describe_sizes
-from fastcore.cli.train.cases.fitting import PlanFlags, patch_size
-from fastcore.cli.train.cases.folder import FolderOptions
-from fastcore.cli.train.cases.task import Task
-from fastcore.cli.train.flags import DEFAULTS, VALIDATIONS
+from fastcore.cli.train.cases.fitting import patch_size
+from fastcore.cli.train.cases.task import Options, Task
+from fastcore.cli.train.flags import DEFAULTS, DEMO_EPOCHS, EPOCHS, VALIDATIONS
 
 PLAN_FLAGS = ("spacing", "intensity", "window", "crop_zeros", "mirror")
 # Those that are stored in the config under their own name, and that a resumed run keeps. Only --epochs may grow.
@@ -27,17 +26,17 @@ STORED_FLAGS = ("epochs", *DEFAULTS, "patch_size", "val_every", *PLAN_FLAGS)
 
 def with_defaults(args: Namespace, saved: dict[str, Any] | None) -> Namespace:
     """The flags, with those that were left out taken from a resumed run's config, or else from the defaults."""
-    known = DEFAULTS if saved is None else {key: saved.get(key) for key in STORED_FLAGS}
+    defaults = DEFAULTS | {"epochs": EPOCHS if args.data else DEMO_EPOCHS}
+    known = defaults if saved is None else {key: saved.get(key) for key in STORED_FLAGS}
     return Namespace(**vars(args) | {key: value for key, value in known.items() if getattr(args, key) is None})
 
 
-def folder_options(args: Namespace, checkpoint: dict[str, Any] | None) -> FolderOptions:
-    flags = PlanFlags(**{key: getattr(args, key) for key in PLAN_FLAGS})
+def task_options(args: Namespace, checkpoint: dict[str, Any] | None) -> Options:
+    options = Options(**{key: getattr(args, key) for key in ("fold", "splits", "match_by_index", "stock", *PLAN_FLAGS)})
     if args.augment != "full":
         if set(args.mirror or ()) - {"none", "auto"}:
             raise UserError(f"--mirror is part of --augment full, but this run has --augment {args.augment}; drop one")
-        flags = replace(flags, mirror=["none"])
-    options = FolderOptions(args.fold, args.splits, flags, by_index=args.match_by_index, stock=args.stock)
+        options = replace(options, mirror=["none"])
     if checkpoint is None:
         return options
     data = checkpoint["progress"]["data"]
@@ -50,13 +49,12 @@ def run_config(args: Namespace, task: Task, job: Job, saved: dict[str, Any] | No
     labels, is_softmax = task.labels, args.activation == "softmax"
     if is_softmax and not labels.exclusive:
         raise UserError("--activation softmax needs one value per label, but these labels are regions; drop the flag")
-    patch, epochs = patch_size(task, args.patch_size, args.model_size), args.epochs or task.epochs
+    patch = patch_size(task, args.patch_size, args.model_size)
     channels = task.all_training[0].shape[0], len(labels.regions) + is_softmax
     names = {key[0] if len(key) == 1 else "+".join(map(str, key)): name for key, name in labels.regions.items()}
     config = {key: getattr(args, key) for key in STORED_FLAGS} | {
-        "epochs": epochs,
         "patch_size": patch,
-        "val_every": args.val_every or math.ceil(epochs / VALIDATIONS),
+        "val_every": args.val_every or math.ceil(args.epochs / VALIDATIONS),
         "network": network_arguments(args.model, args.model_size, len(patch), *channels),
         "classes": {0: "background"} | names if is_softmax else names,
         "labels": labels.to_config(),

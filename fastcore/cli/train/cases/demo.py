@@ -12,14 +12,14 @@ from nilearn import datasets
 
 from fastcore.cli.common.job import Job
 from fastcore.cli.common.results import write_json, writing_whole
-from fastcore.cli.train.cases.folder import FolderOptions, read_folder
-from fastcore.cli.train.cases.task import Task
+from fastcore.cli.train.cases.folder import read_folder
+from fastcore.cli.train.cases.task import Options, Task
 
 CREDIT = (
     "ICBM152 2009a template and tissue maps, from the Montreal Neurological Institute (Fonov et al. 2009 and 2011, "
     "Collins et al. 1999), as shipped by nilearn. One averaged brain is an easy task, meant as a demo."
 )
-NAME, CLASSES, EPOCHS = "MNI152", {1: "grey matter", 2: "white matter"}, 30
+NAME, CLASSES = "MNI152", {1: "grey matter", 2: "white matter"}
 FOLDER = "demo_data"  # in --out. The held-out slab is in its imagesTs and labelsTs.
 
 # The template is mirror-symmetric, so a left-right split would test on the training data.
@@ -27,14 +27,13 @@ SLAB = 32  # coronal slices held out, from the middle of the brain
 MARGIN = 4  # slices left unused on each side, since neighbours are nearly the same
 
 
-def read_demo(out: Path, job: Job, options: FolderOptions) -> Task:
+def read_demo(out: Path, job: Job, options: Options) -> Task:
     """Write the demo's cases into `out` as a user's folder, and read that."""
     with job.sharing_errors():
         if job.local_rank == 0:
             _write_folder(out / FOLDER)
     # The slabs share one scale, but not their share of background. Standardised apart, their tissues would not match.
-    flags = replace(options.flags, intensity=options.flags.intensity or "window")
-    return replace(read_folder(out / FOLDER, job, replace(options, flags=flags)), epochs=EPOCHS)
+    return read_folder(out / FOLDER, job, replace(options, intensity=options.intensity or "window"))
 
 
 def _write_folder(folder: Path) -> None:

@@ -6,7 +6,6 @@ import math
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from fastcore.cli.stored_run.networks import network_stride
 from fastcore.cli.stored_run.plan import Plan, Window, describe_sizes
 from fastcore.cli.train.cases.mirroring import AXIS_NAMES, mirror_axes
 from fastcore.cli.train.cases.survey import Survey
-from fastcore.cli.train.cases.task import Task
+from fastcore.cli.train.cases.task import Options, Task
 
 _CROP_BELOW = 0.75  # zeros are cropped if the median case then keeps less than this share of its voxels
 _AIR = -800  # only Hounsfield units go below this in nearly every scan
@@ -25,19 +24,8 @@ _WINDOW_PERCENTILES, _WINDOW_MARGIN = (0.5, 99.5), 0.1
 _PATCH_VOXELS = {"small": {2: 192**2, 3: 48**3}, "medium": {2: 256**2, 3: 80**3}, "large": {2: 512**2, 3: 128**3}}
 
 
-@dataclass(frozen=True)
-class PlanFlags:
-    """The flags that override the plan. None leaves the choice to the data."""
-
-    spacing: Sequence[float] | None = None
-    intensity: str | None = None
-    window: Sequence[float] | None = None
-    crop_zeros: bool | None = None
-    mirror: Sequence[str] | None = None
-
-
 def choose_plan(
-    surveys: list[Survey], spatial_dims: int, labels: Labels, channel_names: Sequence[str], flags: PlanFlags
+    surveys: list[Survey], spatial_dims: int, labels: Labels, channel_names: Sequence[str], flags: Options
 ) -> Plan:
     kept = [math.prod(stop - start for start, stop in each.bounds) / math.prod(each.shape) for each in surveys]
     return Plan(
@@ -60,7 +48,7 @@ def _spacing(given: Sequence[float] | None, surveys: list[Survey], spatial_dims:
     return tuple(float(f"{length:.6g}") for length in median)
 
 
-def _windows(surveys: list[Survey], names: Sequence[str], flags: PlanFlags) -> tuple[Window | None, ...]:
+def _windows(surveys: list[Survey], names: Sequence[str], flags: Options) -> tuple[Window | None, ...]:
     channels = range(surveys[0].channels)
     if flags.window and flags.intensity == "zscore":
         raise UserError("--window cannot be combined with --intensity zscore; drop one")

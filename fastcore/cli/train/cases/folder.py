@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import warnings
 from collections import Counter
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -16,42 +15,29 @@ from fastcore.cli.common.memory import explaining_failures
 from fastcore.cli.scans import read_header
 from fastcore.cli.scans.labels import MAX_CLASSES, Labels
 from fastcore.cli.stored_run.plan import Plan, describe_sizes
-from fastcore.cli.train.cases.fitting import PlanFlags, choose_plan
+from fastcore.cli.train.cases.fitting import choose_plan
 from fastcore.cli.train.cases.listing import Entry, Listing
 from fastcore.cli.train.cases.reading import CasesOnDisk, ReadOptions
 from fastcore.cli.train.cases.split import read_split
 from fastcore.cli.train.cases.survey import Survey, survey_case
-from fastcore.cli.train.cases.task import CaseInfo, Task
+from fastcore.cli.train.cases.task import CaseInfo, Options, Task
 from fastcore.cli.train.cases.threads import map_cases, thread_count
 from fastcore.data import shard
 
-EPOCHS = 20
 _ODD_SPACING = 20  # a scan whose voxels are this many times as long or short as the median probably has other units
 
 
-@dataclass(frozen=True)
-class FolderOptions:
-    fold: int = 0
-    splits: Path | None = None
-    flags: PlanFlags = field(default_factory=PlanFlags)
-    plan: Plan | None = None  # a resumed run's, which is not chosen again
-    names: list[list[str]] | None = None  # a resumed run's training cases and held-out ones
-    by_index: bool = False
-    stock: bool = False
-
-
-def read_folder(data: Path, job: Job, options: FolderOptions | None = None) -> Task:
+def read_folder(data: Path, job: Job, options: Options | None = None) -> Task:
     """Every rank must call this. The task's cases are not held in memory."""
-    options = options or FolderOptions()
+    options = options or Options()
     with job.sharing_errors():
         listing, split = read_split(data, options.fold, options.splits, options.names)
-    names = job.all_gather([[entry.name for entry in part] for part in (split.training, split.held_out)])
-    with job.sharing_errors():
-        if names[job.rank] != names[0]:
-            raise UserError(f"{data} has other cases on rank {job.rank} than on rank 0; give every machine one copy")
+    names = [[entry.name for entry in part] for part in (split.training, split.held_out)]
+    if any(other != names for other in job.all_gather(names)):
+        raise Ending(f"error: {data} has other cases on some ranks than on rank 0; give every machine one copy")
 
     entries, count = split.training + split.held_out, len(split.training)
-    reading = ReadOptions(len(listing.channel_names) or None, options.by_index, options.stock)
+    reading = ReadOptions(len(listing.channel_names) or None, options.match_by_index, options.stock)
     surveys = _survey_all(entries, listing, reading, job)
     with job.sharing_errors():
         labels = listing.labels or _labels_found(surveys, listing)
@@ -60,7 +46,7 @@ def read_folder(data: Path, job: Job, options: FolderOptions | None = None) -> T
                 "the labels of the training cases hold nothing but background, so there is nothing to learn"
             )
         dims = 2 if all(1 in survey.shape for survey in surveys) else 3
-        plan = options.plan or choose_plan(surveys[:count], dims, labels, listing.channel_names, options.flags)
+        plan = options.plan or choose_plan(surveys[:count], dims, labels, listing.channel_names, options)
     infos = _place_all(surveys, plan)
     if plan.spacing is not None and job.is_rank_zero:
         _warn_of_odd_spacing(surveys, plan.spatial_dims)
@@ -76,7 +62,6 @@ def read_folder(data: Path, job: Job, options: FolderOptions | None = None) -> T
         held_out=cases(shard(range(count, len(entries)), pad=False)),
         all_training=infos[:count],
         all_held_out=infos[count:],
-        epochs=EPOCHS,
         plan=plan,
         split=split.source,
     )

@@ -4,12 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
 from fastcore.cli.scans.labels import Labels
 from fastcore.cli.stored_run.placement import Placement
 from fastcore.cli.stored_run.plan import Plan
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags that decide the task, and what a resumed run keeps. None leaves the choice to the data."""
+
+    fold: int = 0
+    splits: Path | None = None
+    match_by_index: bool = False
+    stock: bool = False
+    spacing: Sequence[float] | None = None
+    intensity: str | None = None
+    window: Sequence[float] | None = None
+    crop_zeros: bool | None = None
+    mirror: Sequence[str] | None = None
+    plan: Plan | None = None
+    names: list[list[str]] | None = None  # of the training cases, and of the held-out ones
 
 
 @dataclass(frozen=True)
@@ -45,6 +63,5 @@ class Task:
     held_out: Sequence[Case]  # this rank's shard, which may be empty
     all_training: list[CaseInfo]
     all_held_out: list[CaseInfo]
-    epochs: int  # the default for --epochs
     plan: Plan = field(default_factory=Plan)
     split: str = ""  # where the held-out cases come from, in words
