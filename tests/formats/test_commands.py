@@ -49,6 +49,13 @@ def test_the_run_resumes_as_it_did(stored, capsys):
     assert flat(found).keys() >= flat(expected).keys()
 
 
+def test_the_same_flags_give_the_same_run(stored):
+    flags = ("--patch-size", "8", "--val-every", "2", "--spacing", "0.9", "--activation", "softmax")
+    assert train(stored / "data", stored / "out", *flags, epochs=6) == 0
+    found, expected = (metrics_of(stored / name)["epoch_losses"] for name in ("out", "finished"))
+    assert found[:2] == pytest.approx(expected[:2], rel=1e-3)
+
+
 def test_the_run_resumes_on_data_that_is_read_differently_today(stored, capsys):
     edit(stored / "data", lambda listing: listing.update(validation_fold0=listing["training"][1:2]))
     save(path := stored / "data/imagesTr/case_2.nii.gz", nibabel.load(path).get_fdata(dtype=np.float32) + 1)
