@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from monai import metrics as stock_metrics
+from monai.metrics import meandice as stock_metrics
 from torch import Tensor, nn
 
 from fastcore import losses, metrics, optim
