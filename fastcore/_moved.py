@@ -20,6 +20,7 @@ MOVED = {
     "fastcore.data._augment.batch": "fastcore._lazy.explain",
     "fastcore.data._augment.lookup:Voxels": "fastcore._lazy.voxel_index:VoxelIndex",
     "fastcore.data._random_state": "fastcore.data._resuming.random_state",
+    "fastcore.data._storage": "fastcore._targets.monai.datasets.storage",
 }
 
 

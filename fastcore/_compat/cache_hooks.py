@@ -5,69 +5,54 @@ Users subclass MONAI's caches by overriding those private methods, so each stays
 
 from __future__ import annotations
 
-from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
-from fastcore._compat.dataset_reading import inherits
 from fastcore._compat.datasets import CacheDataset, PersistentDataset
 
 
+def _hook(base: type, name: str, own: str, then: str | None = None) -> Any:
+    """A method that calls the subclass's `own`.
+
+    If MONAI's code is not that which `own` stands for, it calls MONAI's, and passes the result through `then`.
+    """
+
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._upstream.reason:
+            return getattr(self, own)(*args, *kwargs.values())  # each has one argument
+        result = getattr(base, name)(self, *args, **kwargs)
+        return getattr(self, then)(result) if then else result
+
+    return method
+
+
 class CacheDatasetHooks(CacheDataset):
-    @abstractmethod
-    def _read_sample(self, index: int) -> Any:
-        """What `dataset[index]` returns."""
+    _accelerator: Callable[[], Any]
+    _slot: Callable[..., int | None]
+    _load_missing: Callable[..., Any]
+    _load_within_budget: Callable[..., Any]
 
-    @abstractmethod
-    def _compute_item(self, index: int) -> Any:
-        """The result of the cached transforms."""
-
-    @abstractmethod
-    def _fill_slots(self, indices: Any) -> list[Any]:
-        """What the slots are to hold."""
-
-    @property
-    def _slot_contents(self) -> Any:
-        """A list, or a proxy for one, with what each slot holds, or None."""
-        return self._cache
-
-    @_slot_contents.setter
-    def _slot_contents(self, contents: Any) -> None:
-        self._cache = contents
+    _transform = _hook(CacheDataset, "_transform", "_read_sample", then="_on_device")
+    _fill_cache = _hook(CacheDataset, "_fill_cache", "_fill_slots")
+    _load_cache_item = _hook(CacheDataset, "_load_cache_item", "_compute_item")
 
     def _slot_hashes(self) -> list[bytes]:
         """With `hash_as_key`, the hash of each slot's item."""
         return self._hash_keys[: self.cache_num]
 
-    def _load_item(self, index: int) -> Any:
-        """`_compute_item`, through a subclass's override if there is one."""
-        return self._load_cache_item(index)
-
-    def _users_loader(self) -> Any:
-        """That override, or None."""
-        return None if inherits(self, CacheDatasetHooks, "_load_cache_item") else self._load_cache_item
-
-    def _transform(self, index: int) -> Any:
-        return self._read_sample(index)
-
-    def _load_cache_item(self, idx: int) -> Any:
-        return self._compute_item(idx)
-
-    def _fill_cache(self, indices: Any = None) -> list[Any]:
-        return self._fill_slots(range(self.cache_num) if indices is None else indices)
-
 
 class PersistentDatasetHooks(PersistentDataset):
-    @abstractmethod
-    def _read_sample(self, index: int) -> Any:
-        """What `dataset[index]` returns."""
+    _read_item: Callable[..., Any]
 
-    @abstractmethod
-    def _read_item(self, item: Any) -> Any:
-        """The result of the cached transforms, from the item's entry if it has one."""
+    _transform = _hook(PersistentDataset, "_transform", "_read_sample")
+    _pre_transform = _hook(PersistentDataset, "_pre_transform", "_compute_item")
 
-    @abstractmethod
-    def _compute_item(self, item: Any) -> Any:
-        """The result of the cached transforms."""
+    def _cachecheck(self, item_transformed: Any) -> Any:
+        """The entries are fastcore's own, whatever MONAI's would be."""
+        return self._read_item(item_transformed)
+
+    def _read_as_monai(self, index: int) -> Any:
+        return super()._transform(index)
 
     def _load_item(self, item: Any) -> Any:
         """`_compute_item`, through a subclass's override if there is one."""
@@ -77,17 +62,3 @@ class PersistentDatasetHooks(PersistentDataset):
         """That override or, since `_compute_item` gives MONAI's results, MONAI's own method."""
         method = type(self)._pre_transform
         return PersistentDataset._pre_transform if method is PersistentDatasetHooks._pre_transform else method
-
-    def _reads_items_itself(self) -> bool:
-        """Whether no subclass has put its own code in the place of `_read_item`."""
-        return inherits(self, PersistentDatasetHooks, "_cachecheck")
-
-    def _transform(self, index: int) -> Any:
-        is_plain = self._reads_items_itself() and inherits(self, PersistentDatasetHooks, "_post_transform")
-        return self._read_sample(index) if is_plain else super()._transform(index)
-
-    def _cachecheck(self, item_transformed: Any) -> Any:
-        return self._read_item(item_transformed)
-
-    def _pre_transform(self, item_transformed: Any) -> Any:
-        return self._compute_item(item_transformed)

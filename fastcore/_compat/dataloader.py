@@ -10,12 +10,15 @@ from torch.utils.data import get_worker_info
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data._utils.pin_memory import pin_memory
 
-__all__ = ["acting_as_worker", "index_sampler", "pin_memory", "set_worker_dataset", "shut_down_workers"]
+__all__ = ["acting_as_worker", "pin_memory", "samplers_of", "set_worker_dataset", "shut_down_workers"]
 
 
-def index_sampler(loader: Any) -> Any:
-    """The sampler that the loader iterates over: its batch sampler if it has one. A subclass may override this."""
-    return loader._index_sampler
+def samplers_of(loader: Any) -> list[Any]:
+    """The sampler that the loader iterates over, which is its batch sampler if it has one, and each that it wraps."""
+    samplers = [loader._index_sampler]  # a subclass may override this
+    while (inner := getattr(samplers[-1], "sampler", None)) is not None and all(inner is not s for s in samplers):
+        samplers.append(inner)
+    return samplers
 
 
 def shut_down_workers(iterator: Any) -> None:

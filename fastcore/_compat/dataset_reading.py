@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from monai.transforms import RandomizableTrait, Transform
 
-from fastcore._compat.datasets import CacheDataset, Dataset, PersistentDataset
-
-__all__ = ["CacheDataset", "Dataset", "PersistentDataset"]
+CACHE = "_cache"  # the attribute in which a `CacheDataset` holds its items
+# The methods that a subclass may override.
+FILL_CACHE, LOAD_ITEM, READ_ENTRY, APPLY_RANDOM = "_fill_cache", "_load_cache_item", "_cachecheck", "_post_transform"
+TRANSFORMING = ("_transform", APPLY_RANDOM)  # those that apply the random transforms
 
 
 def first_random(compose: Any) -> int | None:
@@ -16,27 +18,17 @@ def first_random(compose: Any) -> int | None:
     return compose.get_index_of_first(lambda t: isinstance(t, RandomizableTrait) or not isinstance(t, Transform))
 
 
-def reads_like(dataset: Any, kind: type) -> bool:
-    """Whether indexing a data set runs the code of `kind`, and no other, from the index to the finished sample."""
-    is_indexed_alike = inherits(dataset, kind, "__getitem__") and inherits(dataset, kind, "__getitems__")
-    return applies_transforms_like(dataset, kind) and is_indexed_alike
-
-
-def applies_transforms_like(dataset: Any, kind: type) -> bool:
-    """Whether a data set is a `kind`, and has overridden none of the methods that apply its random transforms."""
+def reads_like(
+    dataset: Any, kind: type, methods: Iterable[str] = ("__getitem__", "__getitems__", *TRANSFORMING)
+) -> bool:
+    """Whether a data set is a `kind`, and neither its class nor the object has replaced, or added, these methods."""
     return isinstance(dataset, kind) and all(
-        inherits(dataset, kind, name) for name in ("_transform", "_post_transform")
+        name not in vars(dataset) and getattr(type(dataset), name, None) is getattr(kind, name, None)
+        for name in methods
     )
 
 
-def inherits(dataset: Any, kind: type, method: str) -> bool:
-    """Whether neither the data set's class nor the object itself has replaced, or added, a method of `kind`."""
-    return method not in getattr(dataset, "__dict__", ()) and getattr(type(dataset), method, None) is getattr(
-        kind, method, None
-    )
-
-
-def cache_slot(dataset: CacheDataset, index: int) -> int | None:
+def cache_slot(dataset: Any, index: int) -> int | None:
     """Where MONAI's `CacheDataset` holds the item for an index, if it does."""
     if dataset.hash_as_key:
         key = dataset.hash_func(dataset.data[index])
@@ -44,15 +36,11 @@ def cache_slot(dataset: CacheDataset, index: int) -> int | None:
     return index if index % len(dataset) < dataset.cache_num else None
 
 
-def cached_item(dataset: CacheDataset, slot: int | None) -> Any:
-    """What MONAI's `CacheDataset` holds in a slot, loading it if it fills at run time. None if it holds nothing."""
-    if slot is None:
-        return None
-    if (item := dataset._cache[slot]) is None:
-        item = dataset._cache[slot] = dataset._load_cache_item(slot)
-    return item
+def load_item(dataset: Any, index: int) -> Any:
+    """A `CacheDataset`'s item after the cached transforms, computed now."""
+    return dataset._load_cache_item(index)
 
 
-def persistent_item(dataset: PersistentDataset, index: int) -> Any:
+def persistent_item(dataset: Any, index: int) -> Any:
     """A `PersistentDataset`'s item after the cached transforms, read from its file or computed and written."""
     return dataset._cachecheck(dataset.data[index])

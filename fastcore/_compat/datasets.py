@@ -11,10 +11,7 @@ from torch.utils.data.dataloader import DataLoader as TorchDataLoader
 from torch.utils.data.dataset import ConcatDataset, IterableDataset, Subset
 from torch.utils.data.dataset import Dataset as TorchDataset
 
-CACHE_ATTRIBUTE = "_cache"  # where MONAI's CacheDataset holds its items
-
 __all__ = [
-    "CACHE_ATTRIBUTE",
     "CacheDataset",
     "ConcatDataset",
     "Dataset",

@@ -18,17 +18,6 @@ def empty_in_shared_memory(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype).set_(memory).view(shape)
 
 
-def write_count(tensor: Tensor) -> int | None:
-    """How often torch has written to the tensor or to a view of it, or None if a write could go uncounted.
-
-    That is so for memory that NumPy or another process can reach, and for a tensor made in inference mode.
-    """
-    memory = tensor.untyped_storage()
-    if tensor.is_inference() or (tensor.is_cpu and (memory.is_shared() or not memory.resizable())):
-        return None
-    return tensor._version
-
-
 def write_counts(values: Sequence[object]) -> list[int]:
     """How often torch has written to each tensor among the values. Writes through NumPy go uncounted."""
     with without_subclass_dispatch():

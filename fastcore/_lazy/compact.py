@@ -20,6 +20,7 @@ class CompactArray:
 
     # Where label crops may be centred, kept between samples. None if the values can change unnoticed.
     lookups: dict[Any, Any] | None = None
+    is_exposed = False  # whether a transform of the user's could write to it, so that it must be read before they run
 
     def __init__(
         self, values: Tensor, dtype: torch.dtype, device: torch.device, kind: type, attributes: dict[str, Any]

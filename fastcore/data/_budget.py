@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from fastcore._memory import is_out_of_memory
-from fastcore._tree import leaves, map_leaves, unchanged
-from fastcore.data._storage import Stored
+from fastcore._targets.monai.datasets.storage import Stored, arrays_of
+from fastcore._tree import map_leaves, unchanged
 
 FREE_SHARE = 0.5  # of a GPU's free memory; the rest is the model's
 HOST = torch.device("cpu")
@@ -33,10 +33,6 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device | No
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
-def arrays_of(sample: Any) -> list[Stored]:
-    return list({id(leaf): leaf for leaf in leaves(sample) if isinstance(leaf, Stored)}.values())
-
-
 class Budget:
     """Keeps a cache within `limit` bytes.
 
@@ -54,7 +50,7 @@ class Budget:
         """Set the device that a sample's images are read onto. Index lists stay on the host, to avoid GPU syncs."""
 
         def set_device(leaf: Any) -> None:
-            if isinstance(leaf, Stored) and leaf.kind is not np.ndarray and leaf.values.dim() > 1:
+            if type(leaf) is Stored and leaf.kind is not np.ndarray and leaf.values.dim() > 1:
                 leaf.device = self.device or leaf.device
 
         map_leaves(set_device, sample, unchanged)
@@ -71,7 +67,7 @@ class Budget:
         if fits:
             try:
                 for stored in for_gpu:
-                    stored.values = stored.values.to(stored.device)
+                    stored.move(stored.device)
             except torch.OutOfMemoryError:
                 self.shrink()
             else:
@@ -79,7 +75,7 @@ class Budget:
                 self.left |= {device: self.left[device] - size for device, size in needs.items()}
                 return True
         for stored in for_gpu:
-            stored.values = stored.values.to(HOST)
+            stored.move(HOST)
         return bool(for_gpu)
 
     def shrink(self) -> bool:
@@ -87,8 +83,7 @@ class Budget:
         self.left = dict.fromkeys(self.left, 0)
         keep, had = len(self._resident) // 2, bool(self._resident)
         while len(self._resident) > keep:
-            stored = self._resident.pop()
-            stored.values = stored.values.to(HOST)
+            self._resident.pop().move(HOST)
         return had
 
     def retrying(self, load: Callable[[], T]) -> T:

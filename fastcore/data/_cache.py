@@ -7,7 +7,6 @@ import itertools
 import os
 import sys
 import traceback
-import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,17 +17,18 @@ from typing import Any
 import torch
 from monai.data.utils import pickle_hashing
 from monai.transforms.utils import convert_to_contiguous
-from monai.utils import optional_import
 
 from fastcore._compat.cache_hooks import CacheDatasetHooks
-from fastcore._compat.dataset_reading import first_random
+from fastcore._compat.dataset_reading import CACHE, LOAD_ITEM, first_random, load_item, reads_like
 from fastcore._memory import is_out_of_memory
-from fastcore.data._budget import HOST, Budget, arrays_of, resolve_device
-from fastcore.data._caching.callers_arrays import CallersArrays
+from fastcore._targets.monai.datasets.memory_cache import FILL, READ, Packer, cached_sample, held_samples
+from fastcore._targets.monai.datasets.readers import MEMORY_CACHE
+from fastcore._targets.monai.datasets.storage import arrays_of, restore
+from fastcore._targets.monai.datasets.transforms import run_cached_transforms
+from fastcore.data._budget import HOST, Budget, resolve_device
 from fastcore.data._caching.repeated_items import content_digest, first_listings, give_equal_results
-from fastcore.data._caching.transforms import run_all_transforms, run_cached_transforms, run_random_transforms
 from fastcore.data._cuda_threads import cuda_thread_initializer
-from fastcore.data._storage import pack
+from fastcore.data._loading.transfer import to_device
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,15 @@ class CacheInfo:
         return f"{self.items} items in {places or '0 MB'}, from {self.original_bytes / 1e6:.1f} MB"
 
 
+def _is_spilled(sample: Any) -> bool:
+    return any(stored.values.device != stored.device for stored in arrays_of(sample))
+
+
 def _release(future: Future[Any]) -> None:
     """Waits for an item, and frees the GPU memory that it holds."""
     error = future.exception()
     for stored in () if error else arrays_of(future.result()):
-        stored.values = stored.values.to(HOST)
+        stored.move(HOST)
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__
@@ -72,7 +76,7 @@ class CacheDataset(CacheDatasetHooks):
 
     Masks and other arrays of whole numbers are held in the narrowest dtype that loses nothing, and come back in
     their own. A sample never shares memory with the cache, so no transform can damage it. As in MONAI, an input array
-    that passes through the cached transforms unchanged may be updated in place between epochs.
+    that passes through the cached transforms unchanged is not copied, and may be updated in place between epochs.
 
     Args:
         data: The items, such as dictionaries of file names or of ``(C, H, W[, D])`` arrays.
@@ -93,18 +97,20 @@ class CacheDataset(CacheDatasetHooks):
 
     Example:
         >>> import torch
-        >>> from monai.transforms import RandSpatialCropd
-        >>> items = [{"label": torch.rand(1, 32, 32, 32).round()} for _ in range(2)]
-        >>> dataset = CacheDataset(items, [RandSpatialCropd("label", 8)], progress=False)
+        >>> from monai.transforms import AsDiscreted, RandSpatialCropd
+        >>> items = [{"label": torch.rand(1, 32, 32, 32)} for _ in range(2)]
+        >>> steps = [AsDiscreted("label", threshold=0.5), RandSpatialCropd("label", 8)]
+        >>> dataset = CacheDataset(items, steps, progress=False)
         >>> tuple(dataset[0]["label"].shape), dataset.cache_info().nbytes
         ((1, 8, 8, 8), 65536)
     """
 
+    _upstream = MEMORY_CACHE
+
     # Defaults, for a pickle that lacks these.
     fuse = True
     _first_listings: dict[int, int] = {}  # noqa: RUF012
-    _callers_arrays: CallersArrays | None = None
-    _follows_arrays = False  # whether any cached array is the caller's
+    _packer: Packer | None = None
 
     def __init__(
         self,
@@ -147,13 +153,16 @@ class CacheDataset(CacheDatasetHooks):
         Args:
             data: The new items.
         """
-        self._slot_contents = []  # frees the GPU before its room is measured
-        self._budget, self._callers_arrays = Budget(self.device, self.cache_bytes), None
+        setattr(self, CACHE, [])  # frees the GPU before its room is measured
+        self._budget, self._packer = Budget(self.device, self.cache_bytes), None
         # A subclass's own loading may depend on the index.
-        is_by_item = type(data) in (list, tuple) and not self._users_loader()
+        is_by_item = type(data) in (list, tuple) and reads_like(self, CacheDataset, [LOAD_ITEM])
         self._first_listings = first_listings(data) if is_by_item and not self.hash_as_key else {}
         super().set_data(data)
-        self._slots = {key: slot for slot, key in enumerate(self._slot_hashes())}
+        if not self._upstream.reason:
+            self._slots = {key: slot for slot, key in enumerate(self._slot_hashes())}
+        if self._accelerator() and (info := self.cache_info()).spilled:
+            self._budget.report(f"{info.spilled} items did not fit on the GPU, and wait in host memory. Cached: {info}")
 
     def cache_info(self) -> CacheInfo:
         """Measure the cache.
@@ -161,43 +170,46 @@ class CacheDataset(CacheDatasetHooks):
         Returns:
             How much it holds now, and on which devices.
         """
-        samples = [arrays_of(sample) for sample in self._slot_contents[:] if sample is not None]
-        arrays = dict.fromkeys(itertools.chain(*samples))  # an item that is listed twice counts once
+        samples = [sample for sample in held_samples(self)[:] if sample is not None]
+        arrays = arrays_of(samples)  # an item that is listed twice counts once
         held: Counter[str] = Counter()
         for stored in arrays:
             held[str(stored.values.device)] += stored.values.nbytes
-        spilled = sum(any(stored.values.device != stored.device for stored in arrays) for arrays in samples)
         original = sum(stored.values.numel() * stored.dtype.itemsize for stored in arrays)
-        return CacheInfo(len(samples), spilled, dict(held), original)
+        return CacheInfo(len(samples), sum(map(_is_spilled, samples)), dict(held), original)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_callers_arrays"}  # it holds addresses
+        return {name: value for name, value in vars(self).items() if name != "_packer"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._upstream.reason:  # MONAI's code will read the cache
+            held_samples(self)[:] = [restore(sample) for sample in held_samples(self)]
 
     def _accelerator(self) -> torch.device | None:
         """Where samples come back, unless that is the host."""
         return next((device for device in (self.device, *self._budget.left) if device not in (None, HOST)), None)
 
-    def _fill_slots(self, indices: Any) -> list[Any]:
-        tqdm, has_tqdm = optional_import("tqdm", name="tqdm")
-        if self.progress and not has_tqdm:
-            warnings.warn("tqdm is not installed, so the cache fills without a progress bar", stacklevel=2)
-        self._slot_contents = []
-        admitted: set[int] = set()
+    def _fill_slots(self, indices: Any = None) -> list[Any]:
+        return FILL(self, indices)
+
+    def _read_sample(self, index: int) -> Any:
+        return READ(self, index)
+
+    def _on_device(self, sample: Any) -> Any:
+        return to_device(sample, self.device) if self.device else sample
+
+    def _load_within_budget(self, indices: Sequence[int]) -> Iterator[Any]:
+        """Packed samples in order, each on its device, until the cache is full."""
+        admitted: dict[int, Any] = {}
         with closing(self._load_each_once(indices)) as samples:
-            shown = self.progress and has_tqdm and len(indices) > 0
-            for sample in tqdm(samples, total=len(indices), desc="Loading dataset") if shown else samples:
+            for count, sample in enumerate(samples):
                 if id(sample) not in admitted and not self._budget.admit(sample):
-                    break
-                admitted.add(id(sample))
-                self._slot_contents.append(sample)
-        self.cache_num = len(self._slot_contents)
-        if self.cache_num < len(indices):
-            self._budget.report(
-                f"cache_bytes holds {self.cache_num} of {len(indices)} items; the rest load on each use"
-            )
-        elif self._accelerator() and (info := self.cache_info()).spilled:
-            self._budget.report(f"{info.spilled} items did not fit on the GPU, and wait in host memory. Cached: {info}")
-        return self._slot_contents
+                    self.cache_num = count
+                    self._budget.report(f"cache_bytes holds {count} of {len(indices)} items; the rest load on each use")
+                    return
+                admitted[id(sample)] = sample
+                yield sample
 
     def _load_each_once(self, indices: Sequence[int]) -> Any:
         """Packed samples in order. An item that is listed again gives the same object, if its result is the same."""
@@ -248,70 +260,31 @@ class CacheDataset(CacheDatasetHooks):
         return convert_to_contiguous(item, memory_format=torch.contiguous_format) if self.as_contiguous else item
 
     def _packed(self, index: int) -> Any:
-        if self._callers_arrays is None:
-            self._callers_arrays = CallersArrays(vars(self).copy(), self._users_loader())
-        # The item may have been given other arrays since the data set was searched.
-        known = (self._callers_arrays, CallersArrays(self.data[index] if type(self.data) is list else None))
+        self._packer = self._packer or Packer(self, self.device)
+        return self._packer.pack(self, index, load_item(self, index))
 
-        def is_callers(value: Any) -> bool:
-            is_moved = isinstance(value, torch.Tensor) and self.device not in (None, value.device)
-            # A list that processes share holds copies.
-            if is_moved or type(self._slot_contents) is not list or not any(value in arrays for arrays in known):
-                return False
-            self._follows_arrays = True
-            return True
-
-        return pack(self._load_item(index), is_callers)
-
-    def _read_sample(self, index: int) -> Any:
-        sample = self._sample(index)
-        if sample is None:
-            return run_all_transforms(self, self.data[index])
-        return run_random_transforms(self, sample, self._accelerator())
-
-    def _sample(self, index: int) -> Any:
-        """The packed result of the cached transforms. None for an item that is neither cached nor bound for a GPU."""
-        slot = self._slot(index)
+    def _load_missing(self, index: int, slot: int | None) -> Any:
+        """The packed sample for an empty slot, as with runtime_cache. Without a slot, only if it is bound for a GPU."""
         if slot is None and self.device in (None, HOST):
             return None
-        sample = None if slot is None else self._slot_contents[slot]
-        if sample is not None:
-            return self._refreshed(sample)
         if slot in self._first_listings and self._repeats_give_equal_results():
-            return self._sample(self._first_listings[slot])
+            return cached_sample(self, self._first_listings[slot])
         sample = self._budget.retrying(functools.partial(self._packed, index))
         self._budget.aim(sample)
-        if slot is not None:
-            self._keep(slot, sample)
-        return sample
-
-    def _held_samples(self) -> list[Any]:
-        """The packed samples in this process's memory."""
-        held = self._slot_contents if type(self._slot_contents) is list else ()
-        return [self._refreshed(sample) for sample in held if sample is not None]
-
-    def _refreshed(self, sample: Any) -> Any:
-        """The packed sample, up to date with the arrays that the caller has changed in place."""
-        arrays = arrays_of(sample) if self._follows_arrays else ()
-        if [stored for stored in arrays if stored.refresh()]:
-            for stored in arrays:  # a label's index may depend on the image
-                stored.lookups = None if stored.lookups is None else {}
-        return sample
-
-    def _keep(self, slot: int, sample: Any) -> None:
-        """With runtime_cache, items arrive on first use."""
+        if slot is None:
+            return sample
         if admitted := self._budget.admit(sample):
-            self._slot_contents[slot] = sample
-        if not admitted or any(stored.values.device != stored.device for stored in arrays_of(sample)):
+            held_samples(self)[slot] = sample
+        if not admitted or _is_spilled(sample):
             self._budget.report(
                 "the cache has reached its budget; further items wait in host memory or load on each use"
             )
+        return sample
 
     def _slot(self, index: int) -> int | None:
         """Where the cache holds this item, if it does."""
         if self.hash_as_key:
             return self._slots.get(self.hash_func(self.data[index]))
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"index {index} is out of range for a data set of {len(self)} items")
-        slot = index % len(self)
-        return slot if slot < self.cache_num else None
+        if not -(count := len(self.data)) <= index < count:
+            raise IndexError(f"index {index} is out of range for a data set of {count} items")
+        return index % count if index % count < self.cache_num else None

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fastcore._compat import datasets as stock
+from fastcore._compat.dataloader import samplers_of
 from fastcore._compat.lightning_fetcher import lightning_is_fetching
 from fastcore._lazy.explain import Step
 from fastcore._targets.monai.batches import Fuser
@@ -23,7 +24,7 @@ from fastcore.data._loading.ranks import data_rank, distributed_samplers, prepar
 from fastcore.data._loading.transfer import SideStream, to_device
 from fastcore.data._loading.workers import WorkerPool
 from fastcore.data._resuming.object_graph import Edge, walk
-from fastcore.data._resuming.order import sampler_state_holders, samplers_of
+from fastcore.data._resuming.order import sampler_state_holders
 from fastcore.data._resuming.random_state import StateHolders, get_global_states, set_global_states
 
 STATE_VERSION = 2

@@ -20,14 +20,15 @@ from monai.transforms.utils import reset_ops_id
 
 from fastcore._compat import datasets as stock
 from fastcore._compat.cache_hooks import PersistentDatasetHooks
-from fastcore._compat.dataset_reading import first_random
+from fastcore._compat.dataset_reading import APPLY_RANDOM, READ_ENTRY, first_random, reads_like
+from fastcore._targets.monai.datasets.readers import DISK_CACHE
+from fastcore._targets.monai.datasets.storage import Fresh, unpack
+from fastcore._targets.monai.datasets.transforms import run_cached_transforms, run_random_transforms
 from fastcore.data._caching.changes import Outline
 from fastcore.data._caching.entry import VERSION, DamagedEntryError, Entry, UnstorableError
 from fastcore.data._caching.fingerprint import fingerprint
 from fastcore.data._caching.source_files import Sources, Stamper, file_status, seconds_until_settled
-from fastcore.data._caching.transforms import run_cached_transforms, run_random_transforms
 from fastcore.data._caching.verified import is_verified, mark_verified
-from fastcore.data._storage import Fresh, unpack
 
 _ENTRY_NAME = re.compile(rf"fastcore-[0-9a-f]{{32}}\.v{VERSION}\.safetensors")
 
@@ -61,6 +62,8 @@ class PersistentDataset(PersistentDatasetHooks):
         [[0.0, 1.0]]
     """
 
+    _upstream = DISK_CACHE
+
     # Defaults, for a pickle that lacks these. The first read fills them in.
     fuse = True
     _outline: Outline | None = None
@@ -93,6 +96,8 @@ class PersistentDataset(PersistentDatasetHooks):
                 path.unlink(missing_ok=True)
 
     def _read_sample(self, index: int) -> Any:
+        if not reads_like(self, PersistentDataset, [READ_ENTRY, APPLY_RANDOM]):
+            return self._read_as_monai(index)
         return run_random_transforms(self, self._packed(self.data[index]))
 
     def _read_item(self, item: Any) -> Any:

@@ -10,15 +10,16 @@ import torch
 from torch.utils.data import get_worker_info
 
 from fastcore._compat import dataloader
-from fastcore._compat.datasets import CACHE_ATTRIBUTE, CacheDataset, TorchDataLoader
+from fastcore._compat.dataset_reading import CACHE
+from fastcore._compat.datasets import CacheDataset, TorchDataLoader
 from fastcore._compat.generators import bit_generator_of, global_generators
 from fastcore._compat.lightning_fetcher import lightning_is_fetching
 
 
 def test_the_index_sampler_is_the_batch_sampler_if_there_is_one():
     batched, unbatched = TorchDataLoader(range(3)), TorchDataLoader(range(3), batch_size=None)
-    assert dataloader.index_sampler(batched) is batched.batch_sampler
-    assert dataloader.index_sampler(unbatched) is unbatched.sampler
+    assert dataloader.samplers_of(batched) == [batched.batch_sampler, batched.sampler]
+    assert dataloader.samplers_of(unbatched) == [unbatched.sampler]
 
 
 def test_workers_can_be_ended_while_their_iterator_lives():
@@ -58,7 +59,7 @@ def test_a_numpy_generator_keeps_the_bit_generator_that_it_was_given(kind):
 
 
 def test_monais_cache_holds_its_items_in_one_attribute():
-    assert getattr(CacheDataset([4, 5], progress=False), CACHE_ATTRIBUTE) == [4, 5]
+    assert getattr(CacheDataset([4, 5], progress=False), CACHE) == [4, 5]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -3,19 +3,13 @@
 import multiprocessing.spawn
 
 import torch
-from monai.data import CacheDataset
 
-from fastcore._compat import monai_patch_points, torch_patch_points
+from fastcore._compat import torch_patch_points
 from fastcore._compat.storage import write_counts
 
 
 def test_a_spawned_child_ignores_unknown_preparation_data():
     assert multiprocessing.spawn.prepare({"fastcore": ()}) is None
-
-
-def test_a_cache_fills_through_its_item_loader():
-    dataset = CacheDataset([1, 2], progress=False)
-    assert CacheDataset._fill_cache(monai_patch_points.WithEachLoadedItem(dataset, str)) == ["1", "2"]
 
 
 def test_the_backward_pass_and_replicas_can_be_told():

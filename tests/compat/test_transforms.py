@@ -34,29 +34,18 @@ def test_random_transforms_draw_into_these_attributes():
 
 
 @pytest.mark.parametrize("options", [{}, {"cache_num": 1}, {"hash_as_key": True}, {"runtime_cache": True}], ids=str)
-def test_a_cache_dataset_returns_what_cached_item_finds(options):
+def test_a_cache_dataset_returns_what_its_slot_holds(options):
     dataset = monai.data.CacheDataset([1, 2, 1], T.Lambda(lambda x: {"x": x}), progress=False, **options)
     for index in range(3):
-        found = dataset_reading.cached_item(dataset, dataset_reading.cache_slot(dataset, index))
-        assert found is dataset[index] or (found is None and index >= dataset.cache_num)
+        sample, slot = dataset[index], dataset_reading.cache_slot(dataset, index)
+        assert index >= dataset.cache_num if slot is None else getattr(dataset, dataset_reading.CACHE)[slot] is sample
+        assert dataset_reading.load_item(dataset, index) == sample
 
 
 def test_a_persistent_dataset_applies_its_random_transforms_to_persistent_item(tmp_path):
     dataset = monai.data.PersistentDataset([torch.ones(1, 2)], [T.ShiftIntensity(1), lambda x: 2 * x], tmp_path)
     assert dataset_reading.first_random(dataset.transform) == 1
     assert (dataset_reading.persistent_item(dataset, 0).tolist(), dataset[0].tolist()) == ([[2, 2]], [[4, 4]])
-
-
-def test_torch_counts_writes_unless_others_can_reach_the_memory():
-    tensor = torch.zeros(4)
-    before = storage.write_count(tensor)
-    tensor[1:].add_(1)
-    assert storage.write_count(tensor) > before
-    tensor.numpy()
-    with torch.inference_mode():
-        inferred = torch.zeros(4)
-    others = (tensor, torch.from_numpy(tensor.numpy()), torch.zeros(4).share_memory_(), inferred)
-    assert [storage.write_count(each) for each in others] == [None] * 4
 
 
 def test_subclass_dispatch_can_be_suspended():

@@ -1,5 +1,6 @@
 """What the tests of the caches and loaders share."""
 
+import copy
 from enum import Enum
 
 import numpy as np
@@ -23,6 +24,13 @@ def cases(count=4):
         }
         for i in range(count)
     ]
+
+
+class Copy(transforms.Transform):
+    """A cache narrows an array, and keeps an index of its voxels, only if the caller cannot write to it."""
+
+    def __call__(self, item):
+        return copy.deepcopy(item)
 
 
 def pipeline():

@@ -14,7 +14,7 @@ from fastcore._lazy import executor
 from fastcore._lazy.compact import CompactArray
 from fastcore._ops import narrow
 from fastcore.data import CacheDataset, DataLoader, ThreadDataLoader, _budget
-from tests.data.samples import KEYS, assert_same, cases, pipeline
+from tests.data.samples import KEYS, Copy, assert_same, cases, pipeline
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_a_crop_copies_only_itself(monkeypatch, fuse):
 
 
 def test_masks_and_indices_are_held_narrow():
-    dataset = CacheDataset(cases(), transforms.FgBgToIndicesd("label"), progress=False)
+    dataset = CacheDataset(cases(), [Copy(), transforms.FgBgToIndicesd("label")], progress=False)
     voxels, background = 4 * 12 * 13 * 14, sum((case["label"] == 0).sum().item() for case in cases())
     info, foreground = dataset.cache_info(), 8 * (voxels - background)  # too short to be worth narrowing
     assert info.bytes_by_device == {"cpu": 5 * voxels + 2 * background + foreground}
@@ -110,7 +110,7 @@ ITEM = 5 * 12 * 13 * 14  # bytes
 
 @pytest.mark.parametrize("runtime_cache", [False, True])
 def test_a_budget_on_the_host_leaves_the_rest_uncached(caplog, runtime_cache):
-    dataset = CacheDataset(cases(), progress=False, cache_bytes=2.5 * ITEM, runtime_cache=runtime_cache)
+    dataset = CacheDataset(cases(), Copy(), progress=False, cache_bytes=2.5 * ITEM, runtime_cache=runtime_cache)
     assert_same(list(dataset), cases())
     assert (dataset.cache_info().items, dataset.cache_info().nbytes, len(caplog.records)) == (2, 2 * ITEM, 1)
 
@@ -194,13 +194,6 @@ def test_it_fills_on_threads_with_a_bar_and_reports_an_error(capsys):
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         CacheDataset([1], **options)
-
-
-class Copy(transforms.Transform):
-    """The cache narrows a NumPy array only if the caller cannot write to it."""
-
-    def __call__(self, item):
-        return copy.deepcopy(item)
 
 
 def only_for_half(wide, out, cast=narrow.reference_cast):

@@ -1,15 +1,21 @@
 """Where MONAI's cache shares the caller's array, fastcore's sees an update in place too. Repeats are held once."""
 
+import collections
 import copy
+import functools
 import pickle
 
 import monai.data
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from monai import transforms as T
 
 import fastcore.data
+from tests.data.samples import assert_same
+from tests.patch.comparing import patched
 
 SHAPE = (1, 64, 64)
 
@@ -62,10 +68,91 @@ def test_a_label_that_is_updated_between_epochs(kind, head):
 def test_a_write_through_numpy_that_no_narrow_dtype_holds():
     mark(label := torch.zeros(SHAPE), 5)
     loader = fastcore.data.DataLoader(fastcore.data.CacheDataset([{"label": label}], [crop()], progress=False))
-    assert (seen(loader), loader.dataset.cache_info().nbytes) == (([5, 5], 1), label.numel())
+    assert seen(loader) == ([5, 5], 1)
     for row in (30, 50):
         mark(label, row, 0.5, through_numpy=True)
         assert seen(loader) == ([row, row], 0.5)
+
+
+WRITES = {
+    "indexing": lambda label, new: label.copy_(new),
+    "data": lambda label, new: label.data.copy_(new),
+    "new data": lambda label, new: setattr(label, "data", new),
+    "set_": lambda label, new: label.set_(new),
+    "numpy": lambda label, new: np.copyto(label.numpy(), new.numpy()),
+    "dlpack": lambda label, new: torch.from_dlpack(label).copy_(new),
+    "storage": lambda label, new: label.untyped_storage().copy_(new.untyped_storage()),
+}
+STEPS = {
+    "flip": lambda: T.RandFlipd("label", 0.5, 0),
+    "turn": lambda: T.RandRotate90d("label", 0.5),
+    "pad": lambda: T.BorderPadd("label", 0),
+    "own": lambda: T.RandLambdad("label", lambda label: label + 0),
+}
+
+
+@given(
+    writes=st.lists(st.sampled_from(list(WRITES)), min_size=1, max_size=2),
+    steps=st.lists(st.sampled_from(list(STEPS)), max_size=2),
+    kind=st.sampled_from(["tensor", "uint8 tensor", "MetaTensor"]),
+    by_class=st.booleans(),
+    runtime_cache=st.booleans(),
+)
+def test_any_write_shows_as_it_does_in_monais_cache(writes, steps, kind, by_class, runtime_cache):
+    def program(package):
+        torch.manual_seed(0)
+        mark(label := LABELS[kind](), 5)
+        last = T.RandCropByLabelClassesd("label", "label", 4, num_classes=3, warn=False) if by_class else crop()
+        transforms = [*(STEPS[name]() for name in steps), last]
+        dataset = package.CacheDataset([{"label": label}], transforms, progress=False, runtime_cache=runtime_cache)
+        results = list(loader := package.DataLoader(dataset))
+        for name in writes:
+            WRITES[name](label, torch.randint(3, SHAPE, dtype=label.dtype))
+            results += [*loader, dataset[0]]
+        return results
+
+    expected = program(monai.data)
+    assert_same(program(fastcore.data), expected)
+    assert_same(patched(lambda: program(monai.data))[0], expected)
+
+
+class Slotted:
+    __slots__ = ("label",)
+
+    def __init__(self, label):
+        self.label = label
+
+    def __call__(self, _):
+        return {"label": self.label}
+
+
+HOLDERS = {
+    "deque": lambda label: (collections.deque([{"label": label}]), []),
+    "UserList": lambda label: (collections.UserList([{"label": label}]), []),
+    "slots": lambda label: ([0], [T.Lambda(Slotted(label))]),
+    "a dict's method": lambda label: ([0], [T.Lambda({0: {"label": label}}.get)]),
+    "decorated": lambda label: ([0], [T.Lambda(torch.no_grad()(lambda _: {"label": label}))]),
+    "memoised": lambda label: ([0], [T.Lambda(functools.cache(lambda _: {"label": label}))]),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_the_callers_array_is_found_wherever_it_is_held(holder):
+    data, head = HOLDERS[holder](label := torch.zeros(SHAPE))
+    loader = fastcore.data.DataLoader(fastcore.data.CacheDataset(data, [*head, crop()], progress=False))
+    for row in (30, 50):
+        mark(label.data, row)
+        assert seen(loader) == ([row, row], 1)
+
+
+def test_a_write_by_a_later_transform_does_not_reach_the_sample_that_was_read_before():
+    def program(package):
+        label = torch.zeros(SHAPE)
+        steps = [T.RandFlipd("label", 1.0), T.Lambdad("name", lambda name: label.add_(1).numel())]
+        dataset = package.CacheDataset([{"label": label, "name": 0}] * 2, steps, progress=False)
+        return next(iter(package.DataLoader(dataset, batch_size=2)))["label"][:, 0, 0, 0].tolist()
+
+    assert program(fastcore.data) == program(monai.data) == [0, 1]
 
 
 def test_an_updated_image_moves_the_background():

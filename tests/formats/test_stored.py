@@ -9,9 +9,9 @@ from monai import transforms
 from monai.data import MetaTensor
 from monai.utils import SpaceKeys
 
+from fastcore._targets.monai.datasets.storage import unpack
 from fastcore.data import CacheDataset, ThreadDataLoader
 from fastcore.data._caching.entry import Entry
-from fastcore.data._storage import unpack
 from fastcore.optim import SGD, Adam, lr_scheduler
 from fastcore.optim.lr_scheduler import CosineAnnealingLR
 from tests.data.samples import assert_same

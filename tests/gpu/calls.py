@@ -129,7 +129,7 @@ CALLS = {
         cached=[lambda: T.Spacingd(KEYS, (1.0, 1.0, 1.3), mode=("bilinear", "nearest"))],
     ),
     "iou": lambda library, device: library.metrics.MeanIoU()(*masks(device)),
-    "narrow": batches(lambda: T.RandFlipd(KEYS, 0.5)),
+    "narrow": batches(lambda: T.RandFlipd(KEYS, 0.5), cached=[lambda: T.Flipd(KEYS, 0)]),
     "nms": nms,
     "norm": layers(
         lambda: torch.nn.InstanceNorm3d(3, affine=True), torch.nn.PReLU, lambda: torch.nn.BatchNorm3d(3), torch.nn.ReLU

@@ -14,7 +14,9 @@ from fastcore._lazy import image as lazy_image
 from fastcore._lazy import voxel_index
 from fastcore._lazy.voxel_index import ReorientedIndex
 from fastcore.data import CacheDataset, DataLoader
-from fastcore.data._budget import arrays_of
+from fastcore._targets.monai.datasets.memory_cache import held_samples
+from fastcore._targets.monai.datasets.storage import arrays_of
+from tests.data.samples import Copy
 from tests.lazy.harness import KEYS, SHAPES, assert_matches, volume
 from tests.lazy.test_voxel_index import index_of
 
@@ -27,9 +29,9 @@ def reorientations():
 
 def cached(machine, items, steps, spilled):
     limit = 0 if spilled and machine.is_cuda else None
-    dataset = CacheDataset(items, steps, progress=False, device=machine.device, cache_bytes=limit)
+    dataset = CacheDataset(items, [Copy(), *steps], progress=False, device=machine.device, cache_bytes=limit)
     if spilled and not machine.is_cuda:  # "cpu:0" compares as another device, and yet shows the values
-        for stored in arrays_of(dataset._held_samples()):
+        for stored in arrays_of(held_samples(dataset)):
             stored.device = torch.device("cpu", 0) if stored.values.dim() > 1 else stored.device
     return dataset
 

@@ -4,13 +4,14 @@ import torch
 from fastcore import backend as backends
 from fastcore._ops import select
 from fastcore._ops.narrow import narrowest
+from tests.data.samples import Copy
 from tests.faults.case import FaultCase
 
 
 def through_a_cache(label):
     from fastcore.data import CacheDataset
 
-    return [CacheDataset([{"x": label}], progress=False)[0]["x"]]
+    return [CacheDataset([{"x": label}], Copy(), progress=False)[0]["x"]]
 
 
 FAULT_CASE = FaultCase(lambda length: [torch.randint(3, (2, 32, length)).float()], through_a_cache, large=1000)

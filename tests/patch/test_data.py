@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subs
 import fastcore.data
 from fastcore import patch
 from fastcore._targets.monai import seeding
-from fastcore.data._caching.packed_list import Packed
+from fastcore._targets.monai.datasets.packed_list import Packed
 from tests.patch.comparing import assert_same, cases, patched, same_as_stock, seeded
 from tests.support import LOOPBACK
 

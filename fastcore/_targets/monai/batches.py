@@ -9,13 +9,13 @@ from typing import Any
 from fastcore._compat.datasets import ConcatDataset, Subset
 from fastcore._compat.transforms import Compose
 from fastcore._lazy.explain import Explanation
+from fastcore._targets.monai.datasets.readers import Reader
 from fastcore._targets.monai.fusing.calls import fallbacks_of, plan_call
 from fastcore._targets.monai.fusing.collate import Batch
 from fastcore._targets.monai.fusing.pipeline import Fallbacks, Job, Pipeline
 from fastcore._targets.monai.fusing.planning import PlannedStep, fusing_if
 from fastcore._targets.upstream import Upstream
 from fastcore._tree import unchanged
-from fastcore.data._loading.readers import Reader, reader_for
 
 _NESTING = Upstream(Subset, ConcatDataset)
 
@@ -36,7 +36,7 @@ class Fuser:
 
     def reader(self, source: Any) -> Reader:
         if id(source) not in self._readers:
-            reader = self._readers[id(source)] = reader_for(source)
+            reader = self._readers[id(source)] = Reader(source)
             if source is not self.dataset and _NESTING.reason:
                 reader.fallback_reason = _NESTING.reason
         return self._readers[id(source)]

@@ -8,10 +8,10 @@ from fastcore._compat.datasets import Dataset
 from fastcore._compat.transforms import Compose
 from fastcore._targets.monai.batches import Fuser, sources
 from fastcore._targets.monai.compose import pipeline_name
+from fastcore._targets.monai.datasets.readers import Reader
 from fastcore._targets.monai.fusing.overlapping_crops import check_crops_are_not_overwritten
 from fastcore._targets.monai.fusing.supervision import SupervisedPipeline
 from fastcore._targets.target import Reporter, Target, Unsupported
-from fastcore.data._loading.readers import reader_for
 
 
 def fuses_batches(reporter: Reporter) -> bool:
@@ -32,7 +32,7 @@ class _Fetch(Target):
         if not isinstance(compose := getattr(source, "transform", None), Compose):
             return None
         # A loader with no transforms left to run has nothing to fuse.
-        transforms = compose.transforms[getattr(reader_for(source), "start", 0) :]
+        transforms = compose.transforms[getattr(Reader(source), "start", 0) :]
         return pipeline_name("DataLoader", transforms) if transforms else None
 
     def run(self, reporter: Reporter, fetcher: Any, indices: Any, /, is_checked: bool = False) -> Any:

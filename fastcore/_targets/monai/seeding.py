@@ -13,6 +13,7 @@ import torch.distributed as dist
 from monai.transforms import Randomizable
 from torch.utils.data import DistributedSampler
 
+from fastcore._compat.dataloader import samplers_of
 from fastcore._compat.torch_patch_points import default_store
 from fastcore._compat.transforms import Compose
 from fastcore._targets.monai.batches import Fuser, sources
@@ -20,7 +21,6 @@ from fastcore._targets.monai.fusing.planning import flattened, plan_steps
 from fastcore._targets.monai.loaders import fuses_batches
 from fastcore._targets.subclasses import is_drop_in
 from fastcore._targets.target import Observer, Reporter
-from fastcore.data._resuming.order import samplers_of
 
 SAME_ORDER = (
     "a DistributedSampler began several passes at the same epoch, so they had the same order. "

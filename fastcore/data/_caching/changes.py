@@ -12,7 +12,8 @@ import torch
 import xxhash
 
 from fastcore._compat.datasets import TorchDataset
-from fastcore.data._caching.fingerprint import ATOMS, Walk, fingerprint, library_version
+from fastcore._targets.monai.datasets.users_code import is_users
+from fastcore.data._caching.fingerprint import ATOMS, Walk, fingerprint
 
 _LONG = 64  # items: a longer container is a table
 _LARGE = 4096  # elements of a numeric array, or characters of a string
@@ -77,7 +78,7 @@ class _TablePickler(pickle.Pickler):
     """Reads plain containers in C. Pickle would take the user's code by its name alone, and copy a tensor."""
 
     def reducer_override(self, value: Any) -> Any:
-        is_users_code = isinstance(value, (type, types.FunctionType)) and library_version(value.__module__) is None
+        is_users_code = isinstance(value, (type, types.FunctionType)) and is_users(value.__module__)
         if is_users_code or isinstance(value, (torch.Tensor, types.CodeType)):
             return str, (fingerprint(value)[0],)
         return NotImplemented

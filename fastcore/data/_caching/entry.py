@@ -19,7 +19,7 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from fastcore._atomic import atomic_write
-from fastcore.data._storage import SMALLEST, Stored, unpack
+from fastcore._targets.monai.datasets.storage import SMALLEST, Stored, unpack
 
 VERSION = 1
 

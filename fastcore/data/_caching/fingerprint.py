@@ -7,7 +7,6 @@ import dis
 import functools
 import logging
 import sys
-import sysconfig
 import threading
 import types
 from enum import Enum
@@ -20,12 +19,12 @@ import torch
 import xxhash
 from monai.data import ImageReader
 
+from fastcore._targets.monai.datasets.users_code import INSTALLED, external_variables, library_version
 from fastcore._tree import as_plain_tensor
 
 ATOMS = {type(None), bool, int, float, complex, str, bytes, range, type(...), torch.dtype, torch.device, torch.Size}
 _SETTINGS = ATOMS | {list, tuple, dict}  # the globals that count in a user's module, beside its source
 _STATELESS = (type(threading.Lock()), type(threading.RLock()), threading.local, logging.Logger)
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 _CLASS_BOOKKEEPING = {"__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__", "__slotnames__"}
 _CLASS_BOOKKEEPING |= {"_abc_impl", "__annotations__"}
 _CLASS_BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__"}
@@ -41,41 +40,6 @@ def fingerprint(value: Any) -> tuple[str, list[str]]:
     return xxhash.xxh3_128_hexdigest("\0".join(walk.parts).encode(errors="surrogatepass")), walk.opaque
 
 
-@functools.cache
-def library_version(module: str | None) -> str | None:
-    """The version of the installed package that a module is in. None for the user's own code."""
-    top = sys.modules.get((module or "builtins").partition(".")[0])
-    if top is None or top.__name__ in ("__main__", "__mp_main__"):
-        return None
-    file = getattr(top, "__file__", None)
-    if top.__name__ in sys.stdlib_module_names or top.__name__ in ("monai", "torch", "numpy"):
-        return str(vars(top).get("__version__", ""))
-    # A package that states no version can change unannounced, so its code is read like the user's.
-    version = vars(top).get("__version__")
-    return str(version) if version and file and (file.startswith(_INSTALLED) or "site-packages" in file) else None
-
-
-def external_variables(function: types.FunctionType) -> dict[str, Any]:
-    """The variables that a function takes from its closure and its module, or from the user's other modules."""
-    names, codes = set[str](), [function.__code__]
-    for code in codes:
-        names.update(code.co_names)
-        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    found = {name: function.__globals__[name] for name in sorted(names) if name in function.__globals__}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            found[name] = cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
-    modules = [value for value in found.values() if isinstance(value, types.ModuleType)]
-    for module in modules:
-        if library_version(module.__name__) is None:
-            used = {f"{module.__name__}.{name}": vars(module)[name] for name in sorted(names & vars(module).keys())}
-            modules += [v for v in used.values() if isinstance(v, types.ModuleType) and v not in modules]
-            found |= used
-    return found
-
-
 @functools.lru_cache(maxsize=1024)
 def _imports(code: types.CodeType) -> list[str]:
     """The modules that a function imports as it runs."""
@@ -88,7 +52,7 @@ def _user_source(module: str) -> bytes | None:
     for part in module.split("."):
         spec = PathFinder.find_spec(part, path)
         path, file = list(spec.submodule_search_locations or ()) if spec else [], spec.origin if spec else None
-    return Path(file).read_bytes() if file and file.endswith(".py") and not file.startswith(_INSTALLED) else None
+    return Path(file).read_bytes() if file and file.endswith(".py") and not file.startswith(INSTALLED) else None
 
 
 def _as_stock(value: Any) -> Any:

@@ -9,9 +9,9 @@ from typing import Any
 from monai.transforms import Lambda, Lambdad
 
 from fastcore._compat.transforms import Compose, stock_class
+from fastcore._targets.monai.datasets.storage import Followed, Stored
 from fastcore._tree import map_leaves
 from fastcore.data._caching.fingerprint import fingerprint
-from fastcore.data._storage import Stored
 
 
 def first_listings(items: Sequence[Any]) -> dict[int, int]:
@@ -33,6 +33,8 @@ def content_digest(sample: Any) -> str | None:
     """A digest of a packed sample, or None if it holds something that cannot be compared."""
 
     def described(leaf: Any) -> Any:
+        if type(leaf) is Followed:
+            return id(leaf.array)  # equal values may not stay equal
         return [leaf.values, str(leaf.dtype), leaf.kind.__name__, leaf.attributes] if isinstance(leaf, Stored) else leaf
 
     digest, opaque = fingerprint(map_leaves(described, sample))

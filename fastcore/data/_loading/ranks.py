@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler, RandomSampler
 
+from fastcore._compat.dataloader import samplers_of
 from fastcore._compat.datasets import TorchDataLoader
 from fastcore._distributed import in_group
 from fastcore._targets.monai.batches import sources
-from fastcore.data._resuming.order import samplers_of
 from fastcore.data._resuming.random_state import Counted, is_stateful, reseed_for_rank
 from fastcore.data._shard import Share
 

@@ -13,15 +13,16 @@ import numpy as np
 import torch
 from monai.transforms import Randomizable, ThreadUnsafe, Transform
 
-from fastcore._compat.datasets import CACHE_ATTRIBUTE, Dataset, TorchDataset
-from fastcore.data._caching.fingerprint import external_variables, library_version
+from fastcore._compat.dataset_reading import CACHE
+from fastcore._compat.datasets import Dataset, TorchDataset
+from fastcore._targets.monai.datasets.users_code import external_variables, is_users
 
 GENERATORS = (np.random.RandomState, np.random.Generator, torch.Generator, random.Random)
 
 Edge = tuple[Any, Any, Any]  # an owner, an attribute's name or an item's key, and the part found there
 
 _LEAVES = (type, types.ModuleType, torch.Tensor, np.ndarray, str, int, float, type(None), *GENERATORS)
-_CACHE_ATTRIBUTES = (CACHE_ATTRIBUTE, "_budget", "_verified", "_outline", "_stamper")  # large, and never random
+_CACHE_ATTRIBUTES = (CACHE, "_budget", "_verified", "_outline", "_stamper")  # large, and never random
 _MANY = 256  # a longer container holds data, unless it starts with a data set or a transform
 
 
@@ -35,7 +36,7 @@ def parts(value: Any) -> dict[Any, Any]:
     if isinstance(value, _LEAVES):
         return {}
     if isinstance(value, types.FunctionType):
-        return external_variables(value) if _is_users(value.__module__) else {}
+        return external_variables(value) if is_users(value.__module__) else {}
     if isinstance(value, types.MethodType):
         return {"__self__": value.__self__}
     if isinstance(value, functools.partial):
@@ -51,14 +52,9 @@ def parts(value: Any) -> dict[Any, Any]:
     return {"R": value.R} | found if isinstance(value, Randomizable) else found
 
 
-@functools.cache
-def _is_users(module: str | None) -> bool:
-    return library_version(module) is None and not (module or "").startswith("fastcore.")
-
-
 def _module_generators(kind: type) -> dict[Any, Any]:
     """The generators that the methods of a user's class take from their module."""
-    own = (base for base in kind.__mro__ if _is_users(base.__module__))
+    own = (base for base in kind.__mro__ if is_users(base.__module__))
     methods = [method for base in own for method in vars(base).values() if isinstance(method, types.FunctionType)]
     variables = (pair for method in methods for pair in external_variables(method).items())
     return {(name,): part for name, part in variables if isinstance(part, GENERATORS)}
@@ -71,7 +67,7 @@ def walk(*roots: Any, stop_at: tuple[type, ...] = ()) -> Iterator[Edge]:
     leaves = stop_at + _LEAVES
     for owner in owners:
         kind, found = type(owner), parts(owner)
-        if _is_users(kind.__module__):
+        if is_users(kind.__module__):
             found = found | _module_generators(kind)
         if hasattr(kind, "_stock_class"):  # a drop-in has the same state as the class that it replaces
             found = {key: part for key, part in found.items() if not str(key).startswith("_fastcore")}

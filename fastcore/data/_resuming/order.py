@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
-from fastcore._compat.dataloader import index_sampler
+from fastcore._compat.dataloader import samplers_of
 from fastcore._compat.datasets import TorchDataLoader, TorchDataset
 from fastcore._distributed import in_group
 from fastcore.data._resuming.object_graph import walk
@@ -27,16 +27,9 @@ from fastcore.data._resuming.random_state import (
 )
 
 
-def samplers_of(loader: TorchDataLoader[Any]) -> list[Any]:
-    """The sampler that the loader iterates over, and each one that it wraps."""
-    samplers = [index_sampler(loader)]
-    while (inner := getattr(samplers[-1], "sampler", None)) is not None and all(inner is not s for s in samplers):
-        samplers.append(inner)
-    return samplers
-
-
 def sampler_state_holders(loader: TorchDataLoader[Any]) -> StateHolders:
-    return StateHolders(walk(index_sampler(loader), loader.generator, stop_at=(TorchDataset,)), samplers_of(loader))
+    samplers = samplers_of(loader)
+    return StateHolders(walk(samplers[0], loader.generator, stop_at=(TorchDataset,)), samplers)
 
 
 class Order:

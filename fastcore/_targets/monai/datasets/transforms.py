@@ -10,11 +10,11 @@ from monai import transforms as T
 from fastcore._compat.dataset_reading import first_random
 from fastcore._compat.transforms import Compose, stock_class
 from fastcore._lazy.backends import Backends, missing_backend
+from fastcore._targets.monai.datasets.storage import Fresh, unpack
 from fastcore._targets.monai.fusing.calls import call_fused
 from fastcore._targets.monai.fusing.pipeline import Pipeline
 from fastcore._targets.monai.fusing.planning import fusing_if, plan_steps, unsupported_outermost
 from fastcore._targets.monai.sample import borrow, materialize
-from fastcore.data._storage import Fresh, unpack
 
 _CROPS = (T.RandSpatialCropd, T.RandSpatialCropSamplesd, T.RandCropByPosNegLabeld, T.RandCropByLabelClassesd)
 
@@ -26,14 +26,17 @@ def fallback_reason(dataset: Any, device: torch.device | None = None) -> str | N
     return unsupported_outermost(dataset.transform) or missing_backend(device)
 
 
+def run_transforms(dataset: Any, item: Any, device: torch.device | None = None, **options: Any) -> Any:
+    """`dataset.transform(item, **options)`, fused unless there is a `fallback_reason`."""
+    if not fallback_reason(dataset, device):
+        return call_fused(dataset.transform, item, **options)
+    with fusing_if(dataset.fuse):  # for a Compose of fastcore's, which would fuse by itself
+        return dataset.transform(item, **options)
+
+
 def run_cached_transforms(dataset: Any, item: Any) -> Any:
     """What a cache keeps of an item."""
-    return _call(dataset, None, item, end=first_random(dataset.transform), threading=True)
-
-
-def run_all_transforms(dataset: Any, item: Any) -> Any:
-    """The sample for an item that is not cached."""
-    return _call(dataset, None, item)
+    return run_transforms(dataset, item, end=first_random(dataset.transform), threading=True)
 
 
 def run_random_transforms(dataset: Any, sample: Any, device: torch.device | None = None) -> Any:
@@ -42,26 +45,19 @@ def run_random_transforms(dataset: Any, sample: Any, device: torch.device | None
     if start is None:
         return unpack(sample)
     if isinstance(sample, Fresh):
-        return _call(dataset, device, sample.sample, start=start)
+        return run_transforms(dataset, sample.sample, device, start=start)
     if not fallback_reason(dataset, device):
         return call_fused(compose, sample, start, is_borrowed=True)
     is_plain = stock_class(compose) is Compose and compose.lazy is False and compose.map_items == 1
     if not (is_plain and type(compose.transforms[start]) in _CROPS):
-        return _call(dataset, device, unpack(sample), start=start)
+        return run_transforms(dataset, unpack(sample), device, start=start)
     # A crop is exact in plain torch too, and spares widening the rest of the volume.
     pipeline = Pipeline({})
     pipeline.backends = _ReferenceBackends()
     cropped = pipeline.run(plan_steps(compose.transforms[start : start + 1]), borrow(sample, pipeline.backends))
-    return _call(dataset, device, materialize(cropped), start=start + 1)
+    return run_transforms(dataset, materialize(cropped), device, start=start + 1)
 
 
 class _ReferenceBackends(Backends):
     def __missing__(self, device: torch.device) -> str:
         return "reference"
-
-
-def _call(dataset: Any, device: torch.device | None, item: Any, **options: Any) -> Any:
-    if not fallback_reason(dataset, device):
-        return call_fused(dataset.transform, item, **options)
-    with fusing_if(dataset.fuse):  # for a Compose of fastcore's, which would fuse by itself
-        return dataset.transform(item, **options)

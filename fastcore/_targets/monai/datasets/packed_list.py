@@ -1,22 +1,16 @@
-"""Compact storage for the items of MONAI's own `CacheDataset`, which expects a list of them."""
+"""Holds packed samples for MONAI's own `CacheDataset`, which expects a list of ordinary ones."""
 
 from __future__ import annotations
 
 from collections.abc import MutableSequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastcore._compat.processes import is_spawning
-from fastcore.data._storage import unpack
-
-
-class Packed(NamedTuple):
-    """An item whose arrays are held in their narrowest dtypes."""
-
-    sample: Any
+from fastcore._targets.monai.datasets.storage import restore
 
 
 class PackedList(MutableSequence[Any]):
-    """A list whose `Packed` items are unpacked when they are looked at, for good, since the caller may change them.
+    """A list whose samples are restored when they are looked at, for good, since the caller may change them.
 
     A copy or a pickle of it is a plain list.
     """
@@ -30,9 +24,8 @@ class PackedList(MutableSequence[Any]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
-        if type(held := self.slots[index]) is Packed:
-            held = self.slots[index] = unpack(held.sample)
-        return held
+        sample = self.slots[index] = restore(self.slots[index])
+        return sample
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self.slots[index] = value
@@ -53,13 +46,5 @@ class PackedList(MutableSequence[Any]):
         return list(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if is_spawning():  # a worker has fastcore
-            return PackedList, (self.slots,)
-        items = (unpack(held.sample) if type(held) is Packed else held for held in self.slots)
-        return list, (), None, items
-
-
-def packed_sample(cache: Any, slot: Any) -> Any:
-    """The packed sample in one slot of a cache. None if that holds anything else."""
-    held = cache.slots[slot] if type(cache) is PackedList and slot is not None else None
-    return held.sample if type(held) is Packed else None
+        # A worker has fastcore.
+        return (PackedList, (self.slots,)) if is_spawning() else (list, (), None, map(restore, self.slots))
