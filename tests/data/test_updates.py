@@ -108,8 +108,8 @@ def test_any_write_shows_as_it_does_in_monais_cache(writes, steps, kind, by_clas
         results = list(loader := package.DataLoader(dataset))
         for name in writes:
             WRITES[name](label, torch.randint(3, SHAPE, dtype=label.dtype))
-            results += [*loader, dataset[0]]
-        return results
+            results += [*loader, *dataset[0]]
+        return [(each["label"].as_tensor(), each["label"].meta["crop_center"]) for each in results]
 
     expected = program(monai.data)
     assert_same(program(fastcore.data), expected)

@@ -219,7 +219,7 @@ def test_a_data_set_serves_monais_batches_and_samples(name, version, tmp_path, m
     assert_same_images(ours[-1], stock[-1])
     if isinstance(ours, data.CacheDataset):
         assert [step.fused for step in loader.explain()[-2:]] == [True, True]
-        is_callers = version != "0.1.0" and type(ours.data[0]["image"]) is np.ndarray  # those are read where they lie
+        is_callers = version != "0.1.0" and not name.startswith("CacheDataset-own")  # those are read where they lie
         assert is_callers or ours.cache_info().nbytes < ours.cache_info().original_bytes
     else:
         assert len(list(tmp_path.glob("entries/*"))) == len(ours)

@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subs
 import fastcore.data
 from fastcore import patch
 from fastcore._targets.monai import seeding
-from fastcore._targets.monai.datasets.packed_list import Packed
+from fastcore._targets.monai.datasets.storage import Stored
 from tests.patch.comparing import assert_same, cases, patched, same_as_stock, seeded
 from tests.support import LOOPBACK
 
@@ -114,12 +114,12 @@ def test_a_cache_is_compact_and_pickles_and_copies_as_monais():
     stock = cache()._cache
     patch.install()
     dataset = cache()
-    assert {slot.sample["label"].values.dtype for slot in dataset._cache.slots} == {torch.uint8}
+    assert {slot["label"].values.dtype for slot in dataset._cache.slots} == {torch.uint8}
     dataset[0]
     pickled = pickle.dumps(dataset)
     assert b"fastcore." not in pickled
     assert_same([pickle.loads(pickled)._cache, copy.deepcopy(dataset)._cache], [stock, stock], 0)
-    assert all(type(slot) is Packed for slot in dataset._cache.slots)
+    assert all(type(slot["label"]) is Stored for slot in dataset._cache.slots)
     patch.uninstall()
     assert_same(dataset._cache, stock, 0)
 

@@ -32,7 +32,7 @@ class _Fetch(Target):
         if not isinstance(compose := getattr(source, "transform", None), Compose):
             return None
         # A loader with no transforms left to run has nothing to fuse.
-        transforms = compose.transforms[getattr(Reader(source), "start", 0) :]
+        transforms = compose.transforms[Reader(source).start :]
         return pipeline_name("DataLoader", transforms) if transforms else None
 
     def run(self, reporter: Reporter, fetcher: Any, indices: Any, /, is_checked: bool = False) -> Any:

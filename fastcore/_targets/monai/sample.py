@@ -92,8 +92,8 @@ def settle(data: Any, needed: Iterable[Any] = ()) -> Any:
 
 def _can_wait(value: Any) -> bool:
     if type(value) is LazyImage:
-        return value.cached is not None and value.resample.mode == COPY and not value.program
-    return isinstance(value, CompactArray)
+        return _can_wait(value.cached) and value.resample.mode == COPY and not value.program
+    return isinstance(value, CompactArray) and not value.is_exposed
 
 
 def materialize_keys(samples: Iterable[Sample], keys: Iterable[Any] | None = None) -> None:

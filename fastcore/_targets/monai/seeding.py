@@ -9,13 +9,13 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from monai.transforms import Randomizable
 from torch.utils.data import DistributedSampler
 
 from fastcore._compat.dataloader import samplers_of
 from fastcore._compat.torch_patch_points import default_store
 from fastcore._compat.transforms import Compose
+from fastcore._distributed import in_group
 from fastcore._targets.monai.batches import Fuser, sources
 from fastcore._targets.monai.fusing.planning import flattened, plan_steps
 from fastcore._targets.monai.loaders import fuses_batches
@@ -59,7 +59,7 @@ class _StartPass(Observer):
         is_one_lasting_worker = loader.num_workers == 1 and loader.persistent_workers
         if loader.num_workers and loader.worker_init_fn is None and not is_one_lasting_worker:
             reporter.warn(SAME_WORKERS)
-        if self._has_compared_ranks or not (dist.is_available() and dist.is_initialized()):
+        if self._has_compared_ranks or not in_group():
             return
         self._has_compared_ranks = True
         if loader.num_workers and loader.worker_init_fn is not None:  # the workers' seeds are drawn from this
