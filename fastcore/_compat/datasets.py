@@ -5,7 +5,7 @@ name would find the subclass where the original is meant, so fastcore takes the 
 """
 
 from monai.data.dataloader import DataLoader as MonaiDataLoader
-from monai.data.dataset import CacheDataset, Dataset, PersistentDataset, SmartCacheDataset
+from monai.data.dataset import CacheDataset, Dataset, PersistentDataset
 from monai.data.thread_buffer import ThreadDataLoader
 from torch.utils.data.dataloader import DataLoader as TorchDataLoader
 from torch.utils.data.dataset import ConcatDataset, IterableDataset, Subset
@@ -18,7 +18,6 @@ __all__ = [
     "IterableDataset",
     "MonaiDataLoader",
     "PersistentDataset",
-    "SmartCacheDataset",
     "Subset",
     "ThreadDataLoader",
     "TorchDataLoader",

@@ -151,7 +151,7 @@ def _search(
 
 
 def _indices(bits: np.ndarray, before: np.ndarray, size: int, max_count: int | None, is_kept: bool) -> Any:
-    count = int(before[-1])
+    count, bits = int(before[-1]), bits[: -(-size // 8)]
     is_thinned = max_count and count > max_count
     is_smaller_as_a_list = 32 * count < size < 2**31
     if not is_thinned and not (is_kept and is_smaller_as_a_list):

@@ -29,11 +29,12 @@ def test_a_host_cache_is_read_as_written_when_cuda_is_forced(monkeypatch, calls)
 
 
 @fusing
-def test_foreground_is_found_once_and_compactly(monkeypatch):
+@pytest.mark.parametrize(("cached", "scans"), [([T.Flipd(KEYS, 0)], 1), ([], 3)], ids=["own", "the caller's"])
+def test_foreground_is_found_compactly_and_once_if_it_cannot_change(monkeypatch, cached, scans):
     made, real = [], voxel_index._indices
     monkeypatch.setattr(voxel_index, "_indices", lambda *args: made.append(real(*args)) or made[-1])
-    loader, *_ = both(volumes((20, 21, 22)), lambda: [EXACT["pos/neg"](3)], epochs=3)
-    assert [found._bits.nbytes for found in made] == [20 * 21 * 22 // 8] * 2 * len(loader.dataset)
+    loader, *_ = both(volumes((20, 21, 22)), lambda: [*cached, EXACT["pos/neg"](3)], epochs=3)
+    assert [found._bits.nbytes for found in made] == [20 * 21 * 22 // 8] * 2 * scans * len(loader.dataset)
 
 
 class OwnFlip(T.RandFlipd):

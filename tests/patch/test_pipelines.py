@@ -331,7 +331,7 @@ def test_switching_off_postprocessing_leaves_fastcores_own_compose_alone():
         (RULES[T.Flipd].upstream, ["Flipd"]),
         (planning.COMPOSES[T.OneOf], ["OneOf"]),
         (planning.COMPOSES[T.Compose], ["Flipd", "OneOf"]),
-        (batches.reader_for(D.Dataset([])).upstream, ["Flipd", "OneOf", "Rotate90d"]),
+        (batches.Reader(D.Dataset([])).upstream, ["Flipd", "OneOf", "Rotate90d"]),
         (batches._NESTING, ["Flipd", "OneOf", "Rotate90d"]),
     ],
 )

@@ -19,6 +19,7 @@ import torch
 import xxhash
 from monai.data import ImageReader
 
+from fastcore._compat.transforms import stock_class
 from fastcore._targets.monai.datasets.users_code import INSTALLED, external_variables, library_version
 from fastcore._tree import as_plain_tensor
 
@@ -61,13 +62,9 @@ def _as_stock(value: Any) -> Any:
     A drop-in names that class in its own `_stock_class`, and prefixes the attributes that it adds with `_fastcore`.
     A user's subclass of a drop-in keeps its class, and loses only those attributes.
     """
-    twin: Any = object.__new__(_stock_class(type(value)))
+    twin: Any = object.__new__(stock_class(value))
     vars(twin).update({name: part for name, part in vars(value).items() if not name.startswith("_fastcore")})
     return twin
-
-
-def _stock_class(kind: type) -> type:
-    return vars(kind).get("_stock_class", kind)
 
 
 class Walk:
@@ -84,7 +81,7 @@ class Walk:
         if kind in ATOMS:
             self.parts.append(repr(value))
         elif isinstance(value, type):
-            self._add_code(_stock_class(value))
+            self._add_code(vars(value).get("_stock_class", value))
         elif kind is types.FunctionType:
             self._add_code(value)
         elif id(value) in self._enclosing:

@@ -46,9 +46,10 @@ class Reader:
         self._kind = kind = next((kind for kind in _KINDS if stock.reads_like(dataset, kind)), None)
         self._is_in_memory = kind in (CacheDatasetHooks, CacheDataset)
         device = dataset._accelerator() if kind is CacheDatasetHooks else None
+        self.upstream = _KINDS[kind] if kind else None
         self.fallback_reason: str | None = "the data set's class reads samples in its own way"
-        if kind:
-            self.fallback_reason = _KINDS[kind].reason or fallback_reason(dataset, device)
+        if self.upstream:
+            self.fallback_reason = self.upstream.reason or fallback_reason(dataset, device)
         if not self.fallback_reason and kind is not Dataset:
             # Items that are bound for a GPU, or could be on disk, take those transforms apart even if none is kept.
             self.start = _cached_count(dataset, always=bool(device) or not self._is_in_memory)
