@@ -75,7 +75,7 @@ class Budget:
                 self.left |= {device: self.left[device] - size for device, size in needs.items()}
                 return True
         for stored in for_gpu:
-            stored.move(HOST)
+            stored.move(HOST, copy=True)  # it may be the caller's, and must be as far out of reach as those on the GPU
         return bool(for_gpu)
 
     def shrink(self) -> bool:

@@ -155,6 +155,13 @@ def test_a_write_by_a_later_transform_does_not_reach_the_sample_that_was_read_be
     assert program(fastcore.data) == program(monai.data) == [0, 1]
 
 
+def test_an_array_that_waits_on_the_host_for_a_device_is_a_copy_too():
+    label = LABELS["uint8 tensor"]()
+    dataset = fastcore.data.CacheDataset([{"label": label}], progress=False, device="meta", cache_bytes=0)
+    label += 1
+    assert not dataset._cache[0]["label"].values.any()
+
+
 def test_an_updated_image_moves_the_background():
     item = {"image": torch.zeros(SHAPE), "label": torch.zeros(SHAPE)}
     item["label"][0, 9, 9] = 1

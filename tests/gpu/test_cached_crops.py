@@ -13,9 +13,9 @@ from monai import transforms as T
 from fastcore._lazy import image as lazy_image
 from fastcore._lazy import voxel_index
 from fastcore._lazy.voxel_index import ReorientedIndex
-from fastcore.data import CacheDataset, DataLoader
 from fastcore._targets.monai.datasets.memory_cache import held_samples
 from fastcore._targets.monai.datasets.storage import arrays_of
+from fastcore.data import CacheDataset, DataLoader
 from tests.data.samples import Copy
 from tests.lazy.harness import KEYS, SHAPES, assert_matches, volume
 from tests.lazy.test_voxel_index import index_of

@@ -68,7 +68,7 @@ def _parts(value: Any) -> list[Any]:
         variables = external_variables(value) if is_users(value.__module__) else value.__closure__
         return [variables, value.__defaults__, value.__kwdefaults__]
     if issubclass(kind, type):
-        return [dict(vars(value)), value.__bases__] if is_users(value.__module__) else []
+        return [dict(vars(value)), value.__bases__] if is_users(str(value.__module__)) else []
     if issubclass(kind, np.ndarray):
         return list(value.flat) if value.dtype == object else []
     return [] if issubclass(kind, Tensor) else gc.get_referents(value)

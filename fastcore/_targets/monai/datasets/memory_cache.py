@@ -101,8 +101,8 @@ class _Fill(Target):
         self._filled[id(dataset)] = dataset
         return PackedList(_gathered(_load(reporter, dataset, indices, is_checked), len(indices), dataset.progress))
 
-    def run_checked(self, reporter: Reporter, /, *args: Any, **kwargs: Any) -> Any:
-        return self.run(reporter, *args, **kwargs, is_checked=True)
+    def run_checked(self, reporter: Reporter, dataset: Any, /, indices: Any = None) -> Any:
+        return self.run(reporter, dataset, indices, is_checked=True)
 
     def _restore_all(self) -> None:
         for dataset in list(self._filled.values()):

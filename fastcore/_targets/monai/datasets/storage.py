@@ -45,9 +45,9 @@ class Stored(CompactArray):
         values = tensor if tensor.numel() < SMALLEST else narrowest(tensor)
         return cls(values, tensor.dtype, tensor.device, type(value), attributes)
 
-    def move(self, device: torch.device) -> None:
+    def move(self, device: torch.device, copy: bool = False) -> None:
         """Hold the values there."""
-        self.values = self.values.to(device)
+        self.values = self.values.to(device, copy=copy)
 
 
 class Followed(Stored):
@@ -63,11 +63,11 @@ class Followed(Stored):
     def values(self) -> Tensor:  # type: ignore[override]
         return torch.from_numpy(self.array) if self.kind is np.ndarray else as_plain_tensor(self.array)
 
-    dtype = property(lambda self: self.values.dtype)  # type: ignore[assignment]
-    device = property(lambda self: self.values.device)  # type: ignore[assignment]
-    attributes = property(lambda self: getattr(self.array, "__dict__", {}))  # type: ignore[assignment]
+    dtype = property(lambda self: self.values.dtype)
+    device = property(lambda self: self.values.device)
+    attributes = property(lambda self: getattr(self.array, "__dict__", {}))
 
-    def move(self, device: torch.device) -> None:
+    def move(self, device: torch.device, copy: bool = False) -> None:
         """It stays where the caller has it."""
 
 
