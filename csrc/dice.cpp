@@ -75,16 +75,45 @@ void add(DiceSums& to, const DiceSums& from) {
       to.label_sum += from.label_sum;
 }
 
+// The tensors into which the forward pass copies the logits and the labels. Either may be None.
+struct Copies {
+  std::optional<Volume> logits, labels;
+
+  Copies(py::handle logits_out, py::handle labels_out, const Slabs& slabs)
+      : logits(checked(logits_out, slabs.values, slabs.values.dtype)),
+        labels(checked(labels_out, slabs.labels, Dtype::u8)) {
+    require(!labels || labels->voxel_stride == 1 || labels->voxels == 1, "the copy of the labels must be contiguous");
+  }
+
+  DiceCopies at(Slabs::Place place, int64_t count) const {
+    const auto rows = [&](const auto& copy) { return copy ? copy->at(place.b, place.c, place.voxel, count) : Rows{}; };
+    return {rows(logits), rows(labels)};
+  }
+
+ private:
+  static std::optional<Volume> checked(py::handle given, const Volume& like, Dtype dtype) {
+    if (given.is_none()) return std::nullopt;
+    const Tensor tensor(given);
+    const Volume copy(tensor);
+    const bool fits = copy.batch == like.batch && copy.channels == like.channels && copy.voxels == like.voxels;
+    require(fits && copy.dtype == dtype && tensor.dense() && tensor.aligned(),
+            "a copy must be dense, and like the logits or bytes in the labels' shape");
+    prepare_output(tensor);
+    return copy;
+  }
+};
+
 // Returns one DiceSums per sample and channel, or per channel if the spec pools the batch.
-std::vector<DiceSums> accumulate_sums(const Slabs& slabs, const Spec& spec, const float* pos_weight, int threads,
-                                      LabelCheck& check) {
+std::vector<DiceSums> accumulate_sums(const Slabs& slabs, const Spec& spec, const float* pos_weight,
+                                      const Copies& copies, int threads, LabelCheck& check) {
   const int64_t batch = slabs.values.batch, channels = slabs.classes, groups = channels / slabs.together;
   std::vector<DiceSums> parts(batch * slabs.chunks * channels), sums((spec.batch ? 1 : batch) * channels);
   std::vector<LabelCheck> checks(batch * slabs.chunks * groups);
   const auto accumulate = loops().accumulate_sums;
   slabs.for_each(threads, [&](const Slab& slab, Slabs::Place at) {
     const int64_t part = at.b * slabs.chunks + at.chunk;
-    accumulate(slab, spec.options, pos_weight + at.c, &parts[part * channels + at.c], checks[part * groups + at.c]);
+    accumulate(slab, spec.options, pos_weight + at.c, copies.at(at, slab.classes), &parts[part * channels + at.c],
+               checks[part * groups + at.c]);
   });
   for (int64_t part = 0; part < batch * slabs.chunks; ++part) {
     DiceSums* to = &sums[spec.batch ? 0 : part / slabs.chunks * channels];
@@ -92,6 +121,7 @@ std::vector<DiceSums> accumulate_sums(const Slabs& slabs, const Spec& spec, cons
   }
   for (const LabelCheck& r : checks)
     if (!check.out_of_range && (r.out_of_range || r.max_label > check.max_label)) check = r;
+  check.is_byte = copies.labels && std::all_of(checks.begin(), checks.end(), [](auto& r) { return r.is_byte; });
   return sums;
 }
 
@@ -124,42 +154,44 @@ void finalize(const Spec& spec, const std::vector<DiceSums>& sums, const std::ve
   if (spec.reduce) *losses = total;
 }
 
-// The largest value of a mask, and a class index that is out of range if there is one.
-using LabelCheckResult = std::pair<float, std::optional<float>>;
+// The largest value of a mask, a class index that is out of range if there is one, and whether the labels were copied.
+using LabelCheckResult = std::tuple<float, std::optional<float>, bool>;
 
 LabelCheckResult to_python(const LabelCheck& check) {
-  return {check.max_label, check.out_of_range ? std::optional(check.invalid_index) : std::nullopt};
+  return {check.max_label, check.out_of_range ? std::optional(check.invalid_index) : std::nullopt, check.is_byte};
 }
 
 // The first half of `forward`, for sums that are all-reduced across processes before the loss is computed.
 LabelCheckResult sums(py::handle logits, py::handle labels, py::handle pos_weights, const py::tuple& spec_fields,
-                      py::handle sums_out, int threads) {
+                      py::handle sums_out, py::handle logits_copy, py::handle labels_copy, int threads) {
   const Spec spec(spec_fields);
   const Slabs slabs = spec.split(Tensor(logits), Tensor(labels));
   const auto pos_weight = per_channel(pos_weights, spec.first_term_channel, slabs.classes, "pos_weight");
+  const Copies copies(logits_copy, labels_copy, slabs);
   const Tensor out(sums_out);
   require(spec.batch && out.on_cpu && out.dtype == Dtype::f64 && out.numel == 4 * slabs.classes && out.contiguous(),
           "sums must be a contiguous float64 CPU tensor with four for each channel");
   const py::gil_scoped_release unlocked;
   LabelCheck check;
-  std::memcpy(out.data, accumulate_sums(slabs, spec, pos_weight.data(), threads, check).data(), 8 * out.numel);
+  std::memcpy(out.data, accumulate_sums(slabs, spec, pos_weight.data(), copies, threads, check).data(), 8 * out.numel);
   return to_python(check);
 }
 
 LabelCheckResult forward(py::handle logits, py::handle labels, py::handle weights, py::handle term_weights,
                          py::handle pos_weights, const py::tuple& spec_fields, py::handle loss_out,
-                         py::handle sum_grads_out, int threads) {
+                         py::handle sum_grads_out, py::handle logits_copy, py::handle labels_copy, int threads) {
   const Spec spec(spec_fields);
   const Slabs slabs = spec.split(Tensor(logits), Tensor(labels));
   const int64_t channels = slabs.classes, count = (spec.batch ? 1 : slabs.values.batch) * channels;
   const auto weight = per_channel(weights, spec.first_channel, channels, "weight");
   const auto term_weight = per_channel(term_weights, spec.first_term_channel, channels, "term_weight");
   const auto pos_weight = per_channel(pos_weights, spec.first_term_channel, channels, "pos_weight");
+  const Copies copies(logits_copy, labels_copy, slabs);
   float* losses = floats(loss_out, spec.reduce ? 1 : count, "loss");
   auto* sum_grads = reinterpret_cast<DiceSumGrads*>(floats(sum_grads_out, count * 3, "sum_grads"));
   const py::gil_scoped_release unlocked;
   LabelCheck check;
-  finalize(spec, accumulate_sums(slabs, spec, pos_weight.data(), threads, check), weight, term_weight, losses,
+  finalize(spec, accumulate_sums(slabs, spec, pos_weight.data(), copies, threads, check), weight, term_weight, losses,
            sum_grads);
   return to_python(check);
 }

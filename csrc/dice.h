@@ -32,11 +32,19 @@ struct LabelCheck {
   float max_label = 0;  // only for masks, not for class indices
   bool out_of_range = false;
   float invalid_index = 0;  // a class index that is out of range
+  bool is_byte = true;      // whether each label that was copied is a whole number from 0 to 255
 };
 
-// `pos_weight`, `sums` and `sum_grads` have one entry for each of the slab's channels.
+// Where the forward pass copies its inputs, for the backward pass. Rows without data are left out.
+struct DiceCopies {
+  Rows logits;  // in the logits' dtype
+  Rows labels;  // as bytes, with a stride of 1
+};
+
+// `pos_weight`, `sums` and `sum_grads` have one entry for each of the slab's channels. `out` may be the logits.
 struct DiceLoops {
-  void (*accumulate_sums)(const Slab&, const DiceOptions&, const float* pos_weight, DiceSums* sums, LabelCheck&);
+  void (*accumulate_sums)(const Slab&, const DiceOptions&, const float* pos_weight, const DiceCopies&, DiceSums* sums,
+                          LabelCheck&);
   void (*write_gradient)(const Slab&, const DiceOptions&, const float* pos_weight, const DiceSumGrads* sum_grads,
                          const Rows& out);
 };

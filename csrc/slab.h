@@ -21,7 +21,7 @@ struct Slab {
   float* scratch;  // 64-byte aligned, with kScratchBlocks blocks of (classes + 1) * (width + kRowGap) floats
 };
 
-constexpr int kScratchBlocks = 8;
+constexpr int kScratchBlocks = 10;
 constexpr int kRowGap = 16;  // a cache line, so that the rows of a block fall into different cache sets
 
 }  // namespace fastcore

@@ -46,6 +46,10 @@ def dice_sums_kernel(
     first: tl.tensor,  # the first channel that has a second term
     ignore_index: tl.tensor,
     coefficients: tl.tuple,  # floats; see _dice_math.py
+    logits_copy: tl.tensor,  # output: like the logits, or None
+    logit_copy_strides: tl.tuple,
+    labels_copy: tl.tensor,  # output: like the labels, or None
+    label_copy_strides: tl.tuple,
     parts: tl.tensor,  # output: (4, channels, batch, splits)
     batch: tl.tensor,
     channels: tl.tensor,
@@ -62,7 +66,7 @@ def dice_sums_kernel(
     BLOCK: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    """Add up `blocks_per_program` blocks of one row, and write the partial sums to `parts`."""
+    """Add up `blocks_per_program` blocks of one row, write the partial sums to `parts`, and copy the inputs."""
     b, c, split, row = locate_program(channels, splits, voxels, CHANNELS, DENSE)
     valid = c < channels
     pos_weight = _weight(pos_weights, pos_weight_stride, c, first, channels)
@@ -73,6 +77,10 @@ def dice_sums_kernel(
         tile, inside = locate_tile(row, block, BLOCK, RUN)
         x = load_tile(logits, logit_strides, tile, c, channels, False, DENSE)
         t = load_tile(labels, label_strides, tile, c, channels, INDICES, DENSE)
+        if logits_copy is not None:
+            store_tile(logits_copy, logit_copy_strides, tile, c, channels, x, DENSE)
+            label_channel = tl.zeros((1, 1), tl.int64) if INDICES else c
+            store_tile(labels_copy, label_copy_strides, tile, label_channel, channels, t, DENSE)
         t, keep = label_masks(t, c, channels, ignore_index, INDICES)
         terms = voxel_terms(
             x, t, keep, valid, pos_weight, _fp32(coefficients), ACTIVATION, FORM, TERM, ignore_index is not None

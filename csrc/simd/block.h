@@ -71,6 +71,19 @@ class Block {
     if (data_ == buffer_) convert<true>();
   }
 
+  // Stores what `from` has read in this tensor, which has the same dtype and has moved to the same voxels.
+  void copy(const Block& from) {
+    if (packed_ && from.packed_) return copy_bytes(from.at_, rows_.count * n_ * size_, at_);
+    for (int64_t c = 0; c < rows_.count; ++c) {
+      char* to = at_ + c * rows_.row_stride * size_;
+      if (rows_.stride == 1 && from.rows_.stride == 1) {
+        copy_bytes(from.at_ + c * from.rows_.row_stride * size_, n_ * size_, to);
+      } else {
+        move<true>(to, rows_.stride, n_, from.row(c));
+      }
+    }
+  }
+
   FASTCORE_INLINE float* row(int64_t c) const { return data_ + c * pitch_; }
   FASTCORE_INLINE int64_t count() const { return rows_.count; }
 
@@ -81,6 +94,13 @@ class Block {
   }
 
  private:
+  static FASTCORE_INLINE void copy_bytes(const char* from, int64_t bytes, char* to) {
+    const int64_t whole = bytes - bytes % sizeof(Vec);
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < whole; i += sizeof(Vec)) store(to + i, load<Vec>(from + i));
+    for (int64_t i = whole; i < bytes; ++i) to[i] = from[i];
+  }
+
   template <bool writing>
   void convert() {
     const int64_t count = rows_.count;

@@ -72,6 +72,23 @@ struct Inputs {
     }
     labels.present = range_of(labels.indices, n);
   }
+
+  void copy_labels(const Rows& to, int64_t start, int n) {
+    Ints differs{};
+    for (int64_t c = 0; c < to.count; ++c) {
+      const float* values = labels.block.row(c);
+      char partial[kLanes], *bytes = to.data + c * to.row_stride + start, *out = n < kLanes ? partial : bytes;
+#pragma GCC unroll 4
+      for (int i = 0; i < n; i += kLanes) {
+        const Vec value = load<Vec>(values + i);
+        const Ints byte = __builtin_convertvector(value, Ints) & 0xff;
+        differs |= __builtin_convertvector(byte, Vec) != value;
+        Byte::write(out + i, byte);
+      }
+      if (out == partial) __builtin_memcpy(bytes, partial, n);
+    }
+    if (any(differs)) check.is_byte = false;
+  }
 };
 
 // Handles any loss and any kind of label, one channel at a time. It takes one block of the scratch arena.
@@ -89,11 +106,11 @@ class GeneralMethod {
                    ? row_loops_of<Activation::softmax>(options.form, variant_)
                    : row_loops_of<Activation::identity>(options.form, variant_)) {}
 
-  FASTCORE_INLINE void add_sums(int n, Vec (*totals)[4]) {
-    if (has_softmax_) softmax_.compute(in_.logits, n, in_.labels);
+  FASTCORE_INLINE void add_sums(int n, Vec (*totals)[4], const Block& output) {
+    if (has_softmax_) softmax_.compute(in_.logits, n, in_.labels, output);
     const Ints valid_lanes = first_lanes(n);
     for (int64_t c = 0; c < in_.slab.classes; ++c) {
-      const RowSums s = loops_.sum(row(c, n), options_);
+      const RowSums s = loops_.sum(row(c, n, output), options_);
       totals[c][0] += only(valid_lanes, s.intersection), totals[c][1] += only(valid_lanes, s.mismatch);
       totals[c][2] += only(valid_lanes, s.term), totals[c][3] += only(valid_lanes, s.label_sum);
       max_label = max(s.max_label, max_label);
@@ -112,13 +129,12 @@ class GeneralMethod {
   Vec max_label{};
 
  private:
-  // `outputs` is the gradient's block, if there is one.
-  template <class... Outputs>
-  FASTCORE_INLINE Row row(int64_t c, int n, const Outputs&... outputs) {
+  // `output` is the block that this pass writes, which is prefetched.
+  FASTCORE_INLINE Row row(int64_t c, int n, const Block& output) {
     const float* x = in_.logits.row(c);
     if (needs_sigmoid(options_.activation, variant_)) sigmoid_exponentials(x, n, sigmoid_e_, in_.logits.ahead(c));
     return {x, in_.labels.row(c), in_.labels.keep, sigmoid_e_,          softmax_.exponentials(c), &softmax_,
-            n, pos_weight_[c],    uniform_,        in_.labels.ahead(c), outputs.ahead(c)...};
+            n, pos_weight_[c],    uniform_,        in_.labels.ahead(c), output.ahead(c)};
   }
 
   // The gradient through a softmax is h - p sum(h), where h is the gradient with respect to log p. For a dominant class
@@ -168,12 +184,20 @@ FASTCORE_INLINE void with_method(Inputs& in, const DiceOptions& options, const f
   }
 }
 
-void accumulate_sums(const Slab& slab, const DiceOptions& options, const float* pos_weight, DiceSums* sums,
-                     LabelCheck& check) {
+// A tile is copied while it is in the cache, and its destination is prefetched during the arithmetic of earlier ones.
+void accumulate_sums(const Slab& slab, const DiceOptions& options, const float* pos_weight, const DiceCopies& copies,
+                     DiceSums* sums, LabelCheck& check) {
   Inputs in(slab);
+  Block output(copies.logits.data ? copies.logits : slab.values, in.arena);  // without a copy, only for prefetching
   auto* totals = in.arena.zeros<4>(slab.classes);
-  with_method(in, options, pos_weight,
-              [&](auto& method) { in.for_each([&](int64_t, int n) { method.add_sums(n, totals); }); });
+  with_method(in, options, pos_weight, [&](auto& method) {
+    in.for_each([&](int64_t start, int n) {
+      output.seek(start, n);
+      method.add_sums(n, totals, output);
+      if (copies.logits.data) output.copy(in.logits);
+      if (copies.labels.data && in.check.is_byte) in.copy_labels(copies.labels, start, n);
+    });
+  });
   for (int64_t c = 0; c < slab.classes; ++c)
     sums[c] = {sum(totals[c][0]), sum(totals[c][1]), sum(totals[c][2]), sum(totals[c][3])};
   check = in.check;

@@ -29,9 +29,9 @@ class IndexedSoftmaxMethod {
         pitch_(arena.pitch),
         e_(arena.take(slab.classes)) {}
 
-  void add_sums(int n, Vec (*totals)[4]) {
+  void add_sums(int n, Vec (*totals)[4], const Block& output) {
     const int32_t* indices = labels_.indices;
-    exponentials<false>(n, nullptr);
+    exponentials<false>(n, nullptr, output);
     for (int i = 0; i < n; i += kLanes) {
       const TargetClass target = target_class(i);
       store(coupling_ + i, max(Vec{}, target.others + (target.e - 1.f)));
@@ -133,8 +133,8 @@ class IndexedSoftmaxMethod {
   // Fills top_ with the largest logit minus the target's, and target_ with the target's exponential. For the other
   // classes it fills e_ with their exponentials, others_ with the sum of those and, for the gradient, coupling_ with
   // their part of sum(h) before normalisation. The callers then reuse these buffers for other values, to stay in L1.
-  template <bool for_gradient, class... Outputs>
-  FASTCORE_INLINE void exponentials(int n, const DiceSumGrads* sum_grads, const Outputs&... outputs) {
+  template <bool for_gradient>
+  FASTCORE_INLINE void exponentials(int n, const DiceSumGrads* sum_grads, const Block& output) {
     const int32_t* indices = labels_.indices;
     largest_logits(logits_, n, top_);
     for (int32_t c = labels_.present.first; c <= labels_.present.last; ++c)
@@ -150,7 +150,7 @@ class IndexedSoftmaxMethod {
         store(others_ + i, load<Vec>(others_ + i) + e);
         if constexpr (for_gradient) store(coupling_ + i, load<Vec>(coupling_ + i) + fp * (squared ? e * e : e));
       };
-      for_each_exponential(n, max_minus_x, add, logits_.ahead(c), outputs.ahead(c)...);
+      for_each_exponential(n, max_minus_x, add, logits_.ahead(c), output.ahead(c));
     }
     const auto max_minus_x = [=](int i) {
       const Vec gap = load<Vec>(top_ + i) - load<Vec>(target_ + i);

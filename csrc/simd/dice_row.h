@@ -26,8 +26,8 @@ struct Row {
   const Softmax* softmax;
   int n;
   float pos_weight;
-  float uniform;                                   // what label smoothing adds to each label
-  Ahead next_labels, next_gradient = next_labels;  // prefetched here, since the sigmoid's loop is too short for it
+  float uniform;                   // what label smoothing adds to each label
+  Ahead next_labels, next_output;  // prefetched here, since the sigmoid's loop is too short for it
 };
 
 struct RowSums {
@@ -98,7 +98,7 @@ RowSums sum_row(const Row row, const DiceOptions options) {
   Vec product{};  // the running product of (1 + e), minus one so that tiny terms keep their precision
 #pragma GCC unroll 2
   for (int i = 0; i < row.n; i += kLanes) {
-    if constexpr (needs_sigmoid(activation, variant)) row.next_labels.fetch(i);
+    if constexpr (needs_sigmoid(activation, variant)) row.next_labels.fetch(i), row.next_output.fetch(i);
     const Voxels<activation, variant> v(row, i);
     const auto [p, not_p, error] = v.prediction;
     const Vec x = v.x, t = v.t;
@@ -146,7 +146,7 @@ void write_row(const Row row, const DiceOptions options, const DiceSumGrads grad
   const float grad_fp = grads.mismatch * options.fp_weight, grad_fn = grads.mismatch * options.fn_weight;
 #pragma GCC unroll 2
   for (int i = 0; i < row.n; i += kLanes) {
-    if constexpr (needs_sigmoid(activation, variant)) row.next_labels.fetch(i), row.next_gradient.fetch(i);
+    if constexpr (needs_sigmoid(activation, variant)) row.next_labels.fetch(i), row.next_output.fetch(i);
     const Voxels<activation, variant> v(row, i);
     const Vec t = v.t;
     Vec grad_p;

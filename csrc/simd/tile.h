@@ -83,6 +83,15 @@ struct Byte {
     return Number<uint8_t>::read(from);
 #endif
   }
+  // Each lane must be from 0 to 255.
+  static FASTCORE_INLINE void write(char* to, Ints v) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+    store(to, _mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts)));
+#else
+    store(to, __builtin_convertvector(v, Lanes<uint8_t>::type));
+#endif
+  }
 };
 
 struct Bfloat {

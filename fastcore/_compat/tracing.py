@@ -12,6 +12,7 @@ from torch._C._dynamo import eval_frame
 
 in_func_transform = torch._C._are_functorch_transforms_active  # inside torch.func.vmap, grad, jvp and the like
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # from torch.autograd.grad(is_grads_batched=True)
+is_keeping_graph = torch._C._autograd._get_current_graph_task_keep_graph  # in a backward pass with retain_graph=True
 
 
 def never_compile(function: Callable[..., Any]) -> None:

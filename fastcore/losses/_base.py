@@ -50,10 +50,10 @@ def dice_form(squared: bool, soft: bool) -> int:
 
 
 def weights_on_device(weights: Tensor, device: torch.device) -> Tensor:
-    """The weights as a contiguous 1-D fp32 tensor on `device`."""
+    """A contiguous 1-D fp32 copy of the weights on `device`, which a later edit of the caller's cannot reach."""
     if weights.is_cpu and device.type == "cuda" and not torch.compiler.is_compiling():
         return _uploaded(tuple(weights.flatten().tolist()), device)
-    return weights.detach().to(device, torch.float32).flatten().contiguous()
+    return weights.detach().flatten().to(device, torch.float32, copy=True)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -164,12 +164,13 @@ def test_the_storage_check_ignores_a_patched_tensor_method(backend, monkeypatch)
 
 
 @on_the_best_isa
-def test_logits_freed_before_the_backward_pass_are_refused(backend):
+def test_logits_may_be_freed_before_the_backward_pass(backend):
     logits = torch.randn(3, 2, 50, requires_grad=True)
     hidden = logits * 1
     loss = losses.DiceLoss(sigmoid=True)(hidden[1:], torch.ones(2, 2, 50))
+    expected = torch.autograd.grad(loss, logits, retain_graph=True)
     hidden.untyped_storage().resize_(0)
-    assert "no memory for them" in str(outcome(loss.backward))
+    assert_close(torch.autograd.grad(loss, logits), expected)
 
 
 def test_a_lazily_negated_gradient_from_autograd_keeps_its_sign():

@@ -175,24 +175,16 @@ def test_inputs_are_unchanged_and_backward_repeats(backend):
     assert torch.equal(label, before[1])
 
 
-def test_a_label_changed_before_backward_is_noticed(backend):
-    pred, label = sample((1, 2, 30), backend.device)
-    loss = DiceBceMultilabelLoss()(pred.requires_grad_(), label)
-    label.zero_()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
-def test_only_the_inputs_and_a_few_numbers_are_saved(backend):
+def test_only_copies_of_the_inputs_and_a_few_numbers_are_saved(backend):
     pred, label = sample((2, 3, 40, 40), backend.device)
     label, saved = label.bool(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         DiceBceMultilabelLoss()(pred.requires_grad_(), label)
-    assert [t.numel() for t in saved if t.data_ptr() not in (pred.data_ptr(), label.data_ptr())] == [3 * 3]
+    assert [t.nbytes for t in saved] == [pred.nbytes, label.nbytes, 3 * 3 * 4]
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels last"])
-def test_the_gradient_is_the_only_large_allocation(backend, layout, monkeypatch):
+def test_the_gradient_and_a_byte_per_label_are_the_only_large_allocations(backend, layout, monkeypatch):
     monkeypatch.setattr("fastcore._ops.buffers.MIN_BYTES", 1 << 62)  # the profiler sees only torch's allocator
     if backend.name == "cuda":
         pytest.skip("this reads the CPU allocator's records, which the interpreter fills with its own copies")
@@ -201,7 +193,7 @@ def test_the_gradient_is_the_only_large_allocation(backend, layout, monkeypatch)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         DiceBceMultilabelLoss()(pred.requires_grad_(), label).backward()
     sizes = [e.nbytes() for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    assert [size for size in sizes if size > pred.nbytes / 8] == [pred.nbytes]
+    assert [size for size in sizes if size > pred.nbytes / 8] == [pred.nbytes, label.numel()]
 
 
 def test_meta_tensors_and_autocast(backend):

@@ -303,9 +303,19 @@ def test_opcheck(layout, reduce):
     pred, label = (LAYOUTS[layout](t) for t in sample((2, 3, 4, 5), "indices"))
     spec = op.DiceSpec(op.SOFTMAX, indices=True, reduce=reduce, term=op.CATEGORICAL, term_scale=0.1)
     forward = (pred.clone().requires_grad_(), label, torch.rand(3), torch.rand(3), None, ON_CPU[0], *spec)
-    backward = (pred, label, None, torch.rand(2, 3, 3), torch.rand(() if reduce else (2, 3)), ON_CPU[0], *spec)
-    for each, arguments in ((torch.ops.fastcore._dice_forward, forward), (torch.ops.fastcore._dice_backward, backward)):
-        assert set(torch.library.opcheck(each.default, arguments).values()) == {"SUCCESS"}
+    backward = (
+        pred.flatten(2),
+        label.flatten(2),
+        None,
+        torch.rand(2, 3, 3),
+        torch.rand(() if reduce else (2, 3)),
+        ON_CPU[0],
+        *spec,
+    )
+    for name, arguments in ("forward", forward), ("forward_copying", forward), ("backward", backward):
+        assert set(torch.library.opcheck(getattr(torch.ops.fastcore, f"_dice_{name}").default, arguments).values()) == {
+            "SUCCESS"
+        }
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels last"])

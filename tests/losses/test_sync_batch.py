@@ -82,6 +82,18 @@ def check_ddp_gets_the_gradients_of_one_process(rank, _):
         assert_gradient(ours.grad, theirs.grad)
 
 
+def check_the_inputs_may_be_overwritten_before_the_backward_pass(rank, _):
+    criterion = fastcore.losses.DiceCELoss(sync_batch=True, **CLASSES)
+    for name in backends():
+        pred, label = sample((2, 3, 9), "indices")
+        with backend.use(name):
+            expected = with_gradient(criterion, pred, label)[1]
+            loss = criterion(pred.requires_grad_(), label)
+            pred.detach().zero_(), label.zero_()
+            for retain_graph in (True, False):
+                assert torch.equal(torch.autograd.grad(loss, pred, retain_graph=retain_graph)[0], expected)
+
+
 def check_validation_waits_for_nobody(rank, _):
     pred, label = sample((2, 3, 9), "masks")
     criterion = fastcore.losses.DiceLoss(sigmoid=True, sync_batch=True)

@@ -52,7 +52,7 @@ void dice() {
   Rows gradient = s.values;
   gradient.data = buffer(5);
   LabelCheck check;
-  dice_loops(kIsa).accumulate_sums(s, options, buffer<float>(2), buffer<DiceSums>(4), check);
+  dice_loops(kIsa).accumulate_sums(s, options, buffer<float>(2), {}, buffer<DiceSums>(4), check);
   dice_loops(kIsa).write_gradient(s, options, buffer<float>(2), buffer<DiceSumGrads>(3), gradient);
 }
 

@@ -31,7 +31,8 @@ def _dice_on_masks(logits: Tensor, labels: Tensor, weighted: bool = False, **fie
     spec = op.DiceSpec(**fields)
     loss, sum_grads = allocate_outputs(logits, spec)
     weights = op.Weights(*[torch.ones(logits.shape[1])] * 3 * weighted)
-    dice.forward(logits, labels, weights, spec, loss, sum_grads)
+    copies = op.Copies(torch.empty_like(logits), labels.new_empty(labels.shape))
+    dice.forward(logits, labels, weights, spec, loss, sum_grads, copies)
     dice.backward(logits, labels, weights.positive, spec, sum_grads, loss, torch.empty_like(logits))
 
 

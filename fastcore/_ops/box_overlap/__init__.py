@@ -24,8 +24,9 @@ def overlap(first: Tensor, second: Tensor, measure: int, paired: bool) -> Tensor
     backend = implementation("box_overlap", select("box_overlap", first.device))
     values = backend.overlap(first, second, measure, paired)
     if (first.requires_grad or second.requires_grad) and torch.is_grad_enabled():
-        # Autograd cannot save an inference tensor.
-        first, second = (t.clone() if t.is_inference() else t for t in (first, second))
+        if measure == AREA:  # MONAI saves only the sides, so the caller may overwrite the boxes
+            first = second = first.clone()
+        first, second = (t.clone() if t.is_inference() else t for t in (first, second))  # autograd cannot save those
         values = _OverlapFunction.apply(first, second, (values, backend, measure, paired))
     return values
 

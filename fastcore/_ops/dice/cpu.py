@@ -1,24 +1,34 @@
 """The Dice op in csrc/dice.cpp. The arguments are those of reference.py."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from fastcore._ops.dice.spec import DiceSpec, Weights, class_index_error
+from fastcore._ops.buffers import new_empty
+from fastcore._ops.dice.spec import Copies, DiceSpec, Weights, class_index_error
 from fastcore._ops.extension import _C
 from fastcore._ops.memory import readable
 from fastcore._ops.select import threads
 
 
-def sums(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec) -> tuple[Tensor, float]:
+def sums(
+    logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec, copies: Copies | None = None
+) -> tuple[Tensor, float]:
     totals = logits.new_empty((logits.shape[1], 4), dtype=torch.float64)
-    found = _C.dice_sums(readable(logits), readable(labels), _weight(pos_weight), spec, totals, threads())
-    return totals, _checked_max_label(found, logits)
+    return totals, _accumulate(_C.dice_sums, logits, labels, copies, _weight(pos_weight), spec, totals)
 
 
-def forward(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec, loss: Tensor, sum_grads: Tensor) -> float:
-    dice, term, positive = map(_weight, weights)
-    found = _C.dice_forward(readable(logits), readable(labels), dice, term, positive, spec, loss, sum_grads, threads())
-    return _checked_max_label(found, logits)
+def forward(
+    logits: Tensor,
+    labels: Tensor,
+    weights: Weights,
+    spec: DiceSpec,
+    loss: Tensor,
+    sum_grads: Tensor,
+    copies: Copies | None = None,
+) -> float:
+    return _accumulate(_C.dice_forward, logits, labels, copies, *map(_weight, weights), spec, loss, sum_grads)
 
 
 def backward(
@@ -38,9 +48,13 @@ def _weight(weight: Tensor | None) -> Tensor | None:
     return None if weight is None else readable(weight)
 
 
-def _checked_max_label(found: tuple[float, float | None], logits: Tensor) -> float:
-    """C++ returns the largest value in a mask, and a class index that is out of range if it met one."""
-    max_label, invalid = found
-    if invalid is not None:
-        raise class_index_error(invalid, logits.shape[1])
+def _accumulate(function: Any, logits: Tensor, labels: Tensor, copies: Copies | None, *arguments: Any) -> float:
+    label_bytes = copies.labels if copies and copies.labels.dtype is torch.uint8 else None
+    max_label, invalid_index, copied_labels = function(
+        readable(logits), readable(labels), *arguments, copies and copies.logits, label_bytes, threads()
+    )
+    if invalid_index is not None:
+        raise class_index_error(invalid_index, logits.shape[1])
+    if copies and not copied_labels:
+        copies.labels = new_empty(labels, labels.shape).copy_(labels)
     return max_label

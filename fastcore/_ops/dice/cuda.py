@@ -8,29 +8,35 @@ import torch
 from torch import Tensor
 
 from fastcore._ops.dice import reference
-from fastcore._ops.dice.spec import BINARY, CATEGORICAL, FOCAL, SOFTMAX, SQUARED, DiceSpec, Weights
+from fastcore._ops.dice.spec import BINARY, CATEGORICAL, FOCAL, SOFTMAX, SQUARED, Copies, DiceSpec, Weights
 from fastcore._ops.launch import launch
 from fastcore._ops.memory import in_memory
 from fastcore._ops.tiling import Tiling
 from fastcore.kernels import _dice as kernels
 
 
-def sums(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec) -> tuple[Tensor, float]:
-    totals = _accumulate(logits, labels, pos_weight, spec).sum((2, 3), dtype=torch.float64)
+def sums(
+    logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec, copies: Copies | None = None
+) -> tuple[Tensor, float]:
+    totals = _accumulate(logits, labels, pos_weight, spec, copies).sum((2, 3), dtype=torch.float64)
     if not spec.weighted_mean:
         totals[3].zero_()  # the kernel left it unwritten
     return totals.T.contiguous(), 0.0
 
 
-def _accumulate(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec) -> Tensor:
+def _accumulate(
+    logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec, copies: Copies | None
+) -> Tensor:
     batch, channels, voxels = logits.shape
     logits, labels = in_memory(logits), in_memory(labels)
-    tiling = Tiling(channels, spec.needs_all_channels, logits, labels)
+    outputs = (copies.logits, copies.labels) if copies else ()
+    tiling = Tiling(channels, spec.needs_all_channels, logits, labels, *outputs)
     parts = logits.new_empty((4, channels, batch, tiling.splits), dtype=torch.float32)
     launch(
         kernels.dice_sums_kernel,
         tiling.rows * tiling.splits,
         *_inputs(tiling, logits, labels, pos_weight, spec),
+        *((*tiling.with_strides(copies.logits), *tiling.with_strides(copies.labels)) if copies else (None,) * 4),
         *(parts, batch, channels, voxels, tiling.splits, tiling.blocks_per_program),
         WEIGHTED_MEAN=spec.weighted_mean,
         maxnreg=255 if spec.term == FOCAL and tiling.max_registers > 128 else tiling.max_registers,  # or it spills
@@ -39,8 +45,16 @@ def _accumulate(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec:
     return parts
 
 
-def forward(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec, loss: Tensor, sum_grads: Tensor) -> float:
-    parts, rows = _accumulate(logits, labels, weights.positive, spec), sum_grads.shape[0]
+def forward(
+    logits: Tensor,
+    labels: Tensor,
+    weights: Weights,
+    spec: DiceSpec,
+    loss: Tensor,
+    sum_grads: Tensor,
+    copies: Copies | None = None,
+) -> float:
+    parts, rows = _accumulate(logits, labels, weights.positive, spec, copies), sum_grads.shape[0]
     _, channels, batch, splits = parts.shape
     launch(
         kernels.dice_finalize_kernel,
@@ -115,7 +129,8 @@ def self_check(device: torch.device) -> None:
         results = []
         for run_forward, run_backward in ((forward, backward), (reference.forward, reference.backward)):
             loss, sum_grads, gradient = ramp.new_empty(()), ramp.new_empty((1, 3, 3)), torch.empty_like(ramp)
-            run_forward(logits, labels, Weights(), spec, loss, sum_grads)
-            run_backward(logits, labels, None, spec, sum_grads, torch.ones_like(loss), gradient)
+            copies = Copies(torch.empty_like(logits), torch.empty_like(labels))
+            run_forward(logits, labels, Weights(), spec, loss, sum_grads, copies)
+            run_backward(copies.logits, copies.labels, None, spec, sum_grads, torch.ones_like(loss), gradient)
             results.append((loss, gradient))
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-9)

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fastcore._compat.tracing import is_plain_eager
-from fastcore._ops.dice import reference, run_backward
+from fastcore._compat.tracing import is_keeping_graph, is_plain_eager
+from fastcore._ops.dice import allocate_copies, reference, run_backward
 from fastcore._ops.dice.spec import DiceSpec, Weights
 from fastcore._ops.select import implementation, select
 from fastcore._ops.volume import FLOATS, flat, uncovered
@@ -27,17 +27,18 @@ def sync_batch_loss(
     """Like `dice_loss`, for a spec with `batch`. If `mean`, the second term is divided by the total `term_count`."""
     if torch.compiler.is_compiling():
         return torch.compiler.disable(sync_batch_loss)(logits, labels, weights, spec, mean)
+    logits, labels = flat(logits), flat(labels)
     fallback_reason = uncovered(logits, FLOATS, labels) or (
         "labels that need a gradient" if labels.requires_grad else None
     )
     backend, max_label = select("dice", logits.device, fallback_reason), 0.0
     if fallback_reason or logits.numel() == 0 or not is_plain_eager(logits):
-        sums = reference.differentiable_sums(flat(logits), flat(labels), weights.positive, spec).double()
+        sums = reference.differentiable_sums(logits, labels, weights.positive, spec).double()
     else:
+        copies = allocate_copies(logits, labels, narrow=logits.is_cpu and backend != "cuda")
         with torch.no_grad():
-            sums, max_label = implementation("dice", backend).sums(flat(logits), flat(labels), weights.positive, spec)
-        labels = labels.clone() if labels.is_inference() else labels  # autograd cannot save an inference tensor
-        sums = _DiceSumsFunction.apply(logits, (sums, labels, weights.positive, backend, spec))
+            sums, max_label = implementation("dice", backend).sums(logits, labels, weights.positive, spec, copies)
+        sums = _DiceSumsFunction.apply(logits, (sums, copies, weights.positive, backend, spec))
     # The count is all-reduced with the sums, so batch sizes may differ and nothing is read back from the GPU.
     intersection, mismatch, term, label_sum = sums.unbind(1)
     term = term if mean else term / (spec.term_count or math.inf)
@@ -67,13 +68,13 @@ class _DiceSumsFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, rest: tuple[Any, ...]) -> Tensor:
-        sums, labels, pos_weight, ctx.backend, ctx.spec = rest
-        ctx.save_for_backward(logits, labels, pos_weight)
+        sums, copies, pos_weight, ctx.backend, ctx.spec = rest
+        ctx.save_for_backward(copies.logits, copies.labels, pos_weight)
         return sums
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
-        logits, labels, pos_weight = ctx.saved_tensors
         sum_grads, spec = grad_output[None, :, :3].float().contiguous(), ctx.spec._replace(reduce=True)
-        return run_backward(logits, labels, pos_weight, sum_grads, sum_grads.new_ones(()), ctx.backend, spec), None
+        arguments = (*ctx.saved_tensors, sum_grads, sum_grads.new_ones(()), ctx.backend, spec)
+        return run_backward(*arguments, is_last_use=not is_keeping_graph()), None

@@ -31,6 +31,7 @@ from fastcore._ops.dice.spec import (
     SOFT,
     SOFTMAX,
     SQUARED,
+    Copies,
     DiceSpec,
     Weights,
     class_index_error,
@@ -40,28 +41,38 @@ from fastcore._ops.labels import ignore_weights, one_hot, voxel_chunks
 
 def definition(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec) -> Tensor:
     """The loss through ordinary autograd: differentiable to any order, in both inputs."""
-    return finalize(_sums(_Activations(logits, labels, spec), weights.positive), weights, spec)[0]
+    return finalize(_sums(_recorded(logits, labels, spec), weights.positive), weights, spec)[0]
 
 
 def focal_map(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec) -> Tensor:
-    v, first = _Activations(logits, labels, spec._replace(activation=IDENTITY)), spec.first_term_channel
+    v, first = _recorded(logits, labels, spec._replace(activation=IDENTITY)), spec.first_term_channel
     positive, weight = (_per_channel(w, first, v.x)[:, None] for w in (weights.positive, weights.term))
     return (spec.scales[1] * weight * v.focal_factor(positive) * v.entropy())[:, first:]
 
 
 def differentiable_sums(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec) -> Tensor:
-    return _sums(_Activations(logits, labels, spec), pos_weight).sum(0)
+    return _sums(_recorded(logits, labels, spec), pos_weight).sum(0)
 
 
-def sums(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec) -> tuple[Tensor, float]:
+def sums(
+    logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec, copies: Copies | None = None
+) -> tuple[Tensor, float]:
     """The batch's (channel, 4) sums in float64, and the largest value of a mask."""
-    totals, max_label = _accumulate(logits, labels, pos_weight, spec)
+    totals, max_label = _accumulate(logits, labels, pos_weight, spec, copies)
     return totals.sum(0, dtype=torch.float64), max_label
 
 
-def forward(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec, loss: Tensor, sum_grads: Tensor) -> float:
-    """Fill `loss` and `sum_grads`, and return the largest value in a mask, or 0 on a GPU."""
-    totals, max_label = _accumulate(logits, labels, weights.positive, spec)
+def forward(
+    logits: Tensor,
+    labels: Tensor,
+    weights: Weights,
+    spec: DiceSpec,
+    loss: Tensor,
+    sum_grads: Tensor,
+    copies: Copies | None = None,
+) -> float:
+    """Fill `loss`, `sum_grads` and `copies`, and return the largest value in a mask, or 0 on a GPU."""
+    totals, max_label = _accumulate(logits, labels, weights.positive, spec, copies)
     value, grads = finalize(totals, weights, spec)
     loss.copy_(value)
     sum_grads.copy_(grads)
@@ -78,13 +89,20 @@ def backward(
     grad_output: Tensor,
     gradient: Tensor,
 ) -> None:
-    """Fill `gradient`, which has the logits' shape."""
+    """Fill `gradient`, which has the logits' shape. On the CPU it may be `logits` itself."""
     scaled_grads = (sum_grads * grad_output.unsqueeze(-1)).split(1, dim=2)
     for x, t, out in voxel_chunks(logits.shape[1], logits, labels, gradient):
         out.copy_(_gradient(_Activations(x, t, spec), pos_weight, *scaled_grads))
 
 
-def _accumulate(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec) -> tuple[Tensor, float]:
+def _accumulate(
+    logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec, copies: Copies | None
+) -> tuple[Tensor, float]:
+    if copies:
+        copies.logits.copy_(logits)
+        pairs = voxel_chunks(logits.shape[1], copies.labels.copy_(labels), labels)
+        if copies.labels.dtype != labels.dtype and not all(torch.equal(*pair) for pair in pairs):
+            copies.labels = labels.clone()
     parts, max_label = [], 0.0
     for x, t in voxel_chunks(logits.shape[1], logits, labels):
         voxels = _Activations(x, t, spec)
@@ -92,6 +110,13 @@ def _accumulate(logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec:
         if x.is_cpu:
             max_label = max(max_label, voxels.t.max().item())
     return torch.stack(parts).sum(0), max_label
+
+
+def _recorded(logits: Tensor, labels: Tensor, spec: DiceSpec) -> _Activations:
+    """Activations for autograd to record. It saves copies, since the caller may overwrite its own tensors."""
+    if torch.is_grad_enabled() and (logits.requires_grad or labels.requires_grad):
+        logits, labels = logits.clone(), labels.clone()
+    return _Activations(logits, labels, spec)
 
 
 class _Activations:

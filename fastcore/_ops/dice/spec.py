@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -59,6 +60,17 @@ class Weights(NamedTuple):
     dice: Tensor | None = None
     term: Tensor | None = None
     positive: Tensor | None = None  # the second term's weight on positive labels
+
+
+@dataclass(slots=True)
+class Copies:
+    """Where the forward pass copies its inputs. The backward pass reads these, so the caller may overwrite its own.
+
+    On the CPU `labels` may be bytes. A backend replaces it with a full copy if bytes cannot hold the labels.
+    """
+
+    logits: Tensor
+    labels: Tensor
 
 
 def _replace_fields(self: Any, **changes: Any) -> Any:
