@@ -72,6 +72,7 @@ def dice_sums_kernel(
     pos_weight = _weight(pos_weights, pos_weight_stride, c, first, channels)
     intersection = tl.zeros((CHANNELS, BLOCK), tl.float32)
     mismatch, term, label_sum = intersection, intersection, intersection
+    strays = tl.zeros((1, BLOCK), tl.float32)  # NaN once a class index is out of range
     block, last = block_range(row, split, blocks_per_program, BLOCK)
     while block < last:
         tile, inside = locate_tile(row, block, BLOCK, RUN)
@@ -81,7 +82,8 @@ def dice_sums_kernel(
             store_tile(logits_copy, logit_copy_strides, tile, c, channels, x, DENSE)
             label_channel = tl.zeros((1, 1), tl.int64) if INDICES else c
             store_tile(labels_copy, label_copy_strides, tile, label_channel, channels, t, DENSE)
-        t, keep = label_masks(t, c, channels, ignore_index, INDICES)
+        t, keep, stray = label_masks(t, c, channels, ignore_index, INDICES)
+        strays += tl.where(inside, stray, 0.0)
         terms = voxel_terms(
             x, t, keep, valid, pos_weight, _fp32(coefficients), ACTIVATION, FORM, TERM, ignore_index is not None
         )
@@ -97,6 +99,8 @@ def dice_sums_kernel(
     tl.store(out + 2 * plane, tl.sum(term, 1)[:, None], mask=valid)
     if WEIGHTED_MEAN:
         tl.store(out + 3 * plane, tl.sum(label_sum, 1)[:, None], mask=valid)
+    elif INDICES:
+        tl.store(out + 3 * plane, tl.sum(strays), mask=valid)
 
 
 @triton.jit
@@ -130,6 +134,7 @@ def dice_finalize_kernel(
     first_term: tl.tensor,
     losses: tl.tensor,  # output: a scalar if REDUCE, else (rows, channels)
     sum_grads: tl.tensor,  # output: (rows, channels, 3)
+    is_valid: tl.tensor,  # output, or None: 0 for a class index that is out of range or a negative weight, else 1
     rows: tl.tensor,  # 1 if the spec pools the batch, else the batch size
     channels: tl.tensor,
     length: tl.tensor,
@@ -138,6 +143,7 @@ def dice_finalize_kernel(
     smooth_difference: tl.tensor,  # smooth_dr - smooth_nr, subtracted in fp64
     dice_scale: tl.tensor,
     term_scale: tl.tensor,
+    INDICES: tl.constexpr,
     WEIGHTED_MEAN: tl.constexpr,
     REDUCE: tl.constexpr,
     CELLS: tl.constexpr,
@@ -149,14 +155,18 @@ def dice_finalize_kernel(
     cells = tl.cast(channels, tl.int64) * rows
     plane, total = cells * length, tl.zeros((CELLS,), tl.float64)
     grad_term = tl.cast(term_scale, tl.float64)
-    if WEIGHTED_MEAN:
+    faults = tl.zeros((CELLS,), tl.int32)
+    if WEIGHTED_MEAN or INDICES:
         label_sum, start = total, cells * 0
         while start < cells:
             cell = start + tl.arange(0, CELLS)
             weight = _weight(term_weights, term_weight_stride, cell // rows, first_term, channels)
-            label_sum += weight * _sum_parts(parts + 3 * plane + cell * length, cell < cells, length, plane, 1)[0]
+            labels = _sum_parts(parts + 3 * plane + cell * length, cell < cells, length, plane, 1)[0]
+            faults += tl.where(labels == labels, 0, 1)
+            label_sum += weight * labels
             start += CELLS
-        grad_term /= tl.sum(label_sum)
+        if WEIGHTED_MEAN:
+            grad_term /= tl.sum(label_sum)
     start = cells * 0
     while start < cells:
         cell = start + tl.arange(0, CELLS)
@@ -164,7 +174,7 @@ def dice_finalize_kernel(
         intersection, mismatch, term = _sum_parts(parts + cell * length, valid, length, plane, 3)
         has_dice, has_term = valid & (c >= first), valid & (c >= first_term)
         weight = _weight(weights, weight_stride, c, first, channels)
-        weight = tl.where(weight < 0, float("nan"), weight)  # raising on the host would need a sync
+        faults += tl.where(weight < 0, 1, 0)
         numerator = tl.where(has_dice, mismatch + smooth_difference, 0.0)
         matched = tl.where(has_dice, 2 * intersection + smooth_nr, 0.0)
         inverse = 1 / tl.where(has_dice, 2 * intersection + mismatch + smooth_dr, 1.0)
@@ -182,6 +192,8 @@ def dice_finalize_kernel(
         start += CELLS
     if REDUCE:
         tl.store(losses, tl.sum(total))
+    if is_valid is not None:
+        tl.store(is_valid, tl.where(tl.sum(faults) == 0, 1.0, 0.0))
 
 
 @triton.jit(
@@ -230,7 +242,7 @@ def dice_backward_kernel(
     tile, _inside = locate_tile(row, block, BLOCK, RUN)
     x = load_tile(logits, logit_strides, tile, c, channels, False, DENSE)
     t = load_tile(labels, label_strides, tile, c, channels, INDICES, DENSE)
-    t, keep = label_masks(t, c, channels, ignore_index, INDICES)
+    t, keep, _stray = label_masks(t, c, channels, ignore_index, INDICES)
 
     cell = b * row_stride + c
     grad_output = tl.load(grad_outputs + cell * grad_output_stride, mask=valid, other=0.0)

@@ -59,15 +59,16 @@ def _softmax(x: tl.tensor, valid: tl.tensor) -> tuple:
 def label_masks(
     labels: tl.tensor, c: tl.tensor, channels: tl.tensor, ignore_index: tl.tensor, INDICES: tl.constexpr
 ) -> tuple:
-    """One mask per class, with NaN where an index is out of range; and each voxel's weight under `ignore_index`."""
+    """One mask per class; each voxel's weight under `ignore_index`; and NaN where an index is out of range, else 0."""
     keep = 1.0 if ignore_index is None else ignore_weights(labels, c, channels, ignore_index)
     if INDICES:
         valid = (labels > -1) & (labels < channels)
         index = tl.where(valid, labels, 0.0).to(tl.int32)
-        t = tl.where(index == c.to(tl.int32), 1.0, 0.0) + tl.where(tl.where(valid, 0.0, keep) == 0, 0.0, float("nan"))
+        stray = tl.where(tl.where(valid, 0.0, keep) == 0, 0.0, float("nan"))
+        t = tl.where(index == c.to(tl.int32), 1.0, 0.0) + stray
     else:
-        t = labels
-    return t, keep
+        t, stray = labels, 0.0
+    return t, keep, stray
 
 
 @triton.jit

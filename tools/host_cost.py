@@ -22,6 +22,7 @@ import fastcore.backend
 import fastcore.losses
 import fastcore.nn
 import fastcore.optim
+from fastcore._compat.loss_modules import assert_without_sync
 from fastcore._ops import select
 from fastcore._ops.registry import OPS
 from tools import cuda_standin
@@ -44,6 +45,9 @@ def loss(name: str) -> Iterator[Call]:
     """The loss and its gradient, beside MONAI's."""
     logits = torch.zeros(2, 3, 16, 16, 16, device="cuda", requires_grad=True)
     labels = torch.zeros_like(logits[:, :1])
+    # A skipped kernel does not write the flag that the loss asserts, so it asserts a true one.
+    dice, true = select.implementation("dice", "cuda"), labels.new_ones(())
+    dice.assert_without_sync = lambda _, message: assert_without_sync(true, message)
     for package in (fastcore.losses, monai.losses):
         criterion = getattr(package, name)(softmax=True, to_onehot_y=True)
         yield partial(lambda criterion: torch.autograd.grad(criterion(logits, labels), logits), criterion)

@@ -1,8 +1,4 @@
-"""torch's optimizer and scheduler classes, bound at import, and the private names that fastcore's subclasses need.
-
-Someone may rebind `torch.optim.Adam` to fastcore's subclass. A later lookup of that name would find the subclass
-where the original is meant, so fastcore takes the originals from here.
-"""
+"""The private names of torch's optimizers and schedulers that fastcore's subclasses need."""
 
 from __future__ import annotations
 
@@ -13,24 +9,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim.lr_scheduler import CosineAnnealingLR, CosineAnnealingWarmRestarts, LambdaLR, LRScheduler
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-
-__all__ = [
-    "LAST_LR_ATTRIBUTE",
-    "SGD",
-    "Adam",
-    "AdamW",
-    "CosineAnnealingLR",
-    "CosineAnnealingWarmRestarts",
-    "LRScheduler",
-    "LambdaLR",
-    "in_place_write_count",
-    "scheduler_progress",
-    "scheduler_step_wrapper",
-    "with_step_hooks",
-]
+from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 LAST_LR_ATTRIBUTE = "_last_lr"  # a scheduler's current rates, which MONAI's and ignite's handlers read directly
 

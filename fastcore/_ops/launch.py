@@ -23,6 +23,8 @@ def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
     Triton takes several times as long to find a compiled kernel as to launch it. So only the first launch of each goes
     through Triton's own code. Run-time arguments go by position, and `tl.constexpr` ones by keyword.
     """
+    if torch.version.hip:
+        options.pop("maxnreg", None)  # Triton refuses this option on ROCm
     device = arguments[0].get_device()
     if type(kernel) is not triton.JITFunction or not triton_launch.can_launch_directly():
         with on(arguments[0].device):

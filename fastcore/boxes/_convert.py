@@ -13,9 +13,9 @@ from fastcore._compat.tracing import is_plain_eager
 from fastcore._ops.box_convert import convert
 from fastcore._ops.box_convert.spec import Plan
 from fastcore._ops.select import cpu_implementation, threads
-from fastcore.boxes import _arrays as arrays
-from fastcore.boxes._arrays import Array
-from fastcore.boxes._formats import PLANS
+from fastcore._targets.monai.boxes import arrays
+from fastcore._targets.monai.boxes.arrays import Array
+from fastcore._targets.monai.boxes.formats import PLANS
 
 _TO_CENTRE, _TO_CORNERS = PLANS["xyxy", "ccwh"], PLANS["ccwh", "xyxy"]
 _NAMES = {"xyxy": "xyxy", "xywh": "xywh", "cxcywh": "ccwh"}

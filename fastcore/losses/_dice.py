@@ -9,14 +9,15 @@ from enum import Enum
 import torch
 from torch import Tensor
 
+from fastcore._compat.loss_modules import TorchLoss
 from fastcore._ops.dice import spec as op
+from fastcore._ops.dice.modules import dice_form, run_loss, syncs_batch, weights_on_device
 from fastcore._ops.volume import check_device, plain
-from fastcore.losses._base import FusedLoss, dice_form, weights_on_device
 
 Weights = Tensor | Sequence[float] | float
 
 
-class DiceBceMultilabelLoss(FusedLoss):
+class DiceBceMultilabelLoss(TorchLoss):
     """``w_dice`` times sigmoid Dice plus ``w_bce`` times mean binary cross-entropy, from logits.
 
     Channels are independent, so a voxel may belong to several classes. Each channel's loss is the weighted sum of its
@@ -108,9 +109,10 @@ class DiceBceMultilabelLoss(FusedLoss):
         # MONAI ignores the weight when there is only one class.
         weight = _per_channel(self.class_weight, "weight", pred, first) if channels - first > 1 else None
         weights = op.Weights(weight, None, _per_channel(self.pos_weight, "pos_weight", pred, 0))
-        loss = self._run(pred, label, weights, spec, mean=True)
+        is_synced = syncs_batch(self)
+        loss = run_loss(self, is_synced, pred, label, weights, spec, mean=True)
         loss = loss if spec.reduce else loss.sum(0)
-        return loss if pred.shape[0] or self._syncs_batch() else loss * torch.nan  # a mean over no samples
+        return loss if pred.shape[0] or is_synced else loss * torch.nan  # a mean over no samples
 
 
 def _checked_reduction(given: str | Enum) -> str:

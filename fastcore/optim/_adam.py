@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
+from torch.optim.adam import Adam as TorchAdam
+from torch.optim.adamw import AdamW as TorchAdamW
 from torch.optim.optimizer import ParamsT
 
-from fastcore._compat import optimizers as stock
-from fastcore._ops.step.spec import Group
+from fastcore._targets.torch.optimizers import ADAM_STEP
 from fastcore.optim._base import FusedOptimizer
 
-_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
-
-class Adam(FusedOptimizer, stock.Adam):
+class Adam(FusedOptimizer, TorchAdam):
     """``torch.optim.Adam``, with the same arguments and state. One compiled call updates all parameters.
 
     Parameters in float16 or bfloat16 are updated in float32 and rounded once.
@@ -46,7 +43,7 @@ class Adam(FusedOptimizer, stock.Adam):
         tensor([0.9000, 0.9000])
     """
 
-    _moment_keys = _MOMENTS
+    _target = ADAM_STEP
     _required_group_key = "amsgrad"
 
     def __init__(
@@ -67,7 +64,7 @@ class Adam(FusedOptimizer, stock.Adam):
         max_grad_norm: float | None = None,
     ) -> None:
         # Not super(): for AdamW that would be torch's AdamW, whose arguments differ.
-        stock.Adam.__init__(
+        TorchAdam.__init__(
             self,
             params,
             lr,
@@ -84,28 +81,8 @@ class Adam(FusedOptimizer, stock.Adam):
         )
         self.max_grad_norm = max_grad_norm
 
-    @staticmethod
-    def _group_spec(group: dict[str, Any], checked_extents: bytearray) -> Group:
-        beta1, beta2 = group["betas"]
-        return Group(
-            group["params"],
-            _MOMENTS if group["amsgrad"] else _MOMENTS[:2],
-            group["lr"],
-            adam=True,
-            maximize=bool(group["maximize"]),
-            decoupled=bool(group["decoupled_weight_decay"]),
-            beta1=beta1,
-            beta2=beta2,
-            eps=group["eps"],
-            weight_decay=group["weight_decay"],
-            checked_extents=checked_extents,
-            foreach=group["foreach"],
-            capturable=group["capturable"],
-            differentiable=group["differentiable"],
-        )
 
-
-class AdamW(Adam, stock.AdamW):
+class AdamW(Adam, TorchAdamW):
     """``torch.optim.AdamW``: :class:`Adam` with decoupled weight decay. One compiled call updates all parameters.
 
     Args:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from fastcore._compat.optimizers import scheduler_step_wrapper, with_step_hooks
-from fastcore._ops.step import shape_mismatch, take_step
+from fastcore._ops.step import shape_mismatch
 from fastcore._ops.step.schedule import Schedule
-from fastcore._ops.step.spec import GradientScaling, Group
+from fastcore._targets.torch.optimizers import Step, with_step_counts_on_host
 
 SCHEDULE_KEY = "fused_schedule"
 SCHEDULE_VERSION = 1
@@ -31,26 +31,10 @@ _PICKLED_DEFAULTS = {
 _DEFAULTS = _PICKLED_DEFAULTS | {"grad_norm": None, "_saw_step_wrapper": False, "_removed_step_wrapper": None}
 
 
-def with_step_counts_on_host(state: dict[str, Any]) -> dict[str, Any]:
-    """The kernels keep step counts on the GPU. Unless it is capturable or fused, torch would sync on each."""
-    for group in state["param_groups"]:
-        for index in () if group.get("capturable") or group.get("fused") else group["params"]:
-            entries = state["state"].get(index, {})
-            if isinstance(entries.get("step"), Tensor) and entries["step"].is_cuda:
-                state["state"][index] = entries | {"step": entries["step"].cpu()}
-    return state
-
-
-def group_specs(optimizer: torch.optim.Optimizer, group_spec: Callable[..., Group]) -> list[Group]:
-    """The optimizer's groups, each converted by a class's `_group_spec`. The optimizer may be torch's own."""
-    checked_extents = vars(optimizer).setdefault("_checked_extents", bytearray())
-    return [group_spec(group, checked_extents) for group in optimizer.param_groups]
-
-
 class FusedOptimizer(torch.optim.Optimizer):
     """A mixin that comes before a torch optimizer among the bases, and replaces its `step`."""
 
-    _moment_keys: tuple[str, ...]  # the keys of a parameter's state whose tensors have the parameter's shape
+    _target: Step
     _required_group_key: str  # a key of each parameter group that no other kind of optimizer has
 
     grad_norm: Tensor | None  # the last step's gradient norm before clipping, if `max_grad_norm` is set
@@ -67,11 +51,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         optimizer = super().__new__(cls)
         optimizer.__dict__.update(_DEFAULTS)
         return optimizer
-
-    @staticmethod
-    def _group_spec(group: dict[str, Any], checked_extents: bytearray) -> Group:
-        """A parameter group in the form that the step's backends read."""
-        raise NotImplementedError
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -101,14 +80,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         schedule = self._schedule
         if schedule and (not schedule.is_in_sync(self.param_groups) or self._has_new_scheduler()):
             schedule = self._schedule_after_outside_change()
-        # GradScaler sets these two if the optimizer was built with fused=True.
-        grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        if found_inf is not None and not isinstance(found_inf, Tensor):  # the int 0, if there are no gradients
-            found_inf = None
-        groups = group_specs(self, self._group_spec)
-        self.grad_norm = take_step(
-            groups, self.state, schedule, GradientScaling(grad_scale, found_inf, self._max_grad_norm or 0)
-        )
+        self.grad_norm = self._target.step(self, schedule, self._max_grad_norm or 0)
         self._loaded_schedule = None
         return loss
 
@@ -182,7 +154,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ValueError(f"this is not the state of {type(self).__name__}: its groups lack {required!r}")
         for param, entries in state["state"].items():
             for key, value in entries.items() if isinstance(param, Tensor) else ():
-                if key in self._moment_keys and value is not None and value.shape != param.shape:
+                if key in self._target.moments and value is not None and value.shape != param.shape:
                     raise shape_mismatch(param, value, key)
                 if key == "step" and isinstance(value, Tensor) and value.numel() != 1:
                     raise ValueError(f"a parameter's 'step' must be a single number; got shape {tuple(value.shape)}")

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
-from fastcore._compat.optimizers import LAST_LR_ATTRIBUTE, LRScheduler, scheduler_progress
+from fastcore._compat.optimizers import LAST_LR_ATTRIBUTE, scheduler_progress
 from fastcore._ops.step.curve import LOADED_CYCLE_KEYS
 from fastcore._ops.step.schedule import Schedule
 from fastcore.optim._base import FusedOptimizer

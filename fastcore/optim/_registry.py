@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import SWALR
 
-from fastcore._compat.optimizers import LRScheduler
 from fastcore._config import ConfigError, choices, entries, lookup
 from fastcore.optim import lr_scheduler
 from fastcore.optim._adam import Adam, AdamW

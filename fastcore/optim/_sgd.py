@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from torch.optim.sgd import SGD as TorchSGD
 
-from fastcore._compat import optimizers as stock
-from fastcore._ops.step.spec import Group
+from fastcore._targets.torch.optimizers import SGD_STEP
 from fastcore.optim._base import FusedOptimizer
 
 
-class SGD(FusedOptimizer, stock.SGD):
+class SGD(FusedOptimizer, TorchSGD):
     """``torch.optim.SGD``, with the same arguments and state. One compiled call updates all parameters.
 
     Parameters in float16 or bfloat16 are updated in float32 and rounded once.
@@ -43,7 +41,7 @@ class SGD(FusedOptimizer, stock.SGD):
         tensor([0.9000, 0.9000])
     """
 
-    _moment_keys = ("momentum_buffer",)
+    _target = SGD_STEP
     _required_group_key = "dampening"
 
     def __init__(
@@ -75,20 +73,3 @@ class SGD(FusedOptimizer, stock.SGD):
             fused=fused,
         )
         self.max_grad_norm = max_grad_norm
-
-    @staticmethod
-    def _group_spec(group: dict[str, Any], checked_extents: bytearray) -> Group:
-        return Group(
-            group["params"],
-            SGD._moment_keys if group["momentum"] != 0 else (),
-            group["lr"],
-            adam=False,
-            maximize=bool(group["maximize"]),
-            nesterov=bool(group["nesterov"]),
-            beta1=group["momentum"],
-            weight_decay=group["weight_decay"],
-            dampening=group["dampening"],
-            checked_extents=checked_extents,
-            foreach=group["foreach"],
-            differentiable=group["differentiable"],
-        )

@@ -11,8 +11,11 @@ import math
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import CosineAnnealingLR as _CosineAnnealingLR
+from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts as _CosineAnnealingWarmRestarts
+from torch.optim.lr_scheduler import LambdaLR as _LambdaLR
 
-from fastcore._compat import optimizers as _stock
+from fastcore._compat.optimizers import LAST_LR_ATTRIBUTE as _LAST_LR
 from fastcore._ops.step.curve import Curve as _Curve
 from fastcore._ops.step.schedule import Schedule as _Schedule
 from fastcore.optim._fusable import FusableScheduler as _FusableScheduler
@@ -21,7 +24,7 @@ from fastcore.optim._fusable import ScheduleAttribute as _ScheduleAttribute
 __all__ = ["CosineAnnealingLR", "CosineAnnealingWarmRestarts", "CosineLR", "WarmupCosineSchedule"]
 
 
-class CosineAnnealingLR(_FusableScheduler, _stock.CosineAnnealingLR):
+class CosineAnnealingLR(_FusableScheduler, _CosineAnnealingLR):
     """torch's ``CosineAnnealingLR``: half a cosine from each group's rate down to ``eta_min``.
 
     Args:
@@ -57,12 +60,12 @@ class CosineAnnealingLR(_FusableScheduler, _stock.CosineAnnealingLR):
     def _load_fused(self, state: dict[str, Any], **extra_settings: Any) -> None:
         super()._load_fused(state)
         # torch's computes each rate from the one before, so a saved run need not be on the curve of its base rates.
-        rates = [float(rate) for rate in state.get(_stock.LAST_LR_ATTRIBUTE, ())]
+        rates = [float(rate) for rate in state.get(_LAST_LR, ())]
         if self._schedule and len(rates) == len(self.base_lrs):
             self._schedule.rescale_to(rates)
 
 
-class CosineAnnealingWarmRestarts(_FusableScheduler, _stock.CosineAnnealingWarmRestarts):
+class CosineAnnealingWarmRestarts(_FusableScheduler, _CosineAnnealingWarmRestarts):
     """torch's ``CosineAnnealingWarmRestarts``: cycles of half a cosine, each starting again from the initial rate.
 
     Args:
@@ -112,7 +115,7 @@ class CosineAnnealingWarmRestarts(_FusableScheduler, _stock.CosineAnnealingWarmR
             # torch places `last_epoch` as if all earlier cycles had T_0 steps. This repeats the step in the right one.
             steps, period = _Curve(T_0, T_mult).cycle(self.last_epoch)
             self.T_cur, self.T_i, self.last_epoch = int(steps) - 1, int(period), last_epoch
-            _stock.CosineAnnealingWarmRestarts.step(self)
+            _CosineAnnealingWarmRestarts.step(self)
 
     def __getattr__(self, name: str) -> Any:
         # While fused, the place in the cycle is computed from the position.
@@ -131,7 +134,7 @@ class CosineAnnealingWarmRestarts(_FusableScheduler, _stock.CosineAnnealingWarmR
         super()._load_fused(state, **extra_settings)
 
 
-class _MethodLambdaLR(_FusableScheduler, _stock.LambdaLR):
+class _MethodLambdaLR(_FusableScheduler, _LambdaLR):
     """A ``LambdaLR`` whose function is the method ``lr_lambda``. Unlike one with a lambda, it can be pickled."""
 
     _rate_methods = ("get_lr", "lr_lambda")

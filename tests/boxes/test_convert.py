@@ -83,6 +83,11 @@ def test_any_leading_axes_strides_and_dtype(backend, shape, width, dtype, order,
         np.testing.assert_array_equal(fast.xyxy2xywh(boxes.numpy()), expected.numpy(), strict=True)
 
 
+def test_no_boxes_with_permuted_leading_axes(backend):
+    boxes = torch.empty(0, 3, 2, 4, device=backend.device).transpose(1, 2)
+    assert fast.xyxy2xywh(boxes).shape == (0, 2, 3, 4)
+
+
 def test_layouts_and_containers(backend):
     boxes = corners(21, dtype=torch.float64)
     for name, other in layouts(boxes).items():

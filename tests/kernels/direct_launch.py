@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from fastcore._compat import triton_launch
 from fastcore._ops.box_convert import cuda as box_convert
 from fastcore._ops.launch import launch
-from fastcore.boxes._formats import PLANS
+from fastcore._targets.monai.boxes.formats import PLANS
 from fastcore.kernels import _step
 from tools.kernel_report.cases import CASES
 

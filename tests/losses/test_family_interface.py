@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import fastcore.losses
 from fastcore import backend as backends
 from fastcore._compat import releases
+from fastcore._ops.dice import dice_loss
 from fastcore._ops.dice import spec as op
 from fastcore.losses import DiceBceMultilabelLoss, DiceCELoss, DiceLoss
 from tests.losses.contract import LAYOUTS, OLD_MONAI, sample, with_gradient
@@ -136,11 +137,23 @@ def test_a_class_index_out_of_range(backend, name, stray):
     label = label.long() if isinstance(stray, int) else label
     label[1, 0, 69] = stray
     criterion = both(name, **CLASSES, include_background=False)[0]
-    if backend.name == "cuda":
-        assert criterion(pred, label).isnan()
-    else:
-        with pytest.raises(RuntimeError, match=r"class index \S+ in the target is out of bounds for 3 classes"):
-            criterion(pred, label)
+    if backend.name == "cuda" and not backend.is_interpreted:
+        pytest.skip("an assertion on the device would end the use of the GPU in this process")
+    message = "that is out of bounds" if backend.name == "cuda" else r"\S+ in the target is out of bounds for 3 classes"
+    with pytest.raises(RuntimeError, match=f"class index {message}"):
+        criterion(pred, label)
+
+
+def test_the_gpu_kernels_stop_at_a_negative_weight_but_not_at_a_nan_logit(backend):
+    if not backend.is_interpreted:
+        pytest.skip("this needs the interpreter, in which an assertion raises")
+    pred, label = sample((2, 3, 70), "indices", backend.device)
+    spec = op.DiceSpec(op.SOFTMAX, indices=True)
+    with pytest.raises(RuntimeError, match="negative weight"):
+        dice_loss(pred, label, op.Weights(torch.tensor([1.0, -1, 1], device=backend.device)), spec)
+    pred[0, 0, 0] = torch.nan  # an overflow, whose step a GradScaler must be able to skip
+    with np.errstate(invalid="ignore"):
+        assert dice_loss(pred, label, op.Weights(), spec)[0].isnan()
 
 
 @pytest.mark.parametrize("name", ON_CPU)

@@ -2,6 +2,9 @@ import pickle
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from monai.apps.detection.transforms.array import BoxToMask, ClipBoxToImage, MaskToBox
 from monai.apps.detection.utils.ATSS_matcher import ATSSMatcher
 from monai.apps.detection.utils.box_selector import BoxSelector
 from monai.data import MetaTensor, box_utils
@@ -9,7 +12,7 @@ from monai.data.box_utils import box_iou
 from monai.losses import BoxGIoULoss
 
 from fastcore import patch
-from tests.patch.comparing import same_as_stock
+from tests.patch.comparing import patched, same_as_stock
 
 CALLS = {
     "box_area": lambda b: box_utils.box_area(b),
@@ -21,6 +24,7 @@ CALLS = {
     "non_max_suppression": lambda b: box_utils.non_max_suppression(b, b[:, 0], 0.2),
     "batched_nms": lambda b: box_utils.batched_nms(b, b[:, 0], b[:, 1] > 4, 0.2),
 }
+OVERLAPS = (box_iou, box_utils.box_giou, box_utils.box_pair_giou)
 
 
 def boxes():
@@ -47,6 +51,62 @@ def test_unusual_boxes_give_monais_result_or_error(name, change):
             return type(error)
 
     same_as_stock(program)
+
+
+@settings(max_examples=10)
+@given(
+    seed=st.integers(0, 1000),
+    axes=st.sampled_from([2, 3]),
+    dtype=st.sampled_from([torch.float32, torch.float64]),
+    wrap=st.sampled_from([torch.clone, torch.Tensor.numpy]),
+)
+@pytest.mark.filterwarnings("ignore:Given boxes has invalid values")
+def test_results_are_monais_to_the_bit(seed, axes, dtype, wrap):
+    def program():
+        torch.manual_seed(seed)
+        low, size = 30 * torch.rand(2, 40, axes, dtype=dtype)
+        b = wrap(torch.cat([low - 10, low - 9 + size], 1))
+        # Rounding ties some of these scores, and shifting the boxes by such labels rounds them.
+        scores, labels = 1 + 1e-6 * torch.rand(40, dtype=torch.float64), torch.randint(3, (40,)) ** 20
+        modes = ["xyxy", "xxyy", "xyxyzz", "xywh", "ccwh"]
+        return [
+            box_utils.box_area(b),
+            *(f(b, b[::-1].copy() if wrap is not torch.clone else b.flip(0)) for f in OVERLAPS),
+            box_utils.clip_boxes_to_image(b, (20.1, 25, 17)[:axes]),
+            *(box_utils.convert_box_mode(b, source, target) for source in modes for target in modes),
+            box_utils.non_max_suppression(b, scores, 0.1),
+            box_utils.batched_nms(b, scores, labels.clamp(max=1), 0.1),
+            box_utils.batched_nms(b, scores, labels, 0.1),
+        ]
+
+    report = same_as_stock(program, 0)
+    assert (report.replaced.keys(), report.fallbacks) == (CALLS.keys(), {})
+
+
+def test_a_corner_on_a_voxel_boundary_stays_there():
+    def program():
+        box = torch.tensor([[10 - 1e-7, 4, 4, 18, 12, 12]], dtype=torch.float64)
+        box, label = ClipBoxToImage(remove_empty=True)(box, torch.tensor([0]), (24, 24, 24))
+        return MaskToBox()(BoxToMask()(box, label, (24, 24, 24)))[0].tolist()
+
+    assert patched(program)[0] == [[10, 4, 4, 18, 12, 12]]
+
+
+def test_boxes_may_be_overwritten_before_the_gradient_of_their_areas():
+    def program():
+        found = boxes().requires_grad_()
+        areas = box_utils.box_area(found)
+        found.detach().zero_()
+        return torch.autograd.grad(areas.sum(), found)
+
+    assert same_as_stock(program).replaced == {"box_area": 1}
+
+
+def test_monais_code_runs_without_a_kernel_or_with_other_constants(monkeypatch):
+    report = same_as_stock(lambda: box_utils.clip_boxes_to_image(boxes().to("meta"), (9, 9, 9), False)[0].shape)
+    assert report.fallbacks == {"clip_boxes_to_image": ["no compiled kernel runs on meta"]}
+    monkeypatch.setattr(box_utils, "TO_REMOVE", 1.0)
+    assert same_as_stock(lambda: box_utils.box_area(boxes()), 0).replaced == {}
 
 
 def test_monais_own_uses_are_reached_through_default_arguments_and_imports():

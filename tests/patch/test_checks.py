@@ -49,7 +49,7 @@ def test_a_fault_in_each_part_is_found_and_named(monkeypatch):
     step = implementation("sgd", "cpp").step
     monkeypatch.setattr(implementation("sgd", "cpp"), "step", lambda *args: step(*args) and step(*args))
     spoil(monkeypatch, "fastcore.nn._accelerate.run_convolution", lambda output: 1.1 * output)
-    spoil(monkeypatch, "fastcore.losses._base.dice_loss", lambda result: (1.1 * result[0], result[1]))
+    spoil(monkeypatch, "fastcore._ops.dice.modules.dice_loss", lambda result: (1.1 * result[0], result[1]))
     spoil(monkeypatch, "fastcore._targets.monai.metrics.overlap.dice_counts", lambda counts: counts + 50)
     spoil(monkeypatch, "fastcore._targets.monai.sliding_window.pack", lambda output: 1.1 * output)
     spoil(monkeypatch, "fastcore._ops.channels.argmax", torch.zeros_like)

@@ -11,7 +11,8 @@ from monai.data import MetaTensor, list_data_collate
 
 import fastcore.losses
 from fastcore import backend, patch
-from tests.patch.comparing import patched, same_as_stock
+from fastcore._targets.monai import losses as targets
+from tests.patch.comparing import assert_same, patched, same_as_stock, seeded
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:single channel")
 OPTIONS = {"softmax": True, "to_onehot_y": True}
@@ -81,6 +82,7 @@ def test_subclasses_and_wrappers(build, replaced):
         (step(lambda: Scheduled(**OPTIONS)), "Scheduled", "the subclass overrides lambda_ce"),
         (step(lambda: L.TverskyLoss(**OPTIONS, alpha=torch.tensor(0.3))), "TverskyLoss", "options given as tensors"),
         (step(lambda: L.DiceLoss(**OPTIONS), torch.bfloat16), "DiceLoss", "torch.bfloat16 input outside autocast"),
+        (step(lambda: L.DiceLoss(**OPTIONS), torch.float64), "DiceLoss", "torch.float64 logits"),
     ],
 )
 def test_what_is_unsupported_runs_monais_code(program, name, reason):
@@ -117,14 +119,60 @@ def test_bad_input_raises_monais_own_error():
     assert "fastcore's version raised AssertionError" in same_as_stock(message).fallbacks["DiceLoss"][0]
 
 
-def test_the_labels_may_be_overwritten_before_the_backward_pass():
+def test_the_inputs_may_be_overwritten_before_the_backward_pass():
     def program():
         logits, labels = pair()
         loss = L.DiceLoss(**OPTIONS)(logits, labels)
-        labels.zero_()
+        mask = logits.detach().numpy()
+        mask[:] = mask > 0
+        logits.detach().neg_(), labels.zero_()
         return torch.autograd.grad(loss, logits)
 
     assert same_as_stock(program).replaced == {"DiceLoss": 1}
+
+
+@pytest.mark.parametrize("library", [L, fastcore.losses])
+@pytest.mark.parametrize(
+    ("name", "classes", "part", "kind"),
+    [
+        ("DiceCELoss", 3, "cross_entropy", "forward"),
+        ("DiceCELoss", 3, "dice", "forward_pre"),
+        ("DiceCELoss", 1, "binary_cross_entropy", "full_backward"),
+        ("DiceFocalLoss", 3, "focal", "full_backward_pre"),
+        ("DiceCELoss", 3, None, "forward"),
+        ("DiceFocalLoss", 3, None, "forward_pre"),
+    ],
+)
+def test_a_hook_on_a_part_or_on_all_modules_runs(library, name, classes, part, kind):
+    def program(library):
+        loss, seen = getattr(library, name)(sigmoid=True), []
+        owner, prefix = (getattr(loss, part), "") if part else (torch.nn.modules.module, "module_")
+        with getattr(owner, f"register_{prefix}{kind}_hook")(lambda module, *_: seen.append(type(module).__name__)):
+            loss(torch.randn(2, classes, 4, requires_grad=True), torch.rand(2, classes, 4)).backward()
+        return seen
+
+    assert patched(lambda: program(library))[0] == program(L) != []
+
+
+def test_where_no_kernel_runs_monais_code_does(calls):
+    def program():
+        logits, labels = (tensor.to("meta") for tensor in pair())
+        return L.DiceCELoss(**OPTIONS)(logits, labels).shape
+
+    report = same_as_stock(program)
+    assert report.fallbacks == {name: ["no compiled kernel runs on meta"] for name in ("DiceCELoss", "DiceLoss")}
+    assert calls == []
+
+
+@pytest.mark.parametrize("library", [L, fastcore.losses])
+def test_monais_code_runs_if_it_is_not_the_code_that_was_compared(calls, monkeypatch, library):
+    monkeypatch.setattr(targets.TVERSKY.upstream, "reason", "it has changed")
+    monkeypatch.setattr("monai.losses.tversky.compute_tp_fp_fn", lambda input, *_: 3 * (input.sum((2, 3)),))
+    expected = seeded(step(lambda: L.TverskyLoss(**OPTIONS)))
+    assert_same(patched(step(lambda: library.TverskyLoss(**OPTIONS)))[0], expected, 0)
+    assert calls == []
+    patched(step(lambda: library.DiceLoss(**OPTIONS)))
+    assert calls == [("cpp", "forward"), ("cpp", "backward")]
 
 
 def test_a_forced_backend_that_cannot_run_still_raises():

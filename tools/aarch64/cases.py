@@ -21,7 +21,7 @@ from fastcore._ops.gather.spec import OUTPUTS as CODES
 from fastcore._ops.gather.tables import tables
 from fastcore._ops.select import implementation
 from fastcore._ops.step.spec import GradientScaling, Group
-from fastcore.boxes._formats import MONAI_PLANS, PLANS
+from fastcore._targets.monai.boxes.formats import MONAI_PLANS, PLANS
 
 Call = Callable[[Sequence[Any], Sequence[Tensor]], None]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from fastcore._ops.norm.spec import LEAKY, RELU, NormSpec, Parameters, Running
 from fastcore._ops.step import cuda as step
 from fastcore._ops.step.schedule import Schedule
 from fastcore._ops.step.spec import GradientScaling, Group
-from fastcore.boxes._formats import MONAI_PLANS, PLANS
+from fastcore._targets.monai.boxes.formats import MONAI_PLANS, PLANS
 
 
 def _dice_on_masks(logits: Tensor, labels: Tensor, weighted: bool = False, **fields: Any) -> None:
@@ -32,7 +33,8 @@ def _dice_on_masks(logits: Tensor, labels: Tensor, weighted: bool = False, **fie
     loss, sum_grads = allocate_outputs(logits, spec)
     weights = op.Weights(*[torch.ones(logits.shape[1])] * 3 * weighted)
     copies = op.Copies(torch.empty_like(logits), labels.new_empty(labels.shape))
-    dice.forward(logits, labels, weights, spec, loss, sum_grads, copies)
+    with mock.patch.object(dice, "assert_without_sync"):  # no kernel runs to write what it reads
+        dice.forward(logits, labels, weights, spec, loss, sum_grads, copies)
     dice.backward(logits, labels, weights.positive, spec, sum_grads, loss, torch.empty_like(logits))
 
 

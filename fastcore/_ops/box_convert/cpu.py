@@ -17,6 +17,6 @@ convert_array = _C.box_convert_array
 def convert(boxes: Tensor, plan: Plan) -> tuple[Tensor, bool]:
     result = torch.empty_like(boxes) if boxes.is_contiguous() else boxes.new_empty(boxes.shape)
     inverted = None if is_unreadable(boxes) else _C.box_convert(boxes, plan, result, threads)
-    if inverted is None:
+    if inverted is None and result.numel():  # an empty tensor counts as contiguous whatever its strides
         return convert(result.copy_(boxes.detach()), plan)
-    return result, inverted
+    return result, bool(inverted)

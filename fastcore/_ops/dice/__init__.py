@@ -38,10 +38,7 @@ def dice_loss(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec) 
         # Each sample is one voxel, as in classification. The sums run over the batch anyway, so treat the samples as
         # the voxels of one long row.
         logits, labels = logits.transpose(0, 2), labels.transpose(0, 2)
-    fallback_reason = uncovered(logits, FLOATS, labels)
-    if labels.requires_grad and torch.is_grad_enabled():
-        fallback_reason = "labels that need a gradient"
-    compiling = torch.compiler.is_compiling()
+    fallback_reason, compiling = why_no_kernel(logits, labels), torch.compiler.is_compiling()
     # Compiled code selects when it runs, inside the op, so that it follows later changes of backend.
     backend = "auto" if compiling else select("dice", logits.device, fallback_reason)
     if fallback_reason or logits.numel() == 0:
@@ -55,6 +52,13 @@ def dice_loss(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec) 
     if copies:
         loss = _DiceLossFunction.apply(logits, (loss, sum_grads, copies, weights, backend, spec))[0]
     return loss, max_label
+
+
+def why_no_kernel(logits: Tensor, labels: Tensor) -> str | None:
+    """What in the input only `reference` handles, or None."""
+    if labels.requires_grad and torch.is_grad_enabled():
+        return "labels that need a gradient"
+    return uncovered(logits, FLOATS, labels)
 
 
 def focal_map(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec) -> Tensor:

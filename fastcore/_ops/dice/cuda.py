@@ -1,4 +1,7 @@
-"""The Dice op in kernels/_dice.py: two launches forward, one backward, and no sync."""
+"""The Dice op in kernels/_dice.py: two launches forward, one backward, and no sync.
+
+Bad class indices and weights stop the program as they do in torch's own kernels, by an assertion on the device.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastcore._compat.loss_modules import assert_without_sync
 from fastcore._ops.dice import reference
-from fastcore._ops.dice.spec import BINARY, CATEGORICAL, FOCAL, SOFTMAX, SQUARED, Copies, DiceSpec, Weights
+from fastcore._ops.dice.spec import BAD_VALUES, BINARY, CATEGORICAL, FOCAL, SOFTMAX, SQUARED, Copies, DiceSpec, Weights
 from fastcore._ops.launch import launch
 from fastcore._ops.memory import in_memory
 from fastcore._ops.tiling import Tiling
@@ -19,7 +23,9 @@ def sums(
     logits: Tensor, labels: Tensor, pos_weight: Tensor | None, spec: DiceSpec, copies: Copies | None = None
 ) -> tuple[Tensor, float]:
     totals = _accumulate(logits, labels, pos_weight, spec, copies).sum((2, 3), dtype=torch.float64)
-    if not spec.weighted_mean:
+    if spec.indices:
+        assert_without_sync(totals[3].sum() >= 0, BAD_VALUES)  # it is NaN for an index that is out of range
+    elif not spec.weighted_mean:
         totals[3].zero_()  # the kernel left it unwritten
     return totals.T.contiguous(), 0.0
 
@@ -32,6 +38,7 @@ def _accumulate(
     outputs = (copies.logits, copies.labels) if copies else ()
     tiling = Tiling(channels, spec.needs_all_channels, logits, labels, *outputs)
     parts = logits.new_empty((4, channels, batch, tiling.splits), dtype=torch.float32)
+    would_spill = tiling.max_registers > 128 and (spec.term == FOCAL or bool(copies and not spec.indices))
     launch(
         kernels.dice_sums_kernel,
         tiling.rows * tiling.splits,
@@ -39,7 +46,7 @@ def _accumulate(
         *((*tiling.with_strides(copies.logits), *tiling.with_strides(copies.labels)) if copies else (None,) * 4),
         *(parts, batch, channels, voxels, tiling.splits, tiling.blocks_per_program),
         WEIGHTED_MEAN=spec.weighted_mean,
-        maxnreg=255 if spec.term == FOCAL and tiling.max_registers > 128 else tiling.max_registers,  # or it spills
+        maxnreg=255 if would_spill else tiling.max_registers,
         **_options(tiling, spec),
     )
     return parts
@@ -56,19 +63,23 @@ def forward(
 ) -> float:
     parts, rows = _accumulate(logits, labels, weights.positive, spec, copies), sum_grads.shape[0]
     _, channels, batch, splits = parts.shape
+    is_valid = loss.new_empty(()) if spec.indices or weights.dice is not None else None
     launch(
         kernels.dice_finalize_kernel,
         1,
         *(parts, *_with_stride(weights.dice), spec.first_channel),
         *(*_with_stride(weights.term), spec.first_term_channel),
-        *(loss, sum_grads, rows, channels, batch // rows * splits),
+        *(loss, sum_grads, is_valid, rows, channels, batch // rows * splits),
         *(spec.smooth_nr, spec.smooth_dr, spec.smooth_dr - spec.smooth_nr, *spec.scales),
+        INDICES=spec.indices,
         WEIGHTED_MEAN=spec.weighted_mean,
         REDUCE=spec.reduce,
         CELLS=16,  # one for each warp
         num_warps=16,
         maxnreg=128,
     )
+    if is_valid is not None:
+        assert_without_sync(is_valid, BAD_VALUES)
     return 0.0
 
 

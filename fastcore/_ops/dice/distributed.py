@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastcore._compat.tracing import is_keeping_graph, is_plain_eager
-from fastcore._ops.dice import allocate_copies, reference, run_backward
+from fastcore._ops.dice import allocate_copies, reference, run_backward, why_no_kernel
 from fastcore._ops.dice.spec import DiceSpec, Weights
 from fastcore._ops.select import implementation, select
-from fastcore._ops.volume import FLOATS, flat, uncovered
+from fastcore._ops.volume import flat
 
 
 def sync_batch_loss(
@@ -28,9 +28,7 @@ def sync_batch_loss(
     if torch.compiler.is_compiling():
         return torch.compiler.disable(sync_batch_loss)(logits, labels, weights, spec, mean)
     logits, labels = flat(logits), flat(labels)
-    fallback_reason = uncovered(logits, FLOATS, labels) or (
-        "labels that need a gradient" if labels.requires_grad else None
-    )
+    fallback_reason = why_no_kernel(logits, labels)
     backend, max_label = select("dice", logits.device, fallback_reason), 0.0
     if fallback_reason or logits.numel() == 0 or not is_plain_eager(logits):
         sums = reference.differentiable_sums(logits, labels, weights.positive, spec).double()

@@ -21,8 +21,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from fastcore._compat.tracing import in_func_transform
+from fastcore._compat.loss_modules import assert_without_sync
+from fastcore._compat.tracing import in_func_transform, is_plain_eager
 from fastcore._ops.dice.spec import (
+    BAD_VALUES,
     BINARY,
     CATEGORICAL,
     FOCAL,
@@ -161,14 +163,16 @@ class _Activations:
 
 
 def _one_hot_masks(indices: Tensor, keep: Tensor | None, classes: int) -> Tensor:
-    """One mask per class. An invalid index raises where it can be seen, and gives NaN otherwise."""
+    """One mask per class. An invalid index stops the program, but for giving NaN under torch.func."""
     invalid = ~((indices > -1) & (indices < classes))
     if keep is not None:
         invalid = invalid & (keep != 0)
     # Only a plain CPU tensor can be read without a GPU sync or a graph break.
-    traced = torch.compiler.is_compiling() or in_func_transform()
-    if invalid.is_cpu and type(invalid) is Tensor and not traced and invalid.any():
-        raise class_index_error(indices[invalid][0].item(), classes)
+    if invalid.is_cpu and is_plain_eager(invalid):
+        if invalid.any():
+            raise class_index_error(indices[invalid][0].item(), classes)
+    elif not in_func_transform():
+        assert_without_sync(~invalid.any(), BAD_VALUES)
     return torch.where(invalid, torch.nan, one_hot(indices.detach().trunc(), classes).to(indices.dtype))
 
 

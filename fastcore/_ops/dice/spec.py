@@ -11,6 +11,7 @@ from torch import Tensor
 IDENTITY, SIGMOID, SOFTMAX = range(3)
 PLAIN, SQUARED, SOFT = range(3)
 NO_TERM, BINARY, CATEGORICAL, FOCAL = range(4)
+BAD_VALUES = "a Dice loss was given a class index that is out of bounds, or a negative weight"
 
 
 class DiceSpec(NamedTuple):

@@ -7,27 +7,43 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adam import Adam
+from torch.optim.adamw import AdamW
+from torch.optim.sgd import SGD
 
-from fastcore import optim
-from fastcore._compat import optimizers as stock
 from fastcore._ops.select import select
 from fastcore._ops.step import take_step
-from fastcore._ops.step.spec import PLAIN_TENSOR_TYPES, GradientScaling
+from fastcore._ops.step.schedule import Schedule
+from fastcore._ops.step.spec import PLAIN_TENSOR_TYPES, GradientScaling, Group
 from fastcore._targets.compare import compare, copied_for_check, copies
 from fastcore._targets.subclasses import check_unchanged
 from fastcore._targets.target import Observer, Reporter, Target, Unsupported
-from fastcore.optim._base import group_specs, with_step_counts_on_host
 
 _DTYPES = (torch.float32, torch.float64)
 
 
-class _Step(Target):
+class Step(Target):
+    """The drop-ins call `step`. It takes more than the patch does: half precision, clipping and fused schedules."""
+
     part = "optimizers"
     is_repeatable = False
+    kind: type
+    op: str
+    moments: tuple[str, ...]  # the keys of a parameter's state whose tensors have the parameter's shape
 
-    def __init__(self, kind: Any, drop_in: Any, op: str) -> None:
-        super().__init__(f"{kind.__module__}:{kind.__name__}.step")
-        self.kind, self.group_spec, self.op = kind, drop_in._group_spec, op
+    def group(self, group: dict[str, Any], checked_extents: bytearray) -> Group:
+        """A parameter group in the form that the step's backends read."""
+        raise NotImplementedError
+
+    def step(self, optimizer: Any, schedule: Schedule | None = None, max_norm: float = 0) -> Tensor | None:
+        """Update the parameters. With `max_norm`, clip their gradients first, and return the norm before that."""
+        # GradScaler sets these two if the optimizer has fused=True. Without gradients, `found_inf` is the int 0.
+        grad_scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+        if found_inf is not None and not isinstance(found_inf, Tensor):
+            found_inf = None
+        checked_extents = vars(optimizer).setdefault("_checked_extents", bytearray())
+        groups = [self.group(group, checked_extents) for group in optimizer.param_groups]
+        return take_step(groups, optimizer.state, schedule, GradientScaling(grad_scale, found_inf, max_norm))
 
     def intercept(self, reporter: Reporter, optimizer: Any, /, closure: Any = None) -> Any:
         if closure is None:
@@ -42,25 +58,18 @@ class _Step(Target):
 
     def run(self, reporter: Reporter, optimizer: Any, /, closure: None) -> None:
         self._check_supported(optimizer)
-        self._step(optimizer)
+        self.step(optimizer)
 
     def run_checked(self, reporter: Reporter, optimizer: Any, /, closure: None) -> None:
         self._check_supported(optimizer)
         spare = copied_for_check(lambda: _copy(optimizer))
-        self._step(optimizer)
+        self.step(optimizer)
         with reporter.checking() as record:
             self.original(spare.result())
             record(compare(_values(optimizer), _values(spare.result())))
 
-    def _step(self, optimizer: Any) -> None:
-        found_inf = getattr(optimizer, "found_inf", None)  # GradScaler's, and the int 0 if there are no gradients
-        scaling = GradientScaling(
-            getattr(optimizer, "grad_scale", None), found_inf if isinstance(found_inf, Tensor) else None, 0
-        )
-        take_step(group_specs(optimizer, self.group_spec), optimizer.state, None, scaling)
-
     def _check_supported(self, optimizer: Any) -> None:
-        check_unchanged(optimizer, stock.AdamW if isinstance(optimizer, stock.AdamW) else self.kind, "step")
+        check_unchanged(optimizer, AdamW if isinstance(optimizer, AdamW) else self.kind, "step")
         if torch.get_default_dtype() != torch.float32:
             raise Unsupported("the default dtype is not float32")
         first = None
@@ -79,6 +88,49 @@ class _Step(Target):
             raise Unsupported(f"no compiled kernel runs on {first.device.type}")
 
 
+class _Adam(Step):
+    kind, op, moments = Adam, "adam", ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
+    def group(self, group: dict[str, Any], checked_extents: bytearray) -> Group:
+        beta1, beta2 = group["betas"]
+        return Group(
+            group["params"],
+            self.moments if group["amsgrad"] else self.moments[:2],
+            group["lr"],
+            adam=True,
+            maximize=bool(group["maximize"]),
+            decoupled=bool(group["decoupled_weight_decay"]),
+            beta1=beta1,
+            beta2=beta2,
+            eps=group["eps"],
+            weight_decay=group["weight_decay"],
+            checked_extents=checked_extents,
+            foreach=group["foreach"],
+            capturable=group["capturable"],
+            differentiable=group["differentiable"],
+        )
+
+
+class _SGD(Step):
+    kind, op, moments = SGD, "sgd", ("momentum_buffer",)
+
+    def group(self, group: dict[str, Any], checked_extents: bytearray) -> Group:
+        return Group(
+            group["params"],
+            self.moments if group["momentum"] != 0 else (),
+            group["lr"],
+            adam=False,
+            maximize=bool(group["maximize"]),
+            nesterov=bool(group["nesterov"]),
+            beta1=group["momentum"],
+            weight_decay=group["weight_decay"],
+            dampening=group["dampening"],
+            checked_extents=checked_extents,
+            foreach=group["foreach"],
+            differentiable=group["differentiable"],
+        )
+
+
 class _StateDict(Observer):
     """The GPU kernel keeps Adam's step counts on the GPU. What is saved has them where torch would."""
 
@@ -86,7 +138,17 @@ class _StateDict(Observer):
 
     def intercept(self, reporter: Reporter, optimizer: Any, /) -> Any:
         state = self.original(optimizer)
-        return with_step_counts_on_host(state) if isinstance(optimizer, stock.Adam) else state
+        return with_step_counts_on_host(state) if isinstance(optimizer, Adam) else state
+
+
+def with_step_counts_on_host(state: dict[str, Any]) -> dict[str, Any]:
+    """The kernels keep step counts on the GPU. Unless it is capturable or fused, torch would sync on each."""
+    for group in state["param_groups"]:
+        for index in () if group.get("capturable") or group.get("fused") else group["params"]:
+            entries = state["state"].get(index, {})
+            if isinstance(entries.get("step"), Tensor) and entries["step"].is_cuda:
+                state["state"][index] = entries | {"step": entries["step"].cpu()}
+    return state
 
 
 def _copy(optimizer: Any) -> Any:
@@ -94,7 +156,7 @@ def _copy(optimizer: Any) -> Any:
     params = {param: copies(param) for param in _params(optimizer)}
     for param, twin in params.items():
         twin.grad = copies(param.grad)
-    spare = object.__new__(type(optimizer))
+    spare = object.__new__(type(optimizer))  # `copy.copy` would keep only what torch pickles
     vars(spare).update(vars(optimizer))
     spare.param_groups = [
         group | {"params": [params[param] for param in group["params"] if param in params]}
@@ -112,6 +174,6 @@ def _values(optimizer: Any) -> list[dict[str, Any]]:
     return [{"parameter": param.data, **optimizer.state.get(param, {})} for param in _params(optimizer)]
 
 
-_Step(stock.Adam, optim.Adam, "adam")  # AdamW inherits its step
-_Step(stock.SGD, optim.SGD, "sgd")
+ADAM_STEP = _Adam("torch.optim.adam:Adam.step")  # AdamW inherits it
+SGD_STEP = _SGD("torch.optim.sgd:SGD.step")
 _StateDict("torch.optim.optimizer:Optimizer.state_dict")

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from monai.losses import dice as stock_losses
 from monai.metrics import meandice as stock_metrics
 from torch import Tensor, nn
 
 from fastcore import losses, metrics, optim
-from fastcore._compat import losses as stock_losses
-from fastcore._compat import optimizers as stock_optim
 from fastcore.cli.scans.labels import Labels
 from fastcore.cli.train.validation import metric_options
 
@@ -22,11 +22,11 @@ _SOFTMAX |= {"lambda_dice": 0.5, "lambda_ce": 0.5}
 class Parts:
     def __init__(self, model: nn.Module, config: dict[str, Any], labels: Labels, steps: int) -> None:
         is_softmax, is_stock = config["activation"] == "softmax", config["stock"]
-        adam: Any = stock_optim.Adam if is_stock else optim.Adam
+        adam: Any = torch.optim.Adam if is_stock else optim.Adam
         self.optimizer = adam(model.parameters(), lr=config["lr"], fused=True)  # with --amp, the step also unscales
         self.metric = (stock_metrics if is_stock else metrics).DiceMetric(**metric_options(labels))
         if is_stock:
-            self.scheduler = stock_optim.CosineAnnealingLR(self.optimizer, T_max=steps)
+            self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, T_max=steps)
             self.loss = _stock_loss(is_softmax)
         else:
             self.scheduler = optim.lr_scheduler.CosineAnnealingLR(self.optimizer, T_max=steps, fused=True)

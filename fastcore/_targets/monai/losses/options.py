@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastcore._compat import losses as stock
+from fastcore._ops.dice.modules import dice_form, weights_on_device
 from fastcore._ops.dice.spec import IDENTITY, SIGMOID, SOFTMAX, DiceSpec
 from fastcore._ops.volume import check_device, plain
-from fastcore.losses._base import dice_form, weights_on_device
-
-DiceOrTversky = stock.DiceLoss | stock.TverskyLoss
 
 
 def checked_tensors(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -23,17 +21,7 @@ def checked_tensors(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return input if input.is_floating_point() else input.float(), target
 
 
-def tensor_options(*numbers: float | Tensor) -> str | None:
-    """A reason to run MONAI's code if an option is a tensor, which may need a gradient. Otherwise None."""
-    return "options given as tensors" if any(isinstance(number, Tensor) for number in numbers) else None
-
-
-def trainable_weights(*weights: Tensor | None) -> str | None:
-    """A reason to run MONAI's code if a class weight needs a gradient. Otherwise None."""
-    return "weights that need a gradient" if any(w is not None and w.requires_grad for w in weights) else None
-
-
-def other_act(loss: DiceOrTversky, input: Tensor) -> Tensor:
+def other_act(loss: Any, input: Tensor) -> Tensor:
     return input if loss.other_act is None else loss.other_act(input)
 
 
@@ -50,7 +38,7 @@ def check_compound(input: Tensor, target: Tensor) -> None:
         )
 
 
-def overlap_spec(loss: DiceOrTversky, input: Tensor, target: Tensor, to_onehot_y: bool, differs: str) -> DiceSpec:
+def overlap_spec(loss: Any, input: Tensor, target: Tensor, to_onehot_y: bool, differs: str) -> DiceSpec:
     """The spec of the options that Dice and Tversky share. `differs` is MONAI's word in this loss's shape error."""
     multiclass = input.shape[1] > 1
     if not multiclass and not torch.compiler.is_compiling():
@@ -85,14 +73,14 @@ def overlap_spec(loss: DiceOrTversky, input: Tensor, target: Tensor, to_onehot_y
     )
 
 
-def dice_spec(loss: stock.DiceLoss, input: Tensor, target: Tensor, to_onehot_y: bool) -> DiceSpec:
+def dice_spec(loss: Any, input: Tensor, target: Tensor, to_onehot_y: bool) -> DiceSpec:
     mismatch_weight = 2.0 if loss.jaccard else 1.0
     return overlap_spec(loss, input, target, to_onehot_y, "different")._replace(
         form=dice_form(loss.squared_pred, loss.soft_label), fp_weight=mismatch_weight, fn_weight=mismatch_weight
     )
 
 
-def dice_weight(loss: stock.DiceLoss, input: Tensor, spec: DiceSpec) -> Tensor | None:
+def dice_weight(loss: Any, input: Tensor, spec: DiceSpec) -> Tensor | None:
     classes = input.shape[1] - spec.first_channel
     # MONAI ignores the weight when there is only one class.
     return None if loss.class_weight is None or classes == 1 else class_weight(loss.class_weight, classes, input)
@@ -104,7 +92,7 @@ def class_weight(weight: Tensor, classes: int, input: Tensor) -> Tensor:
             f"The length of the `weight` sequence should be the same as the number of classes: got {weight.numel()} "
             f"for {classes}. With `include_background=False`, leave out the weight of class 0."
         )
-    # Reading a weight on the GPU would sync. There the kernels turn a negative one into a NaN loss.
+    # Reading a weight on the GPU would sync, so there the kernels check it.
     if weight.is_cpu and not torch.compiler.is_compiling() and weight.min() < 0:
         raise ValueError(f"the value/values of the `weight` should be no less than 0. Got {weight.tolist()}.")
     return weights_on_device(weight, input.device)
