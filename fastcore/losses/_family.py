@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
-from typing import Any, TypeVar
+from typing import Any
 
 from monai.losses import dice, tversky
 from torch import Tensor, nn
 
 from fastcore._targets.monai.losses import DICE, DICE_CE, DICE_FOCAL, TVERSKY
-
-_Class = TypeVar("_Class", bound=type)
+from fastcore._targets.subclasses import with_stock_signature
 
 for _target in (DICE, DICE_CE, DICE_FOCAL, TVERSKY):
     _target.upstream.reason  # noqa: B018  # now, since torch.compile could not trace the reading of MONAI's source
@@ -29,20 +27,7 @@ class _SyncBatch(nn.Module):
             dice_term.batch = True
 
 
-def _with_sync_batch(loss: _Class) -> _Class:
-    """Give the class MONAI's signature plus `sync_batch`, for editors and for code that inspects signatures."""
-
-    def init(self: _SyncBatch, *args: Any, **kwargs: Any) -> None:
-        _SyncBatch.__init__(self, *args, **kwargs)
-
-    given, extra = (inspect.signature(vars(base)["__init__"]) for base in (loss.__bases__[-1], _SyncBatch))
-    signature = given.replace(parameters=[*given.parameters.values(), extra.parameters["sync_batch"]])
-    vars(init)["__signature__"], init.__doc__ = signature, vars(loss.__bases__[-1])["__init__"].__doc__
-    type.__setattr__(loss, "__init__", init)
-    return loss
-
-
-@_with_sync_batch
+@with_stock_signature
 class DiceLoss(_SyncBatch, dice.DiceLoss):
     """The Dice loss: a drop-in ``monai.losses.DiceLoss`` that takes one pass forward and one backward.
 
@@ -73,7 +58,7 @@ class DiceLoss(_SyncBatch, dice.DiceLoss):
         return DICE(self, input, target)
 
 
-@_with_sync_batch
+@with_stock_signature
 class TverskyLoss(_SyncBatch, tversky.TverskyLoss):
     """The Tversky loss: a drop-in ``monai.losses.TverskyLoss`` that takes one pass forward and one backward.
 
@@ -104,7 +89,7 @@ class TverskyLoss(_SyncBatch, tversky.TverskyLoss):
         return TVERSKY(self, input, target)
 
 
-@_with_sync_batch
+@with_stock_signature
 class DiceCELoss(_SyncBatch, dice.DiceCELoss):
     """Dice plus cross-entropy: a drop-in ``monai.losses.DiceCELoss`` that takes one pass forward and one backward.
 
@@ -134,7 +119,7 @@ class DiceCELoss(_SyncBatch, dice.DiceCELoss):
         return DICE_CE(self, input, target)
 
 
-@_with_sync_batch
+@with_stock_signature
 class DiceFocalLoss(_SyncBatch, dice.DiceFocalLoss):
     """Dice plus focal loss: a drop-in ``monai.losses.DiceFocalLoss`` that takes one pass forward and one backward.
 

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastcore.losses
+from fastcore._compat import releases
 from tests.losses.contract import LAYOUTS, OLD_MONAI, TOLERANCE, check, sample, stock_loss, with_gradient
 
 NAMES = ["DiceLoss", "DiceCELoss", "DiceFocalLoss", "TverskyLoss"]
@@ -58,6 +59,8 @@ OPTIONS = {
 
 @pytest.mark.parametrize(("name", "options"), [(name, o) for name in NAMES for o in OPTIONS[name]], ids=str)
 def test_options(backend, name, options):
+    if isinstance(options.get("alpha"), list) and not releases.SINCE_1_6_0:
+        pytest.skip("this MONAI takes only one alpha")
     check(backend, name, *sample((2, 3, 9, 7), "indices", backend.device), **CLASSES, **options)
     check(backend, name, *sample((2, 3, 9, 7), "soft", backend.device), sigmoid=True, **options)
 

@@ -12,6 +12,7 @@ from monai.data.box_utils import box_iou
 from monai.losses import BoxGIoULoss
 
 from fastcore import patch
+from fastcore._compat import releases
 from tests.patch.comparing import patched, same_as_stock
 
 CALLS = {
@@ -35,6 +36,8 @@ def boxes():
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("wrap", [torch.clone, torch.Tensor.numpy, MetaTensor])
 def test_a_box_function(calls, name, wrap):
+    if (name, wrap) == ("batched_nms", torch.Tensor.numpy) and not releases.SINCE_1_6_1:
+        pytest.skip("this MONAI's batched_nms fails on NumPy arrays")
     assert same_as_stock(lambda: CALLS[name](wrap(boxes())), check=True).replaced == {name: 1}
     assert {backend for backend, _ in calls} == {"cpp"}
 
@@ -72,15 +75,16 @@ def test_results_are_monais_to_the_bit(seed, axes, dtype, wrap):
         return [
             box_utils.box_area(b),
             *(f(b, b[::-1].copy() if wrap is not torch.clone else b.flip(0)) for f in OVERLAPS),
-            box_utils.clip_boxes_to_image(b, (20.1, 25, 17)[:axes]),
+            box_utils.clip_boxes_to_image(b, (20, 25, 17)[:axes]),
             *(box_utils.convert_box_mode(b, source, target) for source in modes for target in modes),
             box_utils.non_max_suppression(b, scores, 0.1),
-            box_utils.batched_nms(b, scores, labels.clamp(max=1), 0.1),
-            box_utils.batched_nms(b, scores, labels, 0.1),
+            box_utils.batched_nms(torch.as_tensor(b), scores, labels.clamp(max=1), 0.1),
+            box_utils.batched_nms(torch.as_tensor(b), scores, labels, 0.1),
         ]
 
     report = same_as_stock(program, 0)
-    assert (report.replaced.keys(), report.fallbacks) == (CALLS.keys(), {})
+    left = {"batched_nms"} if dtype is torch.float64 else set()
+    assert (report.replaced.keys(), report.fallbacks.keys()) == (CALLS.keys() - left, left)
 
 
 def test_a_corner_on_a_voxel_boundary_stays_there():
@@ -105,6 +109,7 @@ def test_boxes_may_be_overwritten_before_the_gradient_of_their_areas():
 def test_monais_code_runs_without_a_kernel_or_with_other_constants(monkeypatch):
     report = same_as_stock(lambda: box_utils.clip_boxes_to_image(boxes().to("meta"), (9, 9, 9), False)[0].shape)
     assert report.fallbacks == {"clip_boxes_to_image": ["no compiled kernel runs on meta"]}
+    assert same_as_stock(lambda: box_utils.clip_boxes_to_image(boxes(), (9.5, 9, 9)), 0).replaced == {}
     monkeypatch.setattr(box_utils, "TO_REMOVE", 1.0)
     assert same_as_stock(lambda: box_utils.box_area(boxes()), 0).replaced == {}
 

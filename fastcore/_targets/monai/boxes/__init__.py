@@ -46,11 +46,19 @@ class _Function(Target):
         return self.replacement(*args, **kwargs)
 
 
+def _clip(boxes: Any, spatial_size: Any, remove_empty: bool = True) -> Any:
+    if not all(side == int(side) < 2**15 for side in map(float, spatial_size)):
+        raise Unsupported("an image size that int16 cannot hold")  # older releases cast it to that
+    return modes.clipped(boxes, spatial_size, remove_empty, as_monai=True)
+
+
 def _batched_nms(
     boxes: Any, scores: Any, labels: Any, nms_thresh: float, max_proposals: int = -1, box_overlap_metric: Any = None
 ) -> Any:
     if not (boxes.isfinite() if isinstance(boxes, Tensor) else np.isfinite(boxes)).all():
         raise Unsupported("boxes that are not finite")
+    if labels is not None and boxes.itemsize == 8:  # releases differ in the dtype in which they shift those
+        raise Unsupported("float64 boxes, which MONAI's code hands to the fast non_max_suppression")
     return nms.suppress(boxes, scores, labels, nms_thresh, max_proposals, box_overlap_metric, as_monai=True)
 
 
@@ -62,7 +70,7 @@ _Function("box_area", "box_overlap", overlap.area)
 _Function("box_iou", "box_overlap", partial(overlap.measured, measure=IOU, paired=False, as_monai=True))
 _Function("box_giou", "box_overlap", partial(overlap.measured, measure=GIOU, paired=False, as_monai=True))
 _Function("box_pair_giou", "box_overlap", partial(overlap.measured, measure=GIOU, paired=True, as_monai=True))
-_Function("clip_boxes_to_image", "box_convert", partial(modes.clipped, as_monai=True))
+_Function("clip_boxes_to_image", "box_convert", _clip)
 _Function("convert_box_mode", "box_convert", partial(modes.converted, as_monai=True))
 _Function("batched_nms", "nms", _batched_nms)
 _Function("non_max_suppression", "nms", _nms)

@@ -30,7 +30,7 @@ def suppress(
 ) -> Any:
     """The kept boxes' indices. Without a `metric` it uses the IoU.
 
-    With `as_monai`, scores are rounded to the boxes' dtype, and labels are kept apart by shifting the boxes in float32.
+    With `as_monai`, scores are rounded to the boxes' dtype, and labels are kept apart by shifting the boxes.
     """
     # The result's length depends on the data, so this cannot be compiled. Using `disable` as a decorator would make
     # importing this module import Triton.
@@ -51,8 +51,7 @@ def suppress(
     max_keep = min(math.ceil(max_keep), count) if 1 <= max_keep < math.inf else count
     if as_monai and count:
         if label_values is not None:
-            rows = rows.float()
-            rows, label_values = rows + label_values.float()[:, None] * (rows.max() + 1), None
+            rows, label_values = rows + label_values.to(rows)[:, None] * (rows.max() + 1), None
         score_values = score_values.to(rows.dtype).double()
     if not count:
         kept = rows.new_empty(0, dtype=torch.int64)
