@@ -1,16 +1,13 @@
-"""MONAI's `Invertd`, bound at import, and the private test by which a transform knows a record as its own."""
+"""The private test by which one of MONAI's transforms knows a record as its own."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-from monai.transforms.post.dictionary import Invertd
 from monai.utils import TraceKeys
 
 from fastcore._compat.releases import SINCE_1_6_0
-
-__all__ = ["Invertd", "is_record_of"]
 
 
 def is_record_of(transform: Any, record: Mapping[Any, Any]) -> bool:

@@ -5,16 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from monai import config
+from monai.transforms.post.dictionary import Invertd as StockInvertd
 
-from fastcore._compat import inverting as stock
-from fastcore._lazy.backends import Backends
-from fastcore._targets.monai.rules import UnsupportedSample
-from fastcore._targets.monai.rules.invert import invertd, unsupported_inversion
-from fastcore._targets.monai.sample import Sample, materialize
+from fastcore._targets.monai.invert import INVERTD
 
 
-class Invertd(stock.Invertd):
+class Invertd(StockInvertd):
     """MONAI's `Invertd`: undoes on a prediction the transforms that its image went through.
 
     Spacing, orientation, resizing, zooms, crops, pads, flips and quarter turns are undone together, in as few passes
@@ -45,7 +41,7 @@ class Invertd(stock.Invertd):
         (3, 9, 9, 9)
     """
 
-    _stock_class = stock.Invertd
+    _stock_class = StockInvertd
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         """Undo the transforms.
@@ -56,11 +52,4 @@ class Invertd(stock.Invertd):
         Returns:
             A copy of the dictionary, in which each prediction has the shape and the affine that its image first had.
         """
-        if config.USE_META_DICT or unsupported_inversion(self):
-            return super().__call__(data)
-        sample = Sample(dict(data), (), Backends())
-        try:
-            invertd(self, {}, sample)
-        except UnsupportedSample:
-            return super().__call__(data)
-        return materialize(sample)
+        return INVERTD(self, data)

@@ -1,5 +1,6 @@
 """Every rule gives MONAI's results for the same seed: values, types, metadata, and records that invert."""
 
+import contextlib
 import copy
 
 import monai.data
@@ -11,8 +12,9 @@ from fastcore._compat.transforms import stock_class
 from fastcore._targets.monai.fusing.planning import COMPOSES, flattened, plan_steps
 from fastcore._targets.monai.rules import RULES
 from fastcore._tree import map_leaves
+from fastcore.transforms import Compose
 from tests.lazy.cases import CASES
-from tests.lazy.harness import assert_fused, assert_matches, run_both
+from tests.lazy.harness import KEYS, SHAPES, assert_fused, assert_matches, run_both, volume
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(foregrounds|no available indices|no invertible transforms)")
 ROWS = [pytest.param(case, rank, id=f"{name}, {rank}-D") for name, case in CASES.items() for rank in case.ranks]
@@ -84,3 +86,28 @@ def test_a_rule_leaves_its_input_alone(calls, case):
     for _ in range(3):
         compose(item)
     assert_matches(item, before)
+
+
+@pytest.mark.parametrize("mode", ["constant", "mean"])
+def test_a_users_select_fn_is_called_once_even_if_monai_must_pad(calls, mode):
+    seen = []
+    crop = T.CropForegroundd(KEYS, "image", lambda image: seen.append(1) or image > 0.5, margin=3, mode=mode)
+    assert_matches(*run_both([crop], [volume(SHAPES[2])])[1:])
+    assert len(seen) == 2  # for us, and for MONAI
+
+
+@pytest.mark.parametrize(
+    ("transform", "reason"),
+    [
+        (T.EnsureTyped(("image", "mask")), "the sample has no 'mask'"),
+        (T.ToTensord(("image", "id", "image")), "its keys name 'image' twice"),
+        (T.ShiftIntensityd("image", torch.tensor(1.0)), "its offset is a Tensor, and not a number"),
+        (T.Flipd("image", (0, 2)), "its axes, (0, 2), are not distinct axes of a 2-D image"),
+        (T.RandRotated(KEYS, prob=0, align_corners="True"), "its align_corners is 'True', and not a bool"),
+    ],
+)
+def test_a_reason_names_the_option_or_the_key(calls, transform, reason):
+    compose = Compose([transform])
+    with contextlib.suppress(RuntimeError):  # MONAI's own, for some
+        compose(volume(SHAPES[2]))
+    assert compose.explain()[0].reason == reason

@@ -55,3 +55,22 @@ def test_other_pipelines_stay_fused(steps):
     compose, ours, theirs = run_both(steps, [brain()])
     assert_matches(ours, theirs, atol=1e-4, ties=1e-3)
     assert_fused(compose)
+
+
+LATER = {
+    "a flag as text": lambda: [T.NormalizeIntensityd("image", nonzero="False")],
+    "a crop by the image": lambda: [T.RandCropByPosNegLabeld(KEYS, "label", 4, 0, 1, 9, image_key="image")],
+    "a crop by a linear label": lambda: [T.RandCropByPosNegLabeld(KEYS, "image", 4, 1, 0, 9)],
+    "indices": lambda: [T.FgBgToIndicesd("image")],
+    "a threshold": lambda: [T.ThresholdIntensityd("image", 0, cval=-5)],
+    "a mask": lambda: [T.MaskIntensityd("label", mask_key="image")],
+    "a copy": lambda: [T.CopyItemsd("image"), T.CropForegroundd(KEYS, "image_0")],
+    "a concatenation": lambda: [T.ConcatItemsd(KEYS, "both"), T.NormalizeIntensityd("both", nonzero=True)],
+}
+
+
+@pytest.mark.parametrize("later", LATER.values(), ids=LATER)
+def test_other_ways_to_ask_whether_a_voxel_is_zero(later):
+    compose, ours, theirs = run_both([WARPS["rotate"](), *later()], [brain()])
+    assert_matches(ours, theirs, atol=1e-4)
+    assert "tells zeros from its rounding errors" in compose.explain()[0].reason

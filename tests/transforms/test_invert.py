@@ -11,9 +11,11 @@ from monai.data import MetaTensor, decollate_batch, list_data_collate
 import fastcore.transforms as F
 from fastcore._compat import releases
 from fastcore._lazy import executor
+from fastcore._targets.monai.rules import inverses
 from fastcore.transforms import _invert
 from tests.lazy.cases.spacing import MODES, scan
 from tests.lazy.harness import KEYS, assert_fused, assert_matches
+from tests.patch.comparing import same_as_stock
 
 CLASSES = 5
 
@@ -155,3 +157,40 @@ def test_a_threshold_after_a_resampling_keeps_monais_edge_cases():
 
 def test_the_example_runs():
     assert doctest.testmod(_invert) == (0, 7)
+
+
+def test_the_patch_runs_the_drop_ins_target_on_the_stock_object(calls):
+    preprocess = T.Compose(PIPELINES["resize"](3))
+    item = predicted(preprocess)
+    report = same_as_stock(lambda: T.Invertd("pred", preprocess, "image")(item), check=True)
+    assert (list(report.replaced), report.fallbacks) == (["Invertd"], {})
+    with pytest.warns(UserWarning, match="not available"):
+        report = same_as_stock(lambda: T.Invertd("pred", preprocess, "mask")(item))
+    assert report.fallbacks == {"Invertd": ["the sample has no 'mask'"]}
+
+
+@pytest.mark.parametrize("changed", [T.Resized, T.Resize, T.Pad])
+def test_an_inverse_that_was_not_compared_is_monais(calls, monkeypatch, changed):
+    preprocess = T.Compose(PIPELINES["resize"](3))
+    item = predicted(preprocess)
+    monkeypatch.setattr(inverses._UPSTREAM[changed.inverse], "reason", "its code is new")
+    check(item, "pred", preprocess, "image")
+    assert calls == []
+    assert F.Compose([F.Invertd("pred", preprocess, "image")]).explain()[0].reason == "its code is new"
+
+
+def test_a_subclass_of_an_array_form_is_undone_by_its_own_code():
+    class Marking(T.Rotate90):
+        def inverse_transform(self, data, transform):
+            return super().inverse_transform(data, transform) + 1
+
+    preprocess = T.Compose([turn := T.Rotate90d(KEYS)])
+    turn.rotator = Marking()
+    check(predicted(preprocess), "pred", preprocess, "image")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["respace, then crop", "resize", "flips and turns", "zoom"])
+def test_the_records_of_a_lazy_compose(name):
+    preprocess = T.Compose(PIPELINES[name](3), lazy=True)
+    check(predicted(preprocess), "pred", preprocess, "image", nearest_interp=False)

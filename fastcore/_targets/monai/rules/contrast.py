@@ -113,7 +113,7 @@ def _legendre_series(image: LazyImage, degree: int, coefficients: Sequence[float
     # Only the last axis makes the result full-sized. It is a sum, not a matmul, which autocast or TF32 would round.
     terms = upload(np.moveaxis(series, -1, 0).copy(), image.device).to(image.dtype)[..., None]
     polynomials = upload(last.T.copy(), image.device).to(image.dtype)
-    field = torch.addcmul(terms[0], terms[1], polynomials[1])
+    field = torch.addcmul(terms[0], terms[1], polynomials[1]) if degree else terms[0]
     for order in range(2, degree + 1):
         field.addcmul_(terms[order], polynomials[order])
     return field

@@ -14,7 +14,7 @@ from fastcore._lazy.filters import gaussian_taps
 from fastcore._lazy.image import LazyImage
 from fastcore._targets.monai.metadata import Metadata
 from fastcore._targets.monai.rules.forms import array_form, common_shape, draw_both, first_image
-from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
+from fastcore._targets.monai.rules.registry import SMOOTHER, Images, UnsupportedSample, rule
 from fastcore._targets.monai.rules.regrid import index_steps
 from fastcore._targets.monai.rules.warp import draw_matrix, output_size, sample_grid, unsupported_grid, with_modes
 from fastcore._targets.monai.sample import Sample
@@ -23,7 +23,14 @@ from fastcore._tree import as_plain_tensor
 Grid = tuple[list[np.ndarray], Tensor | None]  # steps, and a displacement
 
 
-@rule(T.Rand2DElastic, T.Rand2DElasticd, T.Rand3DElastic, T.Rand3DElasticd, unsupported_options=unsupported_grid)
+@rule(
+    T.Rand2DElastic,
+    T.Rand2DElasticd,
+    T.Rand3DElastic,
+    T.Rand3DElasticd,
+    unsupported_options=unsupported_grid,
+    relies_on=SMOOTHER,
+)
 def rand_elastic(transform: Any, images: Images, sample: Sample) -> None:
     inner, shape, first = array_form(transform), common_shape(images), first_image(images)
     rank, make_grid = (2, _control_point_grid) if type(inner) is T.Rand2DElastic else (3, _smoothed_noise_grid)

@@ -59,9 +59,9 @@ def present_keys(transform: Any, sample: Sample) -> list[Any]:
         return [ARRAY]
     keys = [key for key in transform.keys if key in sample.values]
     if len(keys) < len(transform.keys) and not transform.allow_missing_keys:
-        raise UnsupportedSample(f"the sample lacks the key {next(k for k in transform.keys if k not in keys)!r}")
+        raise UnsupportedSample(sample.why_no_image(next(key for key in transform.keys if key not in keys)))
     if len(set(keys)) < len(keys):
-        raise UnsupportedSample(f"it lists the key {max(keys, key=keys.count)!r} more than once")
+        raise UnsupportedSample(f"its keys name {max(keys, key=keys.count)!r} twice")
     return keys
 
 

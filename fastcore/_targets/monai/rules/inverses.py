@@ -16,7 +16,7 @@ from fastcore._lazy.image import LazyImage
 from fastcore._ops.gather.spec import ADD, MULTIPLY, Instruction
 from fastcore._targets.monai.rules.flip import flip_axes, quarter_turn, spatial_axes
 from fastcore._targets.monai.rules.forms import array_form
-from fastcore._targets.monai.rules.registry import UnsupportedSample
+from fastcore._targets.monai.rules.registry import SAMPLER, UnsupportedSample
 from fastcore._targets.monai.rules.regrid import Sampling, regrid, spatial_affine
 from fastcore._targets.monai.rules.resize import Interpolation, resize_to
 from fastcore._targets.monai.rules.spacing import axis_labels, orientations, reorient
@@ -27,37 +27,46 @@ Undo = Callable[[Any, LazyImage, Record], None]
 
 _EXTRA, _SIZE, _FIRED, _NONE = TraceKeys.EXTRA_INFO, TraceKeys.ORIG_SIZE, TraceKeys.DO_TRANSFORM, TraceKeys.NONE
 
-# Both tables are by MONAI's `inverse` function, so they hold for a subclass unless it has its own.
-_UNDO: dict[Any, tuple[Undo, Upstream]] = {}
-_HANDS_OVER: dict[Any, Upstream] = {}  # the dictionary transforms whose array form does the work
+# The tables are by MONAI's `inverse` function, so they hold for a subclass unless it has its own.
+_UNDO: dict[Any, Undo] = {}
+_HAND_OVER: set[Any] = set()  # the dictionary transforms whose array form does the work
+_UPSTREAM: dict[Any, Upstream] = {}
 
 
 def undo_last(transform: Any, image: LazyImage) -> None:
     """As a dictionary transform's `inverse`. If it raises `UnsupportedSample`, the image may have been changed."""
-    name = type(transform).__name__
-    if outer := _HANDS_OVER.get(inverse_function(transform)):
-        transform = getattr(array_form(transform), "sp_resample", array_form(transform))
-    undo, upstream = _UNDO.get(inverse_function(transform), (None, None))
+    worker, record = _worker(transform), image.metadata.pop_applied_operation()
+    undo = _UNDO.get(inverse_function(worker))
     # A subclass of an array form may override the methods that `inverse` calls.
-    if not (undo and upstream) or (outer and not type(transform).__module__.startswith("monai.")):
-        raise UnsupportedSample(f"the inverse of {name} has no rule")
-    if reason := upstream.reason or (outer and outer.reason):
-        raise UnsupportedSample(reason)
-    if (record := image.metadata.pop_applied_operation()) is None or not is_record_of(transform, record):
-        raise UnsupportedSample(f"the last record is not that of {name}")
-    undo(transform, image, record)
+    is_overridden = worker is not transform and not type(worker).__module__.startswith("monai.")
+    if undo is None or is_overridden or record is None or not is_record_of(worker, record):
+        raise UnsupportedSample("its inverse has no rule, or the last record is not its own")
+    undo(worker, image, record)
+
+
+def unknown_inverse(transform: Any) -> str | None:
+    """Why `undo_last` must not stand for this transform's `inverse`, if MONAI's code for that has changed."""
+    found = (_UPSTREAM.get(inverse_function(each)) for each in (transform, _worker(transform)))
+    return next((upstream.reason for upstream in found if upstream and upstream.reason), None)
+
+
+def _worker(transform: Any) -> Any:
+    if inverse_function(transform) not in _HAND_OVER:
+        return transform
+    return getattr(array_form(transform), "sp_resample", array_form(transform))
 
 
 def inverse_function(transform: Any) -> Any:
-    return getattr(transform.inverse, "__func__", None)
+    return getattr(getattr(transform, "inverse", None), "__func__", None)
 
 
-def _undoes(kind: Any, *dictionary_forms: Any) -> Callable[[Undo], Undo]:
-    _HANDS_OVER.update({form.inverse: Upstream(form) for form in dictionary_forms})
-    return lambda undo: _UNDO.setdefault(kind.inverse, (undo, Upstream(kind)))[0]
+def _undoes(kind: Any, *dictionary_forms: Any, relies_on: tuple[str, ...] = ()) -> Callable[[Undo], Undo]:
+    _HAND_OVER.update(form.inverse for form in dictionary_forms)
+    _UPSTREAM.update({each.inverse: Upstream(each, *relies_on) for each in (*dictionary_forms, kind)})
+    return lambda undo: _UNDO.setdefault(kind.inverse, undo)
 
 
-@_undoes(T.SpatialResample, T.SpatialResampled, T.Spacingd, T.ResampleToMatchd)
+@_undoes(T.SpatialResample, T.SpatialResampled, T.Spacingd, T.ResampleToMatchd, relies_on=(SAMPLER,))
 def _resampling(transform: Any, image: LazyImage, record: Record) -> None:
     options, size = record[_EXTRA], _original_size(image, record)
     align_corners = options["align_corners"] != _NONE and options["align_corners"]

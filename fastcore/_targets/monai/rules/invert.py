@@ -8,24 +8,25 @@ import numpy as np
 import torch
 from monai.data import MetaTensor, get_track_meta
 from monai.transforms import InvertibleTransform, MapTransform, ToTensor
+from monai.transforms.post.dictionary import Invertd
 from monai.transforms.utils import allow_missing_keys_mode, convert_applied_interp_mode
 from monai.utils import TraceKeys
 
-from fastcore._compat.inverting import Invertd
 from fastcore._compat.meta_tensor import APPLIED_OPERATIONS, META
 from fastcore._compat.transforms import Compose, stock_class
 from fastcore._lazy.image import LazyImage
-from fastcore._targets.monai.rules.inverses import inverse_function, undo_last
+from fastcore._targets.monai.rules.inverses import inverse_function, undo_last, unknown_inverse
 from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
 from fastcore._targets.monai.sample import Sample, lazy_image, materialize
 
 
 def unsupported_inversion(transform: Any) -> str | None:
     undone = transform.transform
-    if stock_class(undone) is Compose and inverse_function(undone) is Compose.inverse:
-        has_dicts = any(isinstance(step, MapTransform) for step in _steps(undone))
-        return None if has_dicts else "it undoes no dictionary transform"
-    return None if isinstance(undone, MapTransform) else "it undoes neither a plain Compose nor a dictionary transform"
+    is_compose = stock_class(undone) is Compose and inverse_function(undone) is Compose.inverse
+    steps = _steps(undone) if is_compose else [undone]
+    if not any(isinstance(step, MapTransform) for step in steps):
+        return "its transform is neither a dictionary transform nor a plain Compose with one"
+    return next(filter(None, map(unknown_inverse, steps)), None)
 
 
 @rule(Invertd, unsupported_options=unsupported_inversion, takes_images=False)
@@ -57,12 +58,16 @@ def _steps(undone: Any) -> Any:
 
 def _original(sample: Sample, key: Any, orig_key: Any, changed: list[Any]) -> dict[str, Any]:
     """The attributes of the image whose records are to be undone."""
+    if key in changed or orig_key in changed:
+        raise UnsupportedSample(f"it reads {key if key in changed else orig_key!r} after it has inverted it")
     image, original = sample.image(key), sample.values.get(orig_key)
     original = original if type(original) is LazyImage else lazy_image(original, False, sample.backends)
-    if not (image and original and image.metadata.is_tracked and original.metadata.is_tracked and get_track_meta()):
-        raise UnsupportedSample("a key or an orig_key is missing, or is not an ordinary 2-D or 3-D MetaTensor")
-    if key in changed or orig_key in changed or image.ndim != original.ndim:
-        raise UnsupportedSample("it reads a key that it has inverted, or a key and its orig_key differ in their axes")
+    if not image or not original:
+        raise UnsupportedSample(sample.why_no_image(orig_key if image else key))
+    if not (image.metadata.is_tracked and original.metadata.is_tracked and get_track_meta()):
+        raise UnsupportedSample(f"{key!r} or {orig_key!r} is not a MetaTensor, or metadata is not tracked")
+    if image.ndim != original.ndim:
+        raise UnsupportedSample(f"{key!r} and {orig_key!r} differ in their number of axes")
     attributes = original.metadata.final_attributes()
     has_status = any(TraceKeys.STATUSES in record for record in attributes[APPLIED_OPERATIONS])
     if has_status or f"{orig_key}{TraceKeys.KEY_SUFFIX}" in sample.values:

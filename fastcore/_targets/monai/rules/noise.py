@@ -19,7 +19,7 @@ from fastcore._ops.gather.spec import Taps
 from fastcore._ops.normal import draw_normal
 from fastcore._targets.monai.rules import dtypes
 from fastcore._targets.monai.rules.forms import array_form, common_shape, draw, draw_both, first_image
-from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
+from fastcore._targets.monai.rules.registry import SMOOTHER, Images, UnsupportedSample, rule
 from fastcore._targets.monai.rules.voxels import numpy_on_cpu, upload, writable_values
 from fastcore._targets.monai.sample import Sample
 
@@ -54,7 +54,7 @@ def _unsupported_sigmas(transform: Any) -> str | None:
     return None if is_usual else "a sigma is not a number from 0 up"
 
 
-@rule(T.GaussianSmooth, T.GaussianSmoothd, unsupported_options=_unsupported_sigmas)
+@rule(T.GaussianSmooth, T.GaussianSmoothd, unsupported_options=_unsupported_sigmas, relies_on=SMOOTHER)
 def gaussian_smooth(transform: Any, images: Images, sample: Sample) -> None:
     smoother = array_form(transform)
     for image in images.values():
@@ -64,7 +64,7 @@ def gaussian_smooth(transform: Any, images: Images, sample: Sample) -> None:
         _smooth(image, sigmas, smoother.approx)
 
 
-@rule(T.RandGaussianSmooth, T.RandGaussianSmoothd, unsupported_options=_unsupported_sigmas)
+@rule(T.RandGaussianSmooth, T.RandGaussianSmoothd, unsupported_options=_unsupported_sigmas, relies_on=SMOOTHER)
 def rand_gaussian_smooth(transform: Any, images: Images, sample: Sample) -> None:
     smoother = array_form(transform)
     if draw_both(transform):
@@ -81,6 +81,8 @@ def _smooth(image: LazyImage, sigmas: Sequence[float], approx: str) -> None:
     dtypes.compute_in(image, torch.float32)
     if any(each := list(map(taps, image.spatial_shape, sigmas))):
         image.resample_separably(each)
+    else:
+        image.is_borrowed = True  # MONAI's result is a copy even so
 
 
 def _unsupported_dropout(transform: Any) -> str | None:

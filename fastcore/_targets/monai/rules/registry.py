@@ -39,12 +39,17 @@ class Rule(NamedTuple):
 
 RULES: dict[type, Rule] = {}
 
+# For `relies_on`: a transform that calls one of MONAI's layers does not name its `forward`.
+SAMPLER = "monai.networks.layers.spatial_transforms:AffineTransform.forward"
+SMOOTHER = "monai.networks.layers.simplelayers:GaussianFilter.forward"
+
 
 def rule(
     *kinds: type,
     unsupported_options: Callable[[Any], str | None] = lambda transform: None,
     takes_images: bool = True,
     converts_to_tensor: bool = True,
+    relies_on: Any = None,
 ) -> Callable[[Apply], Apply]:
     """Register a function as the rule of some MONAI classes.
 
@@ -54,12 +59,13 @@ def rule(
         takes_images: If false, the rule gets no images, and works on the sample's values, whatever they are.
         converts_to_tensor: Whether each image first becomes a MetaTensor, or a plain tensor while metadata is not
             tracked, as in most of MONAI's transforms.
+        relies_on: A root (see `Upstream`) that the rule also stands for, and that the classes run without naming it.
     """
 
     def register(apply: Apply) -> Apply:
         for kind in kinds:
             form = (issubclass(kind, MapTransform), issubclass(kind, RandomizableTrait))
-            origin = (kind.__module__.startswith("monai.transforms.post."), Upstream(kind))
+            origin = (kind.__module__.startswith("monai.transforms.post."), Upstream(kind, *filter(None, [relies_on])))
             RULES[kind] = Rule(apply, unsupported_options, takes_images, converts_to_tensor, *form, *origin)
         return apply
 

@@ -26,7 +26,7 @@ from fastcore._targets.monai.rules.forms import (
     wrap_records,
 )
 from fastcore._targets.monai.rules.pad import fill_of, join_crop_and_pad, pad_by
-from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
+from fastcore._targets.monai.rules.registry import SMOOTHER, Images, UnsupportedSample, rule
 from fastcore._targets.monai.rules.regrid import unsupported_alignment
 from fastcore._targets.monai.sample import Sample
 
@@ -61,7 +61,7 @@ class Interpolation(NamedTuple):
         return {"mode": self.mode, "align_corners": align_corners, "dtype": str(self.dtype)[6:]}
 
 
-@rule(T.Resize, T.Resized)
+@rule(T.Resize, T.Resized, relies_on=SMOOTHER)
 def resize(transform: Any, images: Images, sample: Sample) -> None:
     resizer, names = array_form(transform), ("mode", "align_corners", "dtype", "anti_aliasing", "anti_aliasing_sigma")
     for image, *options, anti_aliasing, sigma in with_options(transform, images, resizer, *names):

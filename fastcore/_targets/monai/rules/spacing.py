@@ -19,7 +19,7 @@ from fastcore._lazy.compact import private_copy
 from fastcore._lazy.image import LazyImage
 from fastcore._targets.monai.rules import dtypes
 from fastcore._targets.monai.rules.forms import array_form, common_rank, with_options
-from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
+from fastcore._targets.monai.rules.registry import SAMPLER, Images, UnsupportedSample, rule
 from fastcore._targets.monai.rules.regrid import Sampling, regrid, spatial_affine
 from fastcore._targets.monai.sample import Sample
 
@@ -36,15 +36,15 @@ def orientation(transform: Any, images: Images, sample: Sample) -> None:
     for image in images.values():
         affine = _affine(image)
         image.metadata.push_record(orienter, image.spatial_shape, {"original_affine": affine})
-        axcodes = None if orienter.as_closest_canonical else tuple(orienter.axcodes)
-        reorient(image, affine, axcodes, axis_labels(orienter, image))
+        target = () if orienter.as_closest_canonical else (tuple(orienter.axcodes), axis_labels(orienter, image))
+        reorient(image, affine, *target)
 
 
 def _unsupported_spacing(transform: Any) -> str | None:
     return "it recomputes the affine" if array_form(transform).recompute_affine else None
 
 
-@rule(T.Spacing, T.Spacingd, unsupported_options=_unsupported_spacing, converts_to_tensor=False)
+@rule(T.Spacing, T.Spacingd, unsupported_options=_unsupported_spacing, converts_to_tensor=False, relies_on=SAMPLER)
 def spacing(transform: Any, images: Images, sample: Sample) -> None:
     spacer, rank, first = array_form(transform), common_rank(*images.values()), None
     extents = with_options(transform, images, spacer, "scale_extent")
@@ -63,7 +63,7 @@ def spacing(transform: Any, images: Images, sample: Sample) -> None:
         _update_meta_dicts(images, sample)
 
 
-@rule(T.ResampleToMatchd, converts_to_tensor=False)
+@rule(T.ResampleToMatchd, converts_to_tensor=False, relies_on=SAMPLER)
 def resample_to_matchd(transform: Any, images: Images, sample: Sample) -> None:
     model = None if transform.key_dst in images else sample.image(transform.key_dst)
     if model is None or any(image.ndim != model.ndim for image in images.values()):
@@ -84,7 +84,7 @@ def axis_labels(orienter: Any, image: LazyImage) -> Any:
     return _LPS_LABELS if SpaceKeys(space) == SpaceKeys.LPS else None
 
 
-def reorient(image: LazyImage, affine: np.ndarray, axcodes: tuple[str, ...] | None, labels: Any) -> None:
+def reorient(image: LazyImage, affine: np.ndarray, axcodes: tuple[str, ...] | None = None, labels: Any = None) -> None:
     """Flip and permute an image with that affine towards `axcodes`, or towards the closest canonical axes."""
     shape, rank = image.spatial_shape, image.ndim - 1
     if axcodes is not None and len(axcodes) != rank:

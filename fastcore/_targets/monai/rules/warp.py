@@ -30,7 +30,7 @@ from fastcore._targets.monai.rules.forms import (
     with_options,
     wrap_records,
 )
-from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
+from fastcore._targets.monai.rules.registry import SAMPLER, Images, UnsupportedSample, rule
 from fastcore._targets.monai.sample import Sample
 
 _TIES = "nearest sampling could fall halfway between voxels"
@@ -44,8 +44,10 @@ def unsupported_grid(transform: Any) -> str | None:
         return "an option of its resampler has been changed"
     if grid and grid.dtype is not np.float32:
         return "the dtype of its grid has been changed"
+    if grid and grid.device is not None and not _exists(grid.device):
+        return f"its device, {grid.device}, is neither the CPU nor a GPU of this machine"
     owner = mode_owner(transform)
-    return regrid.unsupported_sampling(each_key(owner.mode), each_key(owner.padding_mode))
+    return regrid.unsupported_sampling(_each(owner.mode), _each(owner.padding_mode))
 
 
 def mode_owner(transform: Any) -> Any:
@@ -62,9 +64,8 @@ def output_size(transform: Any, inner: Any, shape: tuple[int, ...]) -> tuple[int
     size = shape if inner.spatial_size is None else fall_back_tuple(inner.spatial_size, shape)
     if not all(isinstance(length, (int, np.integer)) for length in size):
         raise UnsupportedSample("its spatial_size is not of integers")
-    if (grid := inner.rand_affine_grid).device is not None:
-        torch.empty(0, device=grid.device)  # MONAI makes its grid there, and raises if there is no such device
-    if "nearest" in each_key(transform.mode):
+    if "nearest" in _each(transform.mode):
+        grid = inner.rand_affine_grid
         ranges = (*grid.rotate_range, *grid.shear_range, *grid.translate_range, *grid.scale_range)
         # So does a fixed right angle or factor of two, for whole planes, which MONAI then rounds by its own noise.
         if any((new - old) % 2 for new, old in zip(size, shape, strict=True)) or any(map(_is_fixed, ranges)):
@@ -137,13 +138,13 @@ def _apply_affine(transform: Any, steps: list[np.ndarray] | None, image: LazyIma
 
 
 def _unsupported_rotation(transform: Any) -> str | None:
-    inner, modes = array_form(transform), each_key(transform.mode)
+    inner, modes = array_form(transform), _each(transform.mode)
     if "nearest" in modes and any(map(_is_fixed, (inner.range_x, inner.range_y, inner.range_z))):
         return _TIES
-    return regrid.unsupported_sampling(modes, each_key(transform.padding_mode))
+    return regrid.unsupported_sampling(modes, _each(transform.padding_mode))
 
 
-@rule(T.RandRotate, T.RandRotated, unsupported_options=_unsupported_rotation)
+@rule(T.RandRotate, T.RandRotated, unsupported_options=_unsupported_rotation, relies_on=SAMPLER)
 def rand_rotate(transform: Any, images: Images, sample: Sample) -> None:
     inner = array_form(transform)
     rows = with_options(transform, images, inner, "mode", "padding_mode", "align_corners", "dtype")
@@ -205,9 +206,13 @@ def _about_centers(matrix: np.ndarray, shape: Sequence[int], size: Sequence[int]
     return result
 
 
-def each_key(option: Any) -> Sequence[Any]:
+def _each(option: Any) -> Sequence[Any]:
     """A dictionary transform's option has an entry for each key, and an array transform's is that entry."""
     return option if isinstance(option, (tuple, list)) else (option,)
+
+
+def _exists(device: Any) -> bool:
+    return str(device) == "cpu" or (str(device).startswith("cuda") and torch.cuda.is_available())
 
 
 def _is_fixed(limits: Any) -> bool:
