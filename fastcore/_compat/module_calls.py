@@ -6,142 +6,120 @@ torch calls a module's `_compiled_call_impl`, if it has one, in place of its hoo
 
 from __future__ import annotations
 
-import copy
+import sys
 import weakref
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
-from torch._C._dynamo import eval_frame
-from torch.nn.modules.module import _has_any_global_hook
-from torch.utils._device import DeviceContext
 
-from fastcore._compat.tracing import is_recording, is_transforming
+from fastcore._compat.tracing import is_compiler_active, missing, never_compile
 
-_CALL = "_compiled_call_impl"
-# Python and torch look each of these up on the instance.
-_COPIERS = {"__getstate__": "get_state", "__deepcopy__": "deep_copy", "_replicate_for_data_parallel": "replicate"}
+_CALL, _BUFFER_NAMES = "_compiled_call_impl", "_non_persistent_buffers_set"
 
+# All that a call of a known module runs.
+METHODS = ["__call__", "_call_impl", "forward", "__iter__", "encode", "decode", "_conv_forward", "_output_padding"]
+METHODS += ["_apply_instance_norm", "_check_input_dim", "_get_no_batch_dim", "_handle_no_batch_input"]
 
-def _caller(reference: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A plain function, since TorchScript passes over one that it cannot compile, and rejects any other callable."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        module = reference()
-        if torch.compiler.is_compiling() or eval_frame.get_eval_frame_callback():
-            return module._call_impl(*args, **kwargs)
-        if kwargs or is_customized(module) or _is_watched():
-            return module._call_impl(*args, **kwargs)
-        return function(module, *args)
-
-    return call
-
-
-_CALL_CODE = _caller(None, print).__code__
-
-# Where torch.compile runs a module's call eagerly, it would compile this frame, once for each module, up to its limit.
-eval_frame.set_code_exec_strategy(
-    _CALL_CODE, eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
+WHY_HOOKS_ARE_HIDDEN = (
+    missing(nn.Module(), "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks _modules")
+    or missing(nn.modules.module, "_has_any_global_hook")
+    or missing(torch._C, "_len_torch_function_stack _get_function_stack_at")
 )
 
 
-class _Copier:
-    """Keeps the override out of a module's pickle, and gives each copy an override of its own."""
+class Override:
+    """Takes a module's calls. It names no module, since other objects are often built from a module's `__dict__`."""
 
-    def __init__(self, reference: Any, function: Callable[..., Any]) -> None:
-        self.reference, self.function = reference, function
+    # TorchScript passes over a function that it cannot compile, and rejects any other callable.
+    __class__ = FunctionType  # type: ignore[assignment]
 
-    def get_state(self) -> Any:
-        module = self.reference()
-        state = module.__class__.__getstate__(module)
-        return {k: v for k, v in state.items() if not _is_ours(v)} if isinstance(state, dict) else state
+    def __init__(self, function: Callable[..., Any], may_be_skipped: bool = True) -> None:
+        self.function, self.may_be_skipped = function, may_be_skipped
 
-    def deep_copy(self, memo: dict[int, Any]) -> nn.Module:
-        module = self.reference()
-        if own := getattr(type(module), "__deepcopy__", None):
-            return override_call(own(module, memo), self.function)
-        twin = copy._reconstruct(module, memo, *module.__reduce_ex__(4))  # type: ignore[attr-defined]
-        return override_call(twin, self.function)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = sys._getframe(1).f_locals["self"]  # of `Module.__call__`, which does not pass it on
+        if is_compiler_active():
+            return module._call_impl(*args, **kwargs)
+        return self.function(module._call_impl, module, args, kwargs)
 
-    def replicate(self) -> nn.Module:
-        module = self.reference()
-        return override_call(module.__class__._replicate_for_data_parallel(module), self.function)
+    def __reduce__(self) -> Any:
+        return type(None), ()  # for a class whose own `__getstate__` does not drop the attribute
 
-
-def _is_watched() -> bool:
-    """Whether anything, in the whole program, expects to see torch's own modules and functions run."""
-    modes = torch._C._len_torch_function_stack()
-    return bool(
-        _has_any_global_hook()
-        or nn.Module.__call__ is not nn.Module._wrapped_call_impl  # torch.fx replaces it while it traces
-        or is_recording()
-        or is_transforming()
-        # A DeviceContext only sets the default device.
-        or (modes and not all(isinstance(torch._C._get_function_stack_at(i), DeviceContext) for i in range(modes)))
-    )
+    def __deepcopy__(self, memo: dict[int, Any]) -> Override:
+        return self
 
 
-def override_call(module: nn.Module, function: Callable[..., Any]) -> nn.Module:
-    """Make `module(*args)` call `function(module, *args)`, whenever nothing could tell the difference.
-
-    Deep copies and DataParallel's replicas keep the override. Pickles and shallow copies lose it.
-    """
-    if not is_compiled(module):
-        reference = weakref.ref(module)  # without a cycle, `del model` frees its memory at once
-        copier = _Copier(reference, function)
-        vars(module).update({attribute: getattr(copier, method) for attribute, method in _COPIERS.items()})
-        vars(module)[_CALL] = _caller(reference, function)
-    return module
+never_compile(Override.__call__)
 
 
-def remove_override(module: nn.Module) -> None:
-    for attribute in (_CALL, *_COPIERS):
-        if _is_ours(vars(module).get(attribute)):
-            del vars(module)[attribute]
+class _BufferNames(set[str]):
+    """A set that each module has. It pickles as a plain one, and hands the override on to the module's deep copy."""
+
+    def __init__(self, names: set[str], owner: nn.Module) -> None:
+        super().__init__(names)
+        self.owner = weakref.ref(owner)
+
+    def __reduce__(self) -> Any:
+        return set, (list(self),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> set[str]:
+        owner = self.owner()
+        if owner is None or id(owner) not in memo or not override_of(owner):
+            return set(self)
+        vars(memo[id(owner)])[_CALL] = override_of(owner)
+        return _BufferNames(self, memo[id(owner)])
 
 
-def _is_ours(value: object) -> bool:
-    if type(value) is FunctionType:
-        return value.__code__ is _CALL_CODE
-    return type(value) is MethodType and type(value.__self__) is _Copier
+def set_override(module: nn.Module, override: Override | None) -> None:
+    """Make `module(...)` call `override.function(stock, module, args, kwargs)`, where `stock(...)` is torch's."""
+    # torch.compile would trace through a class's own `__call__` into the override.
+    if is_compiled(module) or type(module).__call__ is not nn.Module.__call__:
+        return
+    state = vars(module)
+    state.pop(_CALL, None)
+    if override:
+        state[_CALL] = override
+    if (names := state.get(_BUFFER_NAMES)) is not None:
+        state[_BUFFER_NAMES] = _BufferNames(names, module) if override else set(names)
 
 
-def is_overridden(module: nn.Module) -> bool:
-    return getattr(module._compiled_call_impl, "__code__", None) is _CALL_CODE
+def override_of(module: nn.Module) -> Override | None:
+    call = vars(module).get(_CALL)
+    return call if isinstance(call, Override) else None
 
 
 def is_compiled(module: nn.Module) -> bool:
     """Whether its `compile` method has been called."""
-    return module._compiled_call_impl is not None and not is_overridden(module)
+    return vars(module).get(_CALL) is not None and not override_of(module)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
+def is_replica(module: nn.Module) -> bool:
+    """Whether `DataParallel` has made it, for one call."""
+    return "_is_replica" in vars(module)
 
 
-def is_customized(module: nn.Module) -> bool:
-    """Whether it has hooks, is compiled or has a `forward` of its own. It runs for each layer, so it calls nothing."""
+def children_unless_customized(module: nn.Module) -> dict[str, Any] | None:
+    """None if it has hooks, is compiled or has a method of its own. It runs for each layer, so it calls little."""
     state = module.__dict__
-    return bool(
+    call = state.get(_CALL)
+    is_customized = (
         state["_forward_hooks"]
         or state["_forward_pre_hooks"]
         or state["_backward_hooks"]
         or state["_backward_pre_hooks"]
-        or "forward" in state
-        or (_CALL in state and getattr(state[_CALL], "__code__", None) is not _CALL_CODE)
+        or not state.keys().isdisjoint(METHODS)
+        or (call is not None and not (type(call) is Override and call.may_be_skipped))
     )
+    return None if is_customized else state["_modules"]
 
 
-def classes_if_uncustomized(module: nn.Module) -> set[type] | None:
-    """The classes of the module and of all modules inside it, or None if one of them `is_customized`."""
-    modules: list[Any] = [module]
-    for each in modules:
-        if each is not None:  # a child that was removed
-            if is_customized(each):
-                return None
-            modules += each._modules.values()
-    return set(map(type, modules)) - {type(None)}
+def are_modules_watched() -> bool:
+    """Whether a global hook or a function mode expects to see each module or function run."""
+    modes = torch._C._len_torch_function_stack()
+    return nn.modules.module._has_any_global_hook() or (
+        # A DeviceContext only sets the default device.
+        modes > 0 and any(type(torch._C._get_function_stack_at(i)).__name__ != "DeviceContext" for i in range(modes))
+    )

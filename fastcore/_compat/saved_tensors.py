@@ -1,4 +1,4 @@
-"""Lets a layer recompute one tensor in the backward pass instead of saving it."""
+"""What autograd saves: lets a layer recompute a tensor in the backward pass, and notices checkpoints."""
 
 from __future__ import annotations
 
@@ -6,6 +6,16 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+from fastcore._compat.tracing import missing
+
+WHY_SAVING_IS_HIDDEN = missing(torch._C._autograd, "_top_saved_tensors_default_hooks")
+
+
+def is_in_checkpoint() -> bool:
+    """Whether activation checkpointing will run this code again, or is doing so, and expects the same saved tensors."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and "checkpoint" in (getattr(hooks[0], "__module__", None) or "")
 
 
 def version(tensor: Tensor) -> int:
@@ -15,7 +25,7 @@ def version(tensor: Tensor) -> int:
 
 def recomputing(tensor: Tensor, recompute: Callable[[], Tensor]) -> torch.autograd.graph.saved_tensors_hooks:
     """A context in which autograd saves `recompute` in place of `tensor`, and every other tensor as it would have."""
-    # Only the innermost hooks run, so those of activation checkpointing or offloading are called from here.
+    # Only the innermost hooks run, so those of offloading are called from here.
     outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
     identity = _identity(tensor)  # the graph keeps the hooks, so they must not keep the tensor
 

@@ -9,11 +9,6 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def is_replica(module: torch.nn.Module) -> bool:
-    """Whether `DataParallel` has made it, for one call."""
-    return "_is_replica" in vars(module)
-
-
 def default_store() -> torch.distributed.Store:
     """The key-value store of the process group. Unlike a collective, using it waits for no other rank."""
     return torch.distributed.distributed_c10d._get_default_store()

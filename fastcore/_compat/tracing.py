@@ -47,3 +47,8 @@ def is_plain_eager(tensor: torch.Tensor) -> bool:
         or is_transforming()
         or is_batched_gradient(tensor)
     )
+
+
+def missing(owner: object, names: str) -> str | None:
+    """If this torch lacks one of these private names, the reason to do without what needs them."""
+    return next((f"this torch has no {name}" for name in names.split() if not hasattr(owner, name)), None)

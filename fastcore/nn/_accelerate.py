@@ -1,19 +1,19 @@
-"""`accelerate` and `restore`, and what an accelerated module does when it is called."""
+"""`accelerate` and `restore`."""
 
 from __future__ import annotations
 
-import functools
+import re
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
-from fastcore._compat.module_calls import override_call, remove_override
+from fastcore._compat.dispatch import call_taking_ops
+from fastcore._compat.module_calls import Override, override_of, set_override
 from fastcore._ops import buffers
-from fastcore.nn._blocks import find_block
-from fastcore.nn._chains import convolution_inside_shortcut, run_chain
-from fastcore.nn._convolution import run_convolution
-from fastcore.nn._known import CONVOLUTIONS, NORMS, is_known_class, is_sequential, may_start_region
-from fastcore.nn._region import Region, current, for_each_tensor, is_dense_tensor, is_meta_tensor, without_metadata
+from fastcore._targets.monai import blocks  # noqa: F401
+from fastcore._targets.torch.networks.calls import Network, run_module, run_network
+from fastcore._targets.torch.networks.state import current
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,7 +26,7 @@ def accelerate(model: Model) -> Model:
     model's. Layers that cannot be replaced run as before, and :func:`explain` lists them.
 
     Args:
-        model: any module, on any device. It is changed in place. Call this again after adding layers to it.
+        model: any module, on any device. It is changed in place.
 
     Returns:
         ``model`` itself.
@@ -38,9 +38,12 @@ def accelerate(model: Model) -> Model:
         >>> accelerate(model)(torch.rand(2, 1, 18, 18, 18)).shape
         torch.Size([2, 8, 16, 16, 16])
     """
-    for module in checked(model).modules():
-        if is_known_class(type(module)) and any(map(is_replaceable, module.modules())):
-            override_call(module, _call)
+    is_whole = override_of(checked(model)) in (None, _WHOLE)
+    for _, module in model.named_modules():
+        kind = type(module)
+        is_other_layer = kind.__module__.startswith("torch.nn.") and not re.search("Conv|Norm", kind.__name__)
+        if any(True for _ in module.children()) or not is_other_layer:
+            set_override(module, _WHOLE if module is model and is_whole else _PART)
     return model
 
 
@@ -53,8 +56,9 @@ def restore(model: Model) -> Model:
     Returns:
         ``model`` itself.
     """
-    for module in checked(model).modules():
-        remove_override(module)
+    is_part = override_of(checked(model)) in (_PART, _RESTORED_PART)
+    for _, module in model.named_modules():
+        set_override(module, _RESTORED_PART if module is model and is_part else None)
     buffers.release()
     return model
 
@@ -66,39 +70,23 @@ def checked(model: Model) -> Model:
     return model
 
 
-def is_replaceable(module: nn.Module) -> bool:
-    return type(module) in CONVOLUTIONS or type(module) in NORMS
+def is_accelerated(module: nn.Module) -> bool:
+    return override_of(module) in (_WHOLE, _PART)
 
 
-def _call(module: nn.Module, *inputs: Any) -> Any:
-    if current.region or len(inputs) != 1 or is_replaceable(module):
-        return _forward(module, *inputs)
-    # Any other subclass of Tensor runs code of its own on each tensor.
-    if (is_dense_tensor(inputs[0]) or is_meta_tensor(inputs[0])) and may_start_region(module):
-        return without_metadata(functools.partial(_forward_as_region, module), inputs[0])
-    return _forward(module, *inputs)
+def _call(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if current.call:
+        return run_module(stock, module, args, kwargs)
+    return run_network(Network.of(module).choose_call(module, args, kwargs), stock, module, args, kwargs)
 
 
-def _forward_as_region(module: nn.Module, input: Any) -> Any:
-    current.region = region = Region()
+def _call_stock(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    before, current.call = current.call, None
     try:
-        output = _forward(module, input)
+        return call_taking_ops(False, stock, *args, **kwargs)
     finally:
-        current.region = None
-    if not region.is_channels_last:
-        return output
-    return for_each_tensor(Tensor.contiguous, output)
+        current.call = before
 
 
-def _forward(module: Any, *inputs: Any) -> Any:
-    kind = type(module)
-    if len(inputs) == 1 and (current.region or is_known_class(kind)):
-        if kind in CONVOLUTIONS:
-            return without_metadata(functools.partial(run_convolution, module), *inputs)
-        if is_sequential(kind):
-            return run_chain(module, *inputs)
-        if kind in NORMS or convolution_inside_shortcut(module):
-            return run_chain([module], *inputs)
-    if (block := find_block(kind)) and len(inputs) == block.inputs:
-        return block.forward(module, functools.partial(run_chain, block.layers(module)), *inputs)
-    return module.forward(*inputs)
+# A restored part keeps an override, since the ops of the model around it are still replaced.
+_WHOLE, _PART, _RESTORED_PART = Override(_call), Override(_call), Override(_call_stock, may_be_skipped=False)

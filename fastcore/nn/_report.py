@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from fastcore._compat.module_calls import has_hooks, is_compiled, is_overridden
-from fastcore.nn import _convolution, _norm
-from fastcore.nn._accelerate import checked, is_replaceable
-from fastcore.nn._blocks import find_block
-from fastcore.nn._chains import steps
-from fastcore.nn._known import ACTIVATIONS, CONVOLUTIONS, NORMS, is_known, is_known_class, is_sequential
-from fastcore.nn._region import current
+from fastcore._compat.module_calls import WHY_HOOKS_ARE_HIDDEN, is_compiled
+from fastcore._ops.convolution.table import why_never
+from fastcore._targets.torch.networks import convolution, norm, plan
+from fastcore._targets.torch.networks.calls import run_network
+from fastcore._targets.torch.networks.known import ACTIVATIONS, CONVOLUTIONS, NORMS
+from fastcore._targets.torch.networks.state import Call
+from fastcore.nn._accelerate import checked, is_accelerated
+
+_REPLACEABLE: tuple[type[nn.Module], ...] = (*CONVOLUTIONS, *NORMS)
 
 
 @dataclass(frozen=True)
@@ -41,15 +44,18 @@ class ModelReport:
 
     Args:
         layers: one entry for each module that has no children, in the order of ``named_modules()``.
+        notes: the classes that are not fused, since their installed code is not code that fastcore was compared with.
     """
 
     layers: tuple[LayerReport, ...]
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         rows = [(row.name, row.kind, "replaced" if row.replaced else "left", row.reason) for row in self.layers]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, f"{sum(row.replaced for row in self.layers)} of {len(rows)} layers are replaced"])
+        total = f"{sum(row.replaced for row in self.layers)} of {len(rows)} layers are replaced"
+        return "\n".join([*lines, *self.notes, total])
 
 
 def explain(model: nn.Module, *example_inputs: Any) -> ModelReport:
@@ -74,86 +80,88 @@ def explain(model: nn.Module, *example_inputs: Any) -> ModelReport:
         2 of 3 layers are replaced
     """
     names = {module: name for name, module in checked(model).named_modules()}
-    activations = _fused_activations(model)
-    observed = _observe(model, example_inputs) if example_inputs else None
-    verdicts: dict[nn.Module, tuple[bool, str]] = {}
-    for layer in filter(is_replaceable, names):
-        activation = activations.get(layer)
-        details = ["convolution op" if type(layer) in CONVOLUTIONS else "without an activation"]
+    notes: set[str] = set()
+    activations = _fused_activations(model, notes)
+    observed = _Observer(model, example_inputs).found if example_inputs and any(map(is_accelerated, names)) else None
+    # Any module may call an op itself, as TorchScript's do.
+    verdicts = {module: observed[name] for module, name in names.items() if observed and name in observed}
+    for layer in (layer for layer in names if isinstance(layer, _REPLACEABLE)):
+        activation, is_convolution = activations.get(layer), isinstance(layer, CONVOLUTIONS)
+        details = ["convolution op" if is_convolution else "without an activation"]
         details = details if activation is None else [f"fused with {names[activation]}"]
         reason = _why_left(layer) or _unsupported_options(layer, activation)
         if not reason and observed is not None:
             replaced, detail = observed.get(names[layer], (False, "fastcore was not called for it with these inputs"))
             reason = None if replaced else detail
-            details = [detail] if type(layer) in CONVOLUTIONS else [*details, detail]
+            details = [detail] if is_convolution else [*details, detail]
         verdicts[layer] = (not reason, reason or ", ".join(details))
     for activation in dict.fromkeys(activations.values()):
-        if norms := [names[norm] for norm in activations if activations[norm] is activation and verdicts[norm][0]]:
+        if norms := [names[each] for each in activations if activations[each] is activation and verdicts[each][0]]:
             verdicts[activation] = (True, f"fused with {', '.join(norms)}")
-    return ModelReport(
-        tuple(
-            LayerReport(name, type(layer).__name__, *verdicts.get(layer, (False, _why_left(layer) or "")))
-            for layer, name in names.items()
-            if isinstance(layer, (*CONVOLUTIONS, *NORMS)) or next(layer.children(), None) is None
-        )
+    rows = (
+        LayerReport(name, type(layer).__name__, *verdicts.get(layer, (False, _why_left(layer) or "")))
+        for layer, name in names.items()
+        if layer in verdicts or next(layer.children(), None) is None
     )
+    return ModelReport(tuple(rows), tuple(sorted(notes)))
 
 
-def _fused_activations(model: nn.Module) -> dict[nn.Module, nn.Module]:
+def _fused_activations(model: nn.Module, notes: set[str]) -> dict[nn.Module, nn.Module]:
     """The activation that each norm is now fused with."""
     pairs: dict[nn.Module, nn.Module] = {}
-    for module in model.modules():
-        if is_overridden(module) and is_known(module):
-            block = find_block(type(module))
-            chain: Any = block.layers(module) if block else module if is_sequential(type(module)) else ()
-            pairs |= {step[0]: step[1] for function, step in steps(chain) if function is _norm.run_norm and step[1]}
+    for _, module in model.named_modules():
+        if is_accelerated(module) and not WHY_HOOKS_ARE_HIDDEN:
+            found, modules, _ = plan.read(module, notes)
+            steps = found.chains[0].steps if found.chains[0] else []
+            pairs |= {modules[step.layers[0]]: modules[step.layers[1]] for step in steps if len(step.layers) == 2}
     return pairs
 
 
-def _observe(model: nn.Module, inputs: tuple[Any, ...]) -> dict[str, tuple[bool, str]]:
-    """How each layer ran, by name. A forward pass changes running statistics and draws random numbers, so not these."""
-    # The parameters are shared: they may be large, and a forward pass leaves them alone. Lazy ones are copied.
-    shared: dict[int, Any] = {id(p): p for p in model.parameters() if type(p) is nn.Parameter}
-    # Some models keep outputs of their last call, and torch cannot copy a tensor that has a graph.
-    for module in model.modules():
-        for value in vars(module).values():
-            held = value if isinstance(value, list | tuple) else [value]
-            shared |= {id(each): each for each in held if isinstance(each, torch.Tensor) and not each.is_leaf}
-    twin, observed = copy.deepcopy(model, shared), {}
-    names = {module: name for name, module in twin.named_modules()}
-    devices = list({p.device for p in model.parameters() if p.is_cuda})
-    current.note = lambda layer, replaced, detail: observed.update({names.get(layer, ""): (replaced, detail)})
-    try:
-        with torch.random.fork_rng(devices):
-            twin(*inputs)
-    finally:
-        current.note = None
-    return observed
+class _Observer(Call):
+    """Finds how each layer runs. A forward pass changes running statistics and draws random numbers, so not these."""
+
+    def __init__(self, model: nn.Module, inputs: tuple[Any, ...]) -> None:
+        super().__init__()
+        # The parameters are shared: they may be large, and a forward pass leaves them alone. Lazy ones are copied.
+        shared: dict[int, Any] = {id(p): p for p in model.parameters() if type(p) is nn.Parameter}
+        # Some models keep outputs of their last call, and torch cannot copy a tensor that has a graph.
+        for _, module in model.named_modules():
+            for value in vars(module).values():
+                held = value if isinstance(value, list | tuple) else [value]
+                shared |= {id(each): each for each in held if isinstance(each, torch.Tensor) and not each.is_leaf}
+        twin = copy.deepcopy(model, shared)
+        self.names = {id(module): name for name, module in twin.named_modules()}
+        self.found: dict[str, tuple[bool, str]] = {}
+        with torch.random.fork_rng(list({p.device for p in model.parameters() if p.is_cuda})):
+            run_network(self, twin, twin, inputs, {})
+
+    def note(self, kind: str, is_replaced: bool, text: str) -> None:
+        """An op does not know its layer. That is the nearest `self`, or a plan's `layer`, among the callers."""
+        frame = inspect.currentframe()
+        while frame and not (found := self.names.keys() & {id(frame.f_locals.get(n)) for n in ("self", "layer")}):
+            frame = frame.f_back
+        if found:
+            self.found[self.names[found.pop()]] = is_replaced, text
 
 
 def _unsupported_options(layer: Any, activation: nn.Module | None) -> str | None:
-    if type(layer) in CONVOLUTIONS:
-        return _convolution.unsupported_options(layer, layer.weight)
-    return _norm.unsupported_options(layer, activation)
+    if not isinstance(layer, CONVOLUTIONS):
+        return norm.why_not_state(*norm.state_of(layer, activation))
+    is_on_cpu = all(parameter.is_cpu for parameter in layer.parameters())
+    return (
+        why_never(torch.tensor(layer.dilation).view(-1).tolist(), layer.groups)
+        if is_on_cpu
+        else convolution.ONLY_ON_THE_CPU
+    )
 
 
 def _why_left(layer: nn.Module) -> str | None:
-    kind = type(layer)
     if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
-        return "it is lazy: run the model once, and call accelerate again"
-    if not is_replaceable(layer) and kind not in ACTIVATIONS:
-        is_subclass = isinstance(layer, (*CONVOLUTIONS, *NORMS, *ACTIVATIONS))
-        return (
-            "it is a subclass, which may compute something else"
-            if is_subclass
-            else "fastcore has no faster version of it"
-        )
-    if has_hooks(layer):
-        return "it has hooks"
+        return "it is lazy: run the model once"
     if is_compiled(layer):
         return "it is compiled"
-    if "forward" in vars(layer) or not is_known_class(kind):
-        return "its forward is overridden"
-    if kind in ACTIVATIONS:
-        return "it does not directly follow a replaced norm, in a Sequential or a known block without hooks"
-    return None if is_overridden(layer) else "accelerate has not been called on it"
+    if isinstance(layer, ACTIVATIONS):
+        return "it does not directly follow a replaced norm, in a Sequential or a known block, or it has your own code"
+    if not isinstance(layer, _REPLACEABLE):
+        return "fastcore has no faster version of it"
+    return None if is_accelerated(layer) else "accelerate has not been called on it"

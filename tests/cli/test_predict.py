@@ -14,7 +14,7 @@ from monai.inferers import sliding_window_inference
 from monai.networks.nets import UNet
 from PIL import Image
 
-from fastcore._compat.module_calls import is_overridden
+from fastcore._compat.module_calls import override_of
 from fastcore.cli import main, scans
 from fastcore.cli.predict.steps import Steps
 from fastcore.cli.scans.labels import Labels
@@ -96,7 +96,7 @@ def test_the_network_is_accelerated_unless_it_is_stock(tmp_path, store, monkeypa
     built = []
     monkeypatch.setattr(_run, "build_network", lambda config: (built.append(nearest_level(config)), built[-1])[1])
     assert predict(store(), save_scan(tmp_path / "a.nii", IMAGE), tmp_path / "out", *["--stock"] * stock) == 0
-    assert [is_overridden(network) for network in built] == [not stock]
+    assert [bool(override_of(network)) for network in built] == [not stock]
 
 
 def test_pictures(tmp_path, store):

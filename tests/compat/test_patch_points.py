@@ -4,7 +4,7 @@ import multiprocessing.spawn
 
 import torch
 
-from fastcore._compat import torch_patch_points
+from fastcore._compat import module_calls, torch_patch_points
 from fastcore._compat.storage import write_counts
 
 
@@ -18,7 +18,7 @@ def test_the_backward_pass_and_replicas_can_be_told():
     weight.backward()
     assert (seen, torch_patch_points.is_in_backward()) == ([True], False)
     module = torch.nn.ReLU()
-    assert [torch_patch_points.is_replica(m) for m in (module, module._replicate_for_data_parallel())] == [False, True]
+    assert [module_calls.is_replica(m) for m in (module, module._replicate_for_data_parallel())] == [False, True]
 
 
 def test_writes_are_counted():

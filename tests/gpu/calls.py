@@ -17,7 +17,7 @@ import fastcore.metrics
 import fastcore.nn
 import fastcore.optim
 import fastcore.transforms
-from fastcore.nn import _norm
+from fastcore._targets.torch.networks import norm
 from tests.boxes.samples import corners
 
 KEYS = ("image", "label")
@@ -144,5 +144,5 @@ CALLS = {
 def results(op, device, library=fastcore):
     torch.manual_seed(0)
     # Small inputs are otherwise left to torch.
-    with mock.patch.multiple(_norm, MIN_SIZES=dict.fromkeys(_norm.MIN_SIZES, (1, 1, 2)), _LANES=1):
+    with mock.patch.multiple(norm, MIN_SIZES=dict.fromkeys(norm.MIN_SIZES, (1, 1, 2)), _LANES=1):
         return CALLS[op](library, device)

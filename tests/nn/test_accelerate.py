@@ -211,7 +211,7 @@ def test_a_hook_sees_and_changes_what_it_would(calls, index, kind):
     handles = [getattr(model[index], f"register_{kind}")(hook) for model in (ours, stock)]
     assert_same(results(ours, input), results(stock, input))
     assert_same(*seen)
-    assert norms_run(calls) == (index != 1)
+    assert norms_run(calls) == 1
     handles[0].remove()
     ours(input)
     assert norms_run(calls) == 1
@@ -267,15 +267,19 @@ def test_threads_may_share_a_model(calls):
     [
         (nn.Module.double, lambda: image().double()),
         (nn.Module.bfloat16, lambda: image().bfloat16()),
-        (nn.Module.float, lambda: image()[0]),
         (lambda model: model.to("meta"), lambda: image().to("meta")),
     ],
-    ids=["float64", "bfloat16", "no batch axis", "meta"],
+    ids=["float64", "bfloat16", "meta"],
 )
 def test_other_input_is_left_to_torch(calls, change, input):
     stock, input = change(chain()), input()
     torch.testing.assert_close(accelerated_copy(stock)(input), stock(input), rtol=0, atol=0)
     assert calls == []
+
+
+def test_input_without_a_batch_axis(calls):
+    stock, input = chain(), image()[0]
+    assert_same(results(accelerated_copy(stock), input), results(stock, input))
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 5, 6, 7), (2, 2, 1, 1, 1), (2, 2, 5), (0, 2, 5, 6, 7)])

@@ -6,8 +6,9 @@ import pytest
 import torch
 from monai.data import MetaTensor
 
-from fastcore.nn import _blocks, explain
-from fastcore.nn._known import NORMS
+from fastcore._targets.torch.networks import known, plan
+from fastcore._targets.torch.networks.known import NORMS
+from fastcore.nn import explain
 from tests.nn.networks import NETWORKS, accelerated_copy, assert_same, dynunet, norms_run, results, saved_bytes
 
 
@@ -50,8 +51,9 @@ def test_every_norm_of_monais_networks_is_replaced(calls, name):
 
 
 def test_the_rewritten_blocks_are_those_of_this_monai():
-    kinds = {type(module) for make, _ in NETWORKS.values() for module in make().modules()}
-    assert {kind.__name__ for kind in kinds if _blocks.find_block(kind)} == set(_blocks.BLOCKS)
+    blocks = {type(module): module for make, _ in NETWORKS.values() for module in make().modules()}
+    chains = [plan.read(module, set())[0].chains[0] for module in blocks.values()]
+    assert {chain.block for chain in chains if chain and chain.block} == {e for e in known._KNOWN.values() if e.forward}
 
 
 @pytest.mark.parametrize("name", ["UNet", "DynUNet", "SegResNet"])

@@ -27,12 +27,12 @@ def test_it_names_what_is_fused_and_why_the_rest_is_left():
         "1": (True, "fused with 2"),
         "2": (True, "fused with 1"),
         "3": (True, "convolution op"),
-        "4": (False, "its padding mode is 'reflect'"),
-        "5": (False, "it is a subclass, which may compute something else"),
-        "6": (False, "it has hooks"),
-        "7": (False, "it is lazy: run the model once, and call accelerate again"),
+        "4": (True, "convolution op"),
+        "5": (True, "convolution op"),
+        "6": (True, "without an activation"),
+        "7": (False, "it is lazy: run the model once"),
     }
-    assert str(explain(model)).endswith("\n4 of 8 layers are replaced")
+    assert str(explain(model)).endswith("\n7 of 8 layers are replaced")
 
 
 def test_an_activation_in_an_unknown_forward_is_not_fused(calls):
@@ -60,3 +60,11 @@ def test_a_model_that_holds_its_last_outputs_can_be_explained():
     model, input = accelerate(dynunet(2, deep_supervision=True)), torch.randn(1, 1, 16, 16)
     model(input)
     assert reasons(explain(model, input))["input_block.norm1"][0]
+
+
+def test_an_example_shows_the_ops_of_other_code():
+    class Own(nn.Module):
+        def forward(self, input):
+            return torch.conv3d(input, torch.ones(2, 2, 3, 3, 3))
+
+    assert reasons(explain(accelerate(nn.Sequential(Own())), image()))["0"][0]

@@ -51,7 +51,7 @@ def test_two_backward_passes_and_a_gradient_penalty(calls, activation):
 
 @pytest.mark.parametrize("index", [1, 3])
 def test_a_weight_that_changed_before_the_backward_pass_is_an_error(calls, index):
-    model = accelerate(chain())
+    model = accelerate(chain(nn.BatchNorm3d))
     output = model(image())
     with torch.no_grad():
         model[index].weight.add_(1)

@@ -12,6 +12,7 @@ from monai.transforms import Compose, Identity
 from fastcore import patch
 from fastcore._ops.select import implementation
 from fastcore._targets.compare import compare
+from tests.nn.networks import replacing_small_layers
 from tests.patch.comparing import patched
 from tests.patch.test_whole_job import job
 
@@ -48,7 +49,7 @@ def spoil(monkeypatch, path, change):
 def test_a_fault_in_each_part_is_found_and_named(monkeypatch):
     step = implementation("sgd", "cpp").step
     monkeypatch.setattr(implementation("sgd", "cpp"), "step", lambda *args: step(*args) and step(*args))
-    spoil(monkeypatch, "fastcore.nn._accelerate.run_convolution", lambda output: 1.1 * output)
+    spoil(monkeypatch, "fastcore._ops.convolution.cpu.forward", lambda output: 1.1 * output)
     spoil(monkeypatch, "fastcore._ops.dice.modules.dice_loss", lambda result: (1.1 * result[0], result[1]))
     spoil(monkeypatch, "fastcore._targets.monai.metrics.overlap.dice_counts", lambda counts: counts + 50)
     spoil(monkeypatch, "fastcore._targets.monai.sliding_window.pack", lambda output: 1.1 * output)
@@ -57,7 +58,8 @@ def test_a_fault_in_each_part_is_found_and_named(monkeypatch):
     monkeypatch.setattr(
         implementation("gather", "cpp"), "gather", lambda plans, outs: (gather(plans, outs), outs[0].mul_(0.5))
     )
-    report = patched(job, check=1)[1]
+    with replacing_small_layers():
+        report = patched(job, check=1)[1]
     assert report.beyond_rounding == [
         "UNet",
         "DiceCELoss",
@@ -73,12 +75,14 @@ def test_a_fault_in_each_part_is_found_and_named(monkeypatch):
 
 
 def test_a_network_is_checked_in_inference_after_any_number_of_training_steps(monkeypatch):
-    spoil(monkeypatch, "fastcore.nn._accelerate.run_convolution", lambda output: output + (not torch.is_grad_enabled()))
+    spoil(
+        monkeypatch, "fastcore._ops.convolution.cpu.forward", lambda output: output + torch.is_inference_mode_enabled()
+    )
     patch.install(check=1)
-    model, image = torch.nn.Conv2d(1, 2, 1), torch.rand(1, 1, 4, 4)
+    model, image = torch.nn.Conv2d(4, 4, 3), torch.rand(1, 4, 128, 128)
     model(image), model(image)
     assert patch.report().beyond_rounding == []
-    with torch.no_grad():
+    with torch.inference_mode():
         model(image)
     assert patch.report().beyond_rounding == ["Conv2d"]
 

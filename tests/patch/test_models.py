@@ -12,8 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fastcore import patch
-from fastcore._compat.module_calls import is_overridden
-from fastcore.nn import _convolution, _norm
+from tests.nn.networks import norms_run, replacing_small_layers
 from tests.patch.comparing import patched, same_as_stock
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -37,9 +36,9 @@ NETWORKS = {
 
 
 @pytest.fixture(autouse=True)
-def small_layers_are_replaced_too(monkeypatch):
-    monkeypatch.setattr(_convolution, "MIN_MULTIPLICATIONS", 0)
-    monkeypatch.setattr(_norm, "MIN_SIZES", dict.fromkeys(_norm.MIN_SIZES, (0, 0, 2)))
+def small_layers_are_replaced_too():
+    with replacing_small_layers():
+        yield
 
 
 class Handwritten(nn.Module):
@@ -129,22 +128,22 @@ def test_a_network_in_a_wrapper_is_listed_once():
     assert patched(program)[1].replaced == {"Handwritten": 3}
 
 
-def test_lazy_and_added_layers_are_found():
+def test_lazy_and_added_layers_are_found(calls):
     patch.install()
     model = nn.Sequential(nn.LazyConv2d(4, 3), nn.ReLU())
     model(torch.rand(1, 1, 8, 8))
     model.append(nn.GroupNorm(2, 4))
     model(torch.rand(1, 1, 8, 8))
-    assert all(map(is_overridden, [model, model[0], model[2]]))
+    assert (calls.count(("cpp", "forward")), norms_run(calls)) == (2, 1)
 
 
 def test_the_report_says_which_layers_are_left():
     def program():
         model = Handwritten()
-        model.block[1].register_forward_hook(lambda *_: None)
+        model.first.dilation = 2
         model(torch.rand(2, 1, 6, 6, 6))
 
-    assert patched(program)[1].fallbacks == {"Handwritten": ["1 BatchNorm3d left to torch: it has hooks"]}
+    assert patched(program)[1].fallbacks == {"Handwritten": ["1 convolution left to torch: it is grouped or dilated"]}
 
 
 def test_a_network_that_hides_the_method_modules_still_runs():
@@ -164,10 +163,10 @@ def test_a_saved_network_does_not_name_fastcore_and_is_accelerated_when_loaded()
     assert b"fastcore" not in file.getvalue()
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)[0]
     loaded(torch.rand(1, 1, 8, 8))
-    assert is_overridden(loaded)
+    assert patch.report().replaced == {"UNet": 2}
 
 
-def test_uninstalling_restores_a_network_and_the_patch_keeps_none_alive():
+def test_uninstalling_restores_a_network_and_the_patch_keeps_none_alive(calls):
     patch.install()
     model, dropped = Handwritten(), Handwritten()
     for each in (model, dropped):
@@ -180,4 +179,6 @@ def test_uninstalling_restores_a_network_and_the_patch_keeps_none_alive():
     finally:
         gc.enable()
     patch.uninstall()
-    assert not any(map(is_overridden, model.modules()))
+    calls.clear()
+    model(torch.rand(2, 1, 6, 6, 6))
+    assert calls == []

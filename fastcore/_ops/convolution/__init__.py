@@ -46,9 +46,9 @@ class _Convolution(torch.autograd.Function):
         if type(upstream).__torch_dispatch__ is Tensor.__torch_dispatch__:  # a MetaTensor's memory is ordinary
             upstream = as_plain_tensor(upstream)
         # Grad mode is on under create_graph, and autograd can differentiate only torch's ops again.
-        kernels = [reference] * 3 if torch.is_grad_enabled() or not is_plain_eager(upstream) else ctx.kernels
+        kernels: Any = [reference] * 3 if torch.is_grad_enabled() or not is_plain_eager(upstream) else ctx.kernels
         wanted = [kernel if needed else None for kernel, needed in zip(kernels, ctx.needs_input_grad, strict=False)]
-        arguments = (upstream, *ctx.saved_tensors, ctx.geometry)
+        arguments = (upstream, *map(as_plain_tensor, ctx.saved_tensors), ctx.geometry)
         found = {
             kernel: kernel.backward(*arguments, [each is kernel for each in wanted])
             for kernel in dict.fromkeys(filter(None, wanted))

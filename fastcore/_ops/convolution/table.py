@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ def choose(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometr
 def choose_by_shape(
     layer: Layer, bias: tuple[int, ...] | None, input_strides: tuple[int, ...], weight_strides: tuple[int, ...]
 ) -> Choice:
-    if reason := why_never(layer.geometry):
+    if reason := why_never(layer.geometry.dilation, layer.geometry.groups):
         return Choice((), reason)
     if not _is_valid(layer, bias):
         return Choice((), "its input is not a batch of 2-D or 3-D images that fits it")
@@ -58,9 +59,9 @@ def choose_by_shape(
     return Choice(tuple(KERNELS.get(name, reference) for name in names), ", ".join([f"{names[0]} kernel", *others]))
 
 
-def why_never(geometry: Geometry) -> str | None:
+def why_never(dilation: Sequence[int], groups: int) -> str | None:
     """Why no kernel takes a layer with these options, whatever its input."""
-    return "it is grouped or dilated" if geometry.groups != 1 or set(geometry.dilation) != {1} else None
+    return "it is grouped or dilated" if groups != 1 or set(dilation) != {1} else None
 
 
 def _is_valid(layer: Layer, bias: tuple[int, ...] | None) -> bool:
@@ -81,4 +82,5 @@ def _is_valid(layer: Layer, bias: tuple[int, ...] | None) -> bool:
 
 def _may_be_channels_last(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     """torch goes by the strides, even those of a single channel or tap, where `is_contiguous` does not."""
-    return strides[1] <= min(strides[2:]) and strides != tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+    inner_first = [strides[1], *strides[:1:-1]]
+    return inner_first == sorted(inner_first) and strides != tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))

@@ -7,6 +7,7 @@ gradients from the input and the statistics. So nothing else of the input's size
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,31 @@ def norm(input: Tensor, spec: NormSpec, parameters: Parameters, running: Running
 
     The output is channels-last if the input is, and contiguous otherwise.
     """
+    input, statistics, kernels = _measured(input, spec, running, backend)
+    if not torch.is_grad_enabled():
+        return kernels.normalize(input, statistics, spec, parameters)
+    # The backward pass computes the output again, for which the weight and the bias must be those of now.
+    weight, bias = (tensor if tensor is None else tensor.clone() for tensor in parameters[:2])
+    saved = (None, None, parameters.weight if spec.saves_weight else None, None, None)
+    return _NormFunction.apply(input, weight, bias, parameters.slope, (spec, statistics, kernels, saved))
+
+
+def native_norm(
+    input: Tensor, spec: NormSpec, parameters: Parameters, running: Running, backend: str | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For float32 without an activation: the results of `torch.native_batch_norm`, or of `torch.native_group_norm`.
+
+    It saves the same tensors as they do, so that activation checkpointing may recompute either with the other.
+    """
+    input, statistics, kernels = _measured(input, spec, running, backend)
+    moments = statistics[0, : 0 if spec.fixed else None] if spec.over_batch else statistics
+    mean, inverse_std = moments[..., 0].contiguous(), moments[..., 2].contiguous()
+    saved = (running.mean, running.var, parameters.weight, mean, inverse_std)
+    return _NormFunction.apply(input, *parameters, (spec, statistics, kernels, saved)), mean, inverse_std
+
+
+def _measured(input: Tensor, spec: NormSpec, running: Running, backend: str | None) -> tuple[Tensor, Tensor, Any]:
+    """The input as the kernels take it, its statistics, and the kernels."""
     if input.dtype not in FLOATS:
         raise TypeError(f"the input must be float32, float16 or bfloat16; got {input.dtype}")
     if is_unreadable(input):
@@ -34,9 +60,7 @@ def norm(input: Tensor, spec: NormSpec, parameters: Parameters, running: Running
     if not input.is_contiguous() and not input.movedim(1, -1).is_contiguous():
         input = input.contiguous()
     kernels = implementation("norm", backend or select("norm", input.device))
-    if torch.is_grad_enabled():
-        return _NormFunction.apply(input, *parameters, (spec, running, kernels))
-    return kernels.normalize(input, kernels.measure(input, spec, running), spec, parameters)
+    return input, kernels.measure(input.detach(), spec, running), kernels
 
 
 def recomputation(output: Tensor) -> Callable[[], Tensor] | None:
@@ -49,21 +73,18 @@ def recomputation(output: Tensor) -> Callable[[], Tensor] | None:
         return None
 
     def recompute() -> Tensor:
-        # Activation checkpointing hands out each saved tensor only once, so they are kept for the node's own turn.
-        node.unpacked = input, statistics, parameters = _saved(node)
+        input, parameters, _ = _saved(node)
         with torch.no_grad():
-            return node.kernels.normalize(input, statistics, node.spec, parameters)
+            return node.kernels.normalize(input, node.statistics, node.spec, parameters)
 
     return recompute
 
 
-def _saved(node: Any) -> tuple[Tensor, Tensor, Parameters]:
-    """The input, the statistics and the parameters, with the strides that they had in the forward pass."""
-    if node.unpacked:
-        return node.unpacked
-    input, statistics, *rest = node.saved_tensors
-    parameters = Parameters(*(tensor if tensor is None else tensor.contiguous() for tensor in rest))
-    return _laid_out(input, node.strides), statistics.contiguous(), parameters
+def _saved(node: Any) -> tuple[Tensor, Parameters, Tensor | None]:
+    """The input and the parameters, laid out as in the forward pass; and the weight as it is now, if that was saved."""
+    input, _, _, current_weight, _, _, slope = node.saved_tensors
+    parameters = Parameters(*(tensor if tensor is None else tensor.contiguous() for tensor in (*node.affine, slope)))
+    return _laid_out(as_plain_tensor(input), node.strides), parameters, current_weight
 
 
 def _laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
@@ -78,21 +99,25 @@ class _NormFunction(torch.autograd.Function):
     def forward(
         ctx: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, slope: Tensor | None, rest: tuple[Any, ...]
     ) -> Tensor:
-        ctx.spec, running, ctx.kernels = rest
-        ctx.strides, ctx.unpacked = input.stride(), None
-        statistics = ctx.kernels.measure(input, ctx.spec, running)
-        ctx.save_for_backward(input, statistics, weight, bias, slope)
-        return ctx.kernels.normalize(input, statistics, ctx.spec, Parameters(weight, bias, slope))
+        ctx.spec, ctx.statistics, ctx.kernels, saved = rest
+        ctx.strides, ctx.affine = input.stride(), (weight, bias)
+        ctx.save_for_backward(input, *saved, slope)
+        return ctx.kernels.normalize(input, ctx.statistics, ctx.spec, Parameters(weight, bias, slope))
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        input, statistics, parameters = _saved(ctx)
-        ctx.unpacked, kernels = None, ctx.kernels
-        if type(grad_output).__name__ == "MetaTensor":  # as a loss that is computed on MetaTensors may give
+        (input, parameters, current), kernels = _saved(ctx), ctx.kernels
+        if type(grad_output).__torch_dispatch__ is Tensor.__torch_dispatch__:  # a MetaTensor's memory is ordinary
             grad_output = as_plain_tensor(grad_output)
         if torch.is_grad_enabled() or not is_plain_eager(grad_output):  # double backward, or batched gradients
             kernels = reference
         else:
             grad_output = _laid_out(grad_output, ctx.strides)
-        needed = ctx.needs_input_grad[:4]
-        return *kernels.backward(input, statistics, ctx.spec, parameters, grad_output, needed), None
+        backward = functools.partial(kernels.backward, input, ctx.statistics, ctx.spec, parameters)
+        needed, weight = ctx.needs_input_grad[:4], parameters.weight
+        # After an edit through `.data`, torch's input gradient has the new weight. On a GPU, looking would be a sync.
+        if needed[0] and current is not None and weight is not None and input.is_cpu and not current.equal(weight):
+            scaled = grad_output * (current / weight).nan_to_num(0, 0, 0).view(-1, *[1] * (input.dim() - 2))
+            of_input = backward(scaled, (True, False, False, False))[0]
+            return of_input, *backward(grad_output, needed)[1:], None
+        return *backward(grad_output, needed), None

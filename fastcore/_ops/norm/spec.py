@@ -23,6 +23,7 @@ class NormSpec(NamedTuple):
     # Writing over a tensor that nothing else reads spares the CPU a new one's page faults and cache misses.
     may_overwrite_input: bool = False  # with the output
     may_overwrite_gradient: bool = False  # the output's, with the input's
+    saves_weight: bool = True  # itself, as torch's batch and group norm do. Its instance norm saves a copy
 
 
 class Parameters(NamedTuple):

@@ -1,0 +1,140 @@
+"""What a network does when it is called, and what each module does that is called inside it."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastcore._compat.dispatch import call_taking_ops, why_ops_are_not_taken
+from fastcore._compat.module_calls import WHY_HOOKS_ARE_HIDDEN, are_modules_watched
+from fastcore._compat.saved_tensors import WHY_SAVING_IS_HIDDEN, is_in_checkpoint
+from fastcore._compat.tracing import is_recording, is_transforming
+from fastcore._ops.select import cpu_implementation
+from fastcore._targets.torch.networks import plan as plans
+from fastcore._targets.torch.networks.known import WRAPPERS, are_functions_stock, known, path_of
+from fastcore._targets.torch.networks.state import Call, current, is_plain
+from fastcore._tree import as_plain_tensor
+
+_RETRY = 64  # an idle network is tried again after this many calls, since its layers may have changed
+
+
+class Network:
+    """What is remembered of a module that has been called from outside any other."""
+
+    _all: dict[int, Network] = {}  # noqa: RUF012  # by id, since a module's class may define equality
+
+    def __init__(self, module: nn.Module) -> None:
+        self._reference = weakref.ref(module, functools.partial(self._all.pop, id(module)))
+        self._latest: dict[object, tuple[int, Call]] = {}  # with its input's size, by all else that decides what runs
+        self.calls = 0
+        self.name: str | None = None  # in the patch's report
+
+    @classmethod
+    def of(cls, module: nn.Module) -> Network:
+        return cls._all.get(id(module)) or cls._all.setdefault(id(module), cls(module))
+
+    def choose_call(self, module: nn.Module, args: Any, kwargs: Any) -> Call:
+        """A new call, or an earlier one that is idle: nothing was replaced in it, and this input is no larger.
+
+        Looking at each layer again would only slow a small network.
+        """
+        inputs = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        self.calls += 1
+        if not inputs or not all(map(is_plain, inputs)):  # on MetaTensors, a plan is faster at any size
+            return Call()
+        training = getattr(module, "training", False)  # which a frozen TorchScript module lacks
+        modes = training, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), cpu_implementation("norm")
+        key = *modes, *((each.dtype, each.device, each.is_contiguous()) for each in inputs)
+        size, (largest, call) = sum(map(Tensor.numel, inputs)), self._latest.get(key, (-1, None))
+        if not call or not call.is_idle or size > largest or not self.calls % _RETRY:
+            self._latest[key] = size, (call := Call())
+        return call
+
+
+def run_network(call: Call, stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Run a module that is called from outside any other. `stock` is torch's call of it."""
+    if is_recording() or is_transforming():
+        call.notes.add("torch is tracing or transforming the call")
+        return stock(*args, **kwargs)
+    before, current.call = current.call, call
+    try:
+        if call.is_idle:
+            return stock(*args, **kwargs)
+        if reason := why_ops_are_not_taken():
+            call.notes.add(f"convolutions and lone norms are left to torch, as {reason}")
+        if reason := WHY_HOOKS_ARE_HIDDEN or WHY_SAVING_IS_HIDDEN:
+            call.notes.add(f"no layers are fused, as {reason}")
+        result = call_taking_ops(True, run_module, stock, module, args, kwargs)
+        call.is_idle = not call.is_replaced
+        return result
+    finally:
+        current.call = before
+
+
+def run_module(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Run a module inside a network: by its plan, or else as it is written."""
+    call = current.call
+    if call is None or call.is_idle or kwargs:
+        return stock(*args, **kwargs)
+    if call.region:
+        plan, modules, places = call.region
+        return _run(plan, modules, places[id(module)], *args) if id(module) in places else stock(*args)
+    if not known(type(module)) or not _may_fuse():
+        return stock(*args)
+    region = plan, modules, _ = plans.read(module, call.notes)
+    # Any other subclass of Tensor runs code of its own on each tensor.
+    if plan.is_region and len(modules) > 1 and len(args) == 1 and (is_plain(args[0]) or _wrapper(type(args[0]))):
+        call.region = region
+        try:
+            return _on_plain_tensor(functools.partial(_run, plan, modules, 0), args[0])
+        finally:
+            call.region = call.norm_output = None
+    return _run(plan, modules, 0, *args) if plan.chains[0] else stock(*args)
+
+
+def _may_fuse() -> bool:
+    """What a checkpoint recomputes must save the same tensors, though hooks may come and go. Single ops always do."""
+    if WHY_HOOKS_ARE_HIDDEN or WHY_SAVING_IS_HIDDEN or is_in_checkpoint() or are_modules_watched():
+        return False
+    return not (is_recording() or is_transforming()) and are_functions_stock()
+
+
+def _run(plan: plans.Plan, modules: list[Any], place: int, /, *inputs: Any) -> Any:
+    chain = plan.chains[place]
+    if not chain or len(inputs) != (chain.block.inputs if chain.block else 1):
+        return modules[place].forward(*inputs)
+    if chain.block and chain.block.forward:
+        return chain.block.forward(modules[place], functools.partial(_run_steps, chain.steps, modules), *inputs)
+    return _run_steps(chain.steps, modules, *inputs)
+
+
+def _run_steps(steps: list[plans.Step], modules: list[Any], input: Any) -> Any:
+    for run, layers, is_ours in steps:
+        if type(input) is Tensor or not is_ours:
+            input = run(input, *map(modules.__getitem__, layers))
+        else:
+            input = _on_plain_tensor(run, input, *map(modules.__getitem__, layers))
+    return input
+
+
+def _wrapper(kind: type) -> Any:
+    wrapper = WRAPPERS.get(path_of(kind))
+    return wrapper if wrapper and not wrapper.upstream.reason else None
+
+
+def _on_plain_tensor(function: Callable[..., Any], input: Any, *rest: Any) -> Any:
+    """A known module's result is a tensor, or a list or tuple of them."""
+    if not (wrapper := _wrapper(type(input))):
+        return function(input, *rest)
+    plain = as_plain_tensor(input)
+
+    def wrapped(output: Tensor) -> Tensor:
+        return input if output is plain else wrapper.wrap(output, input)
+
+    result = function(plain, *rest)
+    return type(result)(map(wrapped, result)) if isinstance(result, list | tuple) else wrapped(result)

@@ -1,0 +1,67 @@
+"""For `--check`: compares each op that a network really runs with torch's, on the same input.
+
+So none of the program's code runs twice, and no layer's rounding is amplified by the layers after it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastcore._compat.dispatch import call_taking_ops
+from fastcore._compat.saved_tensors import WHY_SAVING_IS_HIDDEN, is_in_checkpoint
+from fastcore._targets.compare import compare, isolated
+from fastcore._targets.difference import Difference
+from fastcore._targets.torch.networks.state import Call
+
+
+def checked(
+    call: Call,
+    run: Callable[[], Any],
+    stock: Callable[..., Tensor],
+    tensors: Sequence[Any],
+    dtype: torch.dtype,
+    unit: float,
+) -> Any:
+    """The result of `run`, after its output and gradients have been compared with those of `stock`.
+
+    Args:
+        tensors: The inputs of `run`'s autograd node, then any that it updates. `stock` gets copies, in `dtype`.
+        unit: A value of the usual size. Where the right result is zero, rounding is measured against this.
+    """
+    assert call.checker
+    twins: list[Any] = []
+    with call.checker.checking():
+        twins = [t if t is None else t.detach().to(dtype, copy=True).requires_grad_(t.requires_grad) for t in tensors]
+    result = run()
+    output = result[0] if isinstance(result, tuple) else result
+    # A checkpoint would answer a look at the saved tensors by running the program's code.
+    has_gradients = output.grad_fn is not None and not (WHY_SAVING_IS_HIDDEN or is_in_checkpoint())
+    with call.checker.checking(), isolated(), torch.autocast(output.device.type, enabled=False):
+        expected = call_taking_ops(False, stock, *twins)
+        pairs = [
+            (output, expected),
+            *((t, twin) for t, twin in zip(tensors[4:], twins[4:], strict=True) if t is not None),
+        ]
+        if has_gradients:
+            pairs += _gradients(output, expected, twins)
+        call.difference = call.difference or Difference()
+        for pair in pairs:
+            found, right = (torch.cat([t.detach().flatten(), t.new_full([1], unit)]).to(pair[0].dtype) for t in pair)
+            call.difference.add(compare(found, right, "a layer's result"))
+    return result
+
+
+def _gradients(output: Any, expected: Tensor, twins: list[Any]) -> list[tuple[Tensor, Tensor]]:
+    """It calls the output's own node, which runs no hook and frees nothing."""
+    places = [index for index, twin in enumerate(twins) if twin is not None and twin.requires_grad]
+    with torch.no_grad():
+        upstream = torch.empty_like(output).normal_(generator=torch.Generator(output.device))
+        # Rounding decides on which side of an activation's kink a value next to it falls.
+        upstream *= (output.sign() == expected.sign()) & ((expected == 0) | (expected.abs() > 1e-4))
+        right = torch.autograd.grad(expected, [twins[index] for index in places], upstream.to(expected.dtype))
+        found = output.grad_fn.apply(upstream)
+    return [(found[index], gradient) for index, gradient in zip(places, right, strict=True)]

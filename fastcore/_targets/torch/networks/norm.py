@@ -1,0 +1,210 @@
+"""Takes torch's norms in the dispatcher, and runs the norm layers of a plan together with their activations."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastcore._compat.dispatch import call_taking_ops
+from fastcore._compat.saved_tensors import version
+from fastcore._ops.convolution.table import SMALL
+from fastcore._ops.memory import is_unreadable
+from fastcore._ops.norm import native_norm, norm
+from fastcore._ops.norm.spec import LEAKY, NO_ACTIVATION, RELU, NormSpec, Parameters, Running
+from fastcore._ops.select import select_if_compiled
+from fastcore._ops.volume import FLOATS
+from fastcore._targets.torch.networks.check import checked
+from fastcore._targets.torch.networks.known import NORMS
+from fastcore._targets.torch.networks.state import current, is_plain, takes
+from fastcore._tree import as_plain_tensor
+
+# Below these sizes torch's layers are faster, since a call from Python costs more than the passes that it saves. Each
+# has the fewest elements on the CPU, the fewest on a CUDA device, and the fewest voxels in an image.
+MIN_SIZES = {
+    "instance": (1 << 15, 1 << 20, 128),
+    "batch": (1 << 17, 1 << 22, 256),
+    "group": (1 << 18, 1 << 20, 1024),
+    "running statistics": (1 << 20, 1 << 22, 1024),
+}
+_LANES = 16  # of the widest vectors, which channels-last input fills with channels
+
+_ACTIVATIONS = {type(None): NO_ACTIVATION, nn.ReLU: RELU, nn.LeakyReLU: LEAKY, nn.PReLU: LEAKY}
+
+
+class Neighbours(NamedTuple):
+    """What is known about the layers on either side of a norm and its activation."""
+
+    owns_input: bool  # whether nothing else reads it, since a convolution has just made it
+    owns_gradient: bool  # the same for the output's gradient
+    feeds_convolution: bool  # and nothing else
+
+
+@takes("native_batch_norm")
+def _batch_norm(input: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *options: Any) -> Any:
+    training, momentum, eps = options
+    if input.dim() < 3 or (mean is None and not training):
+        return None
+    # torch runs an instance norm as the batch norm of one sample, which has the channels of all.
+    family = "running statistics" if not training else "instance" if input.shape[0] == 1 else "batch"
+    spec = NormSpec(input.shape[1], True, not training, eps)
+    return _run_op(family, input, spec, Parameters(weight, bias), Running(mean, var, momentum))
+
+
+@takes("native_group_norm")
+def _group_norm(input: Tensor, weight: Any, bias: Any, *options: Any) -> Any:
+    *sizes, groups, eps = options
+    if sizes != [*input.shape[:2], math.prod(input.shape[2:])] or groups < 1 or sizes[1] % groups:
+        return None
+    return _run_op("group", input, NormSpec(groups, False, False, eps), Parameters(weight, bias), Running())
+
+
+def _run_op(family: str, input: Tensor, spec: NormSpec, parameters: Parameters, running: Running) -> Any:
+    reason: str | None = "only a norm in float32 on the CPU is replaced under hooks, checkpoints and other code"
+    if input.is_cpu and input.dtype == torch.float32:
+        reason = _why_not_input(family, input, True) or why_not_state(
+            input.shape[1], parameters, running, spec.eps, input
+        )
+    backend = _backend(reason, input)
+    return backend and _run(native_norm, as_plain_tensor(input), spec, parameters, running, backend)
+
+
+def _why_not_input(family: str, input: Tensor, keeps_layout: bool) -> str | None:
+    on_cpu, on_cuda, voxels = MIN_SIZES[family]
+    if input.numel() < (on_cpu if input.is_cpu else on_cuda) or math.prod(input.shape[2:]) < voxels:
+        return SMALL
+    if input.shape[1] == input.stride(1) == 1:
+        return "its input has one channel and is channels-last, so only torch knows its output's strides"
+    if keeps_layout and not input.is_contiguous():
+        if input.dim() not in (4, 5) or not input.movedim(1, -1).is_contiguous():
+            return "its input is neither contiguous nor channels-last"
+        if input.is_cpu and input.shape[1] % _LANES:
+            return f"torch's layer is faster on channels-last input, unless the channels are a multiple of {_LANES}"
+    return None
+
+
+def why_not_state(channels: int, parameters: Parameters, running: Running, eps: float, input: Any = None) -> str | None:
+    """Why torch runs a norm whatever the input's shape is, or None. It includes what torch rejects."""
+    for tensor in (*parameters, *running[:2]):
+        if tensor is None:
+            continue
+        if not is_plain(tensor) or tensor.dtype != torch.float32:
+            return "its parameters or running statistics are not plain float32 tensors"
+        fits = tensor.shape == (channels,) or (tensor is parameters.slope and tensor.shape == (1,))
+        is_elsewhere = input is not None and tensor.device != input.device
+        if not fits or is_elsewhere or not tensor.is_contiguous() or is_unreadable(tensor):
+            return "its parameters or running statistics have an unusual shape, layout or device"
+    if (running.mean is None) != (running.var is None) or any(t is not None and t.requires_grad for t in running[:2]):
+        return "its running statistics are incomplete, or need gradients"
+    return None if eps > 0 else "its eps is not positive"
+
+
+def _backend(reason: str | None, input: Any) -> str | None:
+    backend = None if reason else select_if_compiled("norm", input.device)
+    current.call.note("norm", bool(backend), reason or (f"{backend} backend" if backend else "no compiled backend"))
+    return backend
+
+
+def _run(
+    op: Callable[..., Any], input: Tensor, spec: NormSpec, parameters: Parameters, running: Running, backend: str
+) -> Any:
+    if not current.call.checker:
+        return op(input, spec, parameters, running, backend)
+
+    def stock(input: Tensor, weight: Any, bias: Any, slope: Any, mean: Any, var: Any) -> Tensor:
+        if spec.over_batch or mean is not None:
+            function = F.batch_norm if spec.over_batch else F.instance_norm
+            output = function(input, mean, var, weight, bias, not spec.fixed, running.momentum, spec.eps)
+        else:
+            output = F.group_norm(input, spec.groups, weight, bias, spec.eps)
+        if spec.activation == LEAKY:
+            return F.leaky_relu(output, spec.negative_slope) if slope is None else F.prelu(output, slope)
+        return output.relu() if spec.activation == RELU else output
+
+    # In float32, torch's own output for a constant input is amplified rounding error.
+    run = functools.partial(op, input, spec, parameters, running, backend)
+    return checked(current.call, run, stock, (input, *parameters, *running[:2]), torch.float64, 1.0)
+
+
+def state_of(layer: Any, activation: Any) -> tuple[int, Parameters, Running, float]:
+    """The arguments of `why_not_state`."""
+    parameters = Parameters(layer.weight, layer.bias, activation.weight if type(activation) is nn.PReLU else None)
+    if isinstance(layer, nn.GroupNorm):
+        return layer.num_channels, parameters, Running(), layer.eps
+    running = Running(layer.running_mean, layer.running_var, layer.momentum or 0.0)
+    return layer.num_features, parameters, running, layer.eps
+
+
+def run_norm(neighbours: Neighbours, input: Any, layer: Any, activation: Any = None) -> Tensor:
+    """Run a norm layer, and the activation unless it is None."""
+    (family, spatial_axes), reason = NORMS[type(layer)], None
+    if not is_plain(input):
+        return _run_stock(True, input, layer, activation)
+    # torch's other norms give channels-last input a contiguous output, which the caller may view.
+    keeps_layout = family == "batch" or (family == "group" and input.is_cpu)
+    is_fixed = family == "batch" and not layer.training and layer.track_running_stats
+    if input.dtype not in FLOATS or not (input.is_cpu or input.is_cuda):
+        reason = "its input is not a float32, float16 or bfloat16 tensor on the CPU or a CUDA device"
+    elif input.dim() != (spatial_axes or max(input.dim() - 2, 1)) + 2:
+        reason = "its input is not a batch of images"
+    elif not (reason := _why_not_input("running statistics" if is_fixed else family, input, keeps_layout)):
+        channels, parameters, running, eps = state_of(layer, activation)
+        reason = why_not_state(channels, parameters, running, eps, input)
+        if channels != input.shape[1] or (running.mean is None and getattr(layer, "track_running_stats", False)):
+            reason = "it has other channels than its input, or lacks running statistics"
+    if not (backend := _backend(reason, input)):
+        return _run_stock(False, input, layer, activation)
+    grouping, running = _statistics(family, layer, running)
+    spec = NormSpec(
+        *grouping,
+        eps,
+        _ACTIVATIONS[type(activation)],
+        getattr(activation, "negative_slope", 0.0),
+        _output_dtype(family, activation, neighbours.feeds_convolution, input.device.type),
+        may_overwrite_input=neighbours.owns_input and not torch.is_grad_enabled(),
+        may_overwrite_gradient=neighbours.owns_gradient,
+        saves_weight=family != "instance",
+    )
+    output = _run(norm, input if keeps_layout else input.contiguous(), spec, parameters, running, backend)
+    # For these torch saves one more tensor. Fusing alone then saves memory, so nothing is recomputed.
+    keeps_input = type(activation) is nn.PReLU or (type(activation) is nn.LeakyReLU and not activation.inplace)
+    if current.call.region and output.requires_grad and not keeps_input:
+        current.call.norm_output = output, version(output)
+    return output
+
+
+def _run_stock(takes_ops: bool, input: Any, layer: Any, activation: Any) -> Tensor:
+    output = call_taking_ops(takes_ops, layer.forward, input)
+    return output if activation is None else activation.forward(output)
+
+
+def _statistics(family: str, layer: Any, running: Running) -> tuple[tuple[int, bool, bool], Running]:
+    """NormSpec's first fields, and the running statistics to read or update. It counts the batch, as torch does."""
+    if family == "group":
+        return (layer.num_groups, False, False), running
+    if family == "instance":
+        fixed = not layer.training and layer.track_running_stats
+        return (layer.num_features, fixed, fixed), running
+    if not layer.training:
+        return (layer.num_features, True, running.mean is not None), running
+    if not layer.track_running_stats:
+        return (layer.num_features, True, False), Running()
+    if layer.num_batches_tracked is not None:
+        layer.num_batches_tracked.add_(1)
+        if layer.momentum is None:
+            running = running._replace(momentum=1 / float(layer.num_batches_tracked))
+    return (layer.num_features, True, False), running
+
+
+def _output_dtype(family: str, activation: Any, feeds_convolution: bool, device_type: str) -> torch.dtype | None:
+    """What autocast would give torch's layers, or cast their output to straight away. None is the input's dtype."""
+    if not torch.is_autocast_enabled(device_type):
+        return None
+    if feeds_convolution or type(activation) is nn.PReLU:
+        return torch.get_autocast_dtype(device_type)
+    return torch.float32 if family == "group" and device_type == "cuda" else None

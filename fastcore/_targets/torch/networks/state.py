@@ -1,0 +1,74 @@
+"""The state of one call of a network. Each thread has its own."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastcore._compat.dispatch import KERNELS
+from fastcore._compat.tracing import is_recording, is_transforming
+from fastcore._targets.difference import Difference
+from fastcore._targets.target import Reporter
+
+
+class Call:
+    """A call from outside any other module, and what has run in it."""
+
+    # Within a module in which every `forward` is known, so that no other code sees the tensors: its plan and modules.
+    region: Any = None
+    norm_output: tuple[Tensor, int] | None = None  # the region's latest, which a convolution may recompute; its version
+    checker: Reporter | None = None  # if each op is to be compared with torch's
+    difference: Difference | None = None
+    is_replaced = False
+    is_idle = False  # whether it has ended with nothing replaced. Later calls like it then run as stock
+
+    def __init__(self) -> None:
+        self.left: Counter[tuple[str, str]] = Counter()  # by kind of op, and reason
+        self.notes: set[str] = set()
+
+    def note(self, kind: str, is_replaced: bool, text: str) -> None:
+        """Record how fastcore runs an op, or why it does not."""
+        if is_replaced:
+            self.is_replaced = True
+        else:
+            self.left[kind, text] += 1
+
+
+class _Current(threading.local):
+    call: Any = None
+
+
+current = _Current()
+
+
+def takes(*ops: str) -> Callable[[Callable[..., Any]], None]:
+    """Declare what runs in place of these aten ops inside a network, for a dense input in eager mode."""
+
+    def declare(function: Callable[..., Any]) -> None:
+        def kernel(input: Tensor, *rest: Any) -> Any:
+            is_ours = current.call and not (is_recording() or is_transforming()) and is_dense(input)
+            return function(input, *rest) if is_ours else None
+
+        KERNELS.update(dict.fromkeys(ops, kernel))
+
+    return declare
+
+
+def is_dense(value: Any) -> bool:
+    """Whether it is a tensor with ordinary memory, whose class does not take the dispatcher's calls."""
+    return (
+        isinstance(value, Tensor)
+        and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and value.layout == torch.strided
+        and not value.is_nested
+    )
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is dense, and of no subclass that runs code of its own."""
+    return type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_nested
