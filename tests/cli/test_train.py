@@ -11,6 +11,7 @@ from monai.networks.nets import UNet
 
 from fastcore.cli import main
 from fastcore.cli.common.job import Job
+from fastcore.cli.stored_run.plan import Plan
 from fastcore.cli.train.cases.demo import read_demo
 from fastcore.cli.train.cases.task import Case, Labels, Options, Task
 from fastcore.cli.train.loop import Trainer
@@ -237,6 +238,15 @@ def test_the_demo_holds_out_a_coronal_slab(tmp_path):
     assert set(np.unique(slab.label)) == {0, 1, 2}
     seen = {case.label[0, :, y].tobytes() for case in task.training for y in range(case.label.shape[2])}
     assert not any(slab.label[0, :, y].tobytes() in seen for y in range(slab.label.shape[2]))
+
+
+@pytest.mark.slow
+def test_a_resumed_demo_of_version_0_1_has_its_slabs_standardised_together(tmp_path):
+    task = read_demo(tmp_path, Job(), Options(plan=Plan()))
+    images = [case.image for case in (*task.training, *task.held_out)]
+    assert (task.plan, len({image.min() for image in images})) == (Plan(), 1)
+    together = np.concatenate(images, 2)  # all but the margins
+    assert (together.mean(), together.std()) == pytest.approx((0, 1), abs=0.03)
 
 
 @pytest.mark.slow
