@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from matplotlib.image import imread
 from monai.networks.nets import UNet
 
+from fastcore._ops.convolution import reference as convolution
 from fastcore.cli import main
 from fastcore.cli.common.job import Job
 from fastcore.cli.stored_run.plan import Plan
@@ -23,8 +24,12 @@ from fastcore.optim import Adam
 from tests.cli.runs import checkpoint_of, edit, metrics_of, train
 from tests.support import decathlon, run
 
+TORCHS_CONVOLUTION = {name: getattr(convolution, name) for name in ("forward", "backward")}
 
-def test_it_learns_and_writes_its_results(data, tmp_path, calls, capsys):
+
+def test_it_learns_and_writes_its_results(data, tmp_path, calls, capsys, monkeypatch):
+    for name, function in TORCHS_CONVOLUTION.items():  # no fallback: the table gives torch the passes that it does best
+        monkeypatch.setattr(convolution, name, function)
     edit(data, lambda listing: listing["labels"].update({"1": r"_$\bright$"}))
     out = tmp_path / "new" / "run"
     assert train(data, out, epochs=100) == 0
