@@ -211,6 +211,18 @@ def test_a_backend_error_is_raised(monkeypatch, where):
         patched(lambda: T.Compose(augmentation([]))(cases(1)[0]))
 
 
+def test_an_inversion_gives_way_unless_it_calls_the_users_code(monkeypatch):
+    def program():
+        preprocess = T.Compose([T.Lambdad("image", torch.sin), dict, T.Flipd("image", 0)])
+        item = preprocess(cases(1)[0])
+        fail_at(monkeypatch, T.Invertd, [0])
+        return T.Compose([T.Invertd("label", preprocess, "image")])(item)
+
+    assert "fastcore's version raised" in str(same_as_stock(program))
+    preprocess = T.Compose([T.Lambdad("image", torch.sin, inv_func=torch.asin)])
+    assert planning.plan_steps([T.Invertd("image", preprocess)])[0].runs_user_code
+
+
 def test_a_mistake_in_the_program_raises_monais_error():
     def program():
         with pytest.raises(RuntimeError) as raised:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastcore._lazy.backends import missing_backend
-from fastcore._targets.monai.fusing.calls import call_fused, plan_call, run_call
+from fastcore._targets.monai.fusing.calls import call_fused, plan_call
 from fastcore._targets.monai.fusing.overlapping_crops import check_crops_are_not_overwritten
 from fastcore._targets.monai.fusing.planning import NO_RULE, unsupported_compose_options
 from fastcore._targets.monai.fusing.supervision import SupervisedPipeline
@@ -25,42 +25,40 @@ class _ComposeCall(Target):
     ) -> str | None:
         return pipeline_name("Compose", compose.transforms[start:end]) if _is_range(compose, start, end) else None
 
-    def run(self, reporter: Reporter, /, *args: Any, **kwargs: Any) -> Any:
-        return _run(reporter, False, *args, **kwargs)
+    def run(
+        self,
+        reporter: Reporter,
+        compose: Any,
+        /,
+        input_: Any,
+        start: Any = 0,
+        end: Any = None,
+        threading: bool = False,
+        lazy: bool | None = None,
+        *,
+        _is_checked: bool = False,
+        **unknown: Any,
+    ) -> Any:
+        if unknown or not _is_range(compose, start, end):
+            raise Unsupported(f"it is given {', '.join(unknown) or 'no range of transforms'}")
+        if reason := unsupported_compose_options(compose, compose.lazy if lazy is None else lazy):
+            raise Unsupported(reason)
+        if not reporter.is_patch:
+            return call_fused(compose, input_, start, end, threading)
+        if reason := missing_backend():
+            raise Unsupported(reason)
+        check_crops_are_not_overwritten(reporter, compose.transforms[start:end])
+        steps = plan_call(compose, start, end, threading, reporter)
+        if all(step.fallback_reason for step in steps):
+            reasons = (f"{s.name} is not fused, as {s.fallback_reason}" for s in steps if s.fallback_reason != NO_RULE)
+            raise Unsupported("; ".join(reasons) or "none of its transforms has a rule")
+        return SupervisedPipeline(reporter, _is_checked).run(steps, input_, materialize)
 
     def run_checked(self, reporter: Reporter, /, *args: Any, **kwargs: Any) -> Any:
-        return _run(reporter, True, *args, **kwargs)
+        return self.run(reporter, *args, **kwargs | {"_is_checked": True})
 
     def stock(self, compose: Any, /, input_: Any, *args: Any, **kwargs: Any) -> Any:
         return self.original(compose, materialize(input_), *args, **kwargs)
-
-
-def _run(
-    reporter: Reporter,
-    is_checked: bool,
-    compose: Any,
-    /,
-    input_: Any,
-    start: Any = 0,
-    end: Any = None,
-    threading: bool = False,
-    lazy: bool | None = None,
-    **unknown: Any,
-) -> Any:
-    if unknown or not _is_range(compose, start, end):
-        raise Unsupported(f"it is given {', '.join(unknown) or 'no range of transforms'}")
-    if reason := unsupported_compose_options(compose, compose.lazy if lazy is None else lazy):
-        raise Unsupported(reason)
-    if not reporter.is_patch:
-        return call_fused(compose, input_, start, end, threading)
-    if reason := missing_backend():
-        raise Unsupported(reason)
-    check_crops_are_not_overwritten(reporter, compose.transforms[start:end])
-    steps = plan_call(compose, start, end, threading, reporter)
-    if all(step.fallback_reason for step in steps):
-        reasons = (f"{s.name} is not fused, as {s.fallback_reason}" for s in steps if s.fallback_reason != NO_RULE)
-        raise Unsupported("; ".join(reasons) or "none of its transforms has a rule")
-    return run_call(SupervisedPipeline(reporter, is_checked), steps, input_)
 
 
 def _is_range(compose: Any, start: Any, end: Any) -> bool:

@@ -48,9 +48,9 @@ class Sample:
         value = self.values.get(key)
         if type(value) is LazyImage:
             return value
-        image = lazy_image(value, key in self.borrowed, self.backends)
-        if image:
-            self.values[key] = image
+        if type(image := _image_or_reason(value, key in self.borrowed, self.backends)) is not LazyImage:
+            return None
+        self.values[key] = image
         return image
 
     def why_no_image(self, key: Any) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from monai.transforms import ThreadUnsafe
-from monai.transforms.lazy.functional import apply_pending_transforms
 
 from fastcore._lazy.explain import Explanation, Step
 from fastcore._targets.monai.fusing.pipeline import Fallbacks, Pipeline
@@ -30,17 +29,12 @@ def plan_call(
     return plan_steps(transforms, start, () if end is None else compose.transforms[end:], reporter)
 
 
-def run_call(pipeline: Pipeline, steps: Sequence[PlannedStep], item: Any) -> Any:
-    result = pipeline.run(steps, item, materialize)
-    return apply_pending_transforms(result, None) if steps else result
-
-
 def call_fused(
     compose: Any, item: Any, start: int = 0, end: int | None = None, threading: bool = False, is_borrowed: bool = False
 ) -> Any:
     """As `compose(item, start, end, threading)`. A borrowed item is a cache's, and may hold compact arrays."""
     pipeline, steps = Pipeline(fallbacks_of(compose)), plan_call(compose, start, end, threading)
-    return run_call(pipeline, steps, borrow(item, pipeline.backends) if is_borrowed else item)
+    return pipeline.run(steps, borrow(item, pipeline.backends) if is_borrowed else item, materialize)
 
 
 def explain_steps(

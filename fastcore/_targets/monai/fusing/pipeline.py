@@ -70,7 +70,7 @@ class Pipeline:
         return finish(map(self._run_job, jobs))
 
     def _fuse_one(self, steps: Sequence[PlannedStep], data: Any, finish: Callable[[Any], Any]) -> Any:
-        return self.fuse([Job(steps, data, self.fallbacks)], lambda results: finish(*results))
+        return finish(self._run_fused(steps, data))
 
     def _run_job(self, job: Job) -> Any:
         self.fallbacks = job.fallbacks
@@ -84,7 +84,7 @@ class Pipeline:
             return apply_pending_transforms(apply_transform(step.transform, materialize(data), lazy=False), None)
         for sample in samples_in(data):
             own = {key: sample.values[key] for key in keys if key in sample.values}
-            results: Any = apply_transform(step.transform, own, lazy=False)
+            results: Any = apply_pending_transforms(apply_transform(step.transform, own, lazy=False), None)
             for key, value in results.items():
                 sample.set(key, value)
         return data

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from monai.config import USE_META_DICT
 from monai.data import ImageReader, MetaTensor
-from monai.transforms import Transform
+from monai.transforms import InvertibleTransform, Transform
 
 from fastcore._compat.transforms import STOCK_CALLS, Compose, OneOf, RandomOrder, SomeOf, stock_class
 from fastcore._targets.monai.rules import RULES, Rule
@@ -80,7 +80,7 @@ def unsupported_outermost(compose: Any) -> str | None:
     """Why nothing can be fused when this is called on a sample, if that is so."""
     if stock_class(compose) is not Compose:
         return f"the outermost transform is a {type(compose).__name__}, and not a plain Compose"
-    return _unsupported_changes(compose) or unsupported_compose_options(compose, compose.lazy)
+    return _unsupported_changes(compose, Compose) or unsupported_compose_options(compose, compose.lazy)
 
 
 def unsupported_compose_options(compose: Any, lazy: bool | None = False) -> str | None:
@@ -108,7 +108,7 @@ def unsupported_options(rule: Rule, transform: Any) -> str | None:
 def _plan_step(transform: Any, position: tuple[int, ...], following: Sequence[Any], reporter: Reporter) -> PlannedStep:
     stock = stock_class(transform)
     if rule := RULES.get(stock):
-        reason = rule.upstream.reason or _unsupported_changes(transform) or unsupported_options(rule, transform)
+        reason = rule.upstream.reason or _unsupported_changes(transform, stock) or unsupported_options(rule, transform)
         if rule.is_postprocessing and not reporter.is_enabled("postprocessing"):
             reason = "postprocessing is switched off"
         if not reason and stock in WARPS:
@@ -116,7 +116,7 @@ def _plan_step(transform: Any, position: tuple[int, ...], following: Sequence[An
         if not reason:
             return PlannedStep(transform, position, rule, None, _takes_code(stock) and _holds_user_code(transform))
     elif upstream := COMPOSES.get(stock):
-        reason = upstream.reason or _unsupported_changes(transform) or unsupported_compose_options(transform)
+        reason = upstream.reason or _unsupported_changes(transform, stock) or unsupported_compose_options(transform)
         if stock in (RandomOrder, SomeOf):
             following = (*transform.transforms, *following)
         if not reason:
@@ -128,9 +128,9 @@ def _plan_step(transform: Any, position: tuple[int, ...], following: Sequence[An
     return PlannedStep(transform, position, None, reason)
 
 
-def _unsupported_changes(transform: Any) -> str | None:
+def _unsupported_changes(transform: Any, kind: type) -> str | None:
     """A rule stands for MONAI's own code, so nothing of the transform, or of its parts, may have been replaced."""
-    kind, attributes = stock_class(transform), vars(transform)
+    attributes = vars(transform)
     if STOCK_CALLS.get(kind) is not kind.__call__:
         return f"it uses a {kind.__name__} whose code is not MONAI's"
     if not _method_names(kind).isdisjoint(attributes):
@@ -140,20 +140,25 @@ def _unsupported_changes(transform: Any) -> str | None:
     for name, part in attributes.items():
         if not callable(part) or name in _arguments(kind):
             continue
-        if reason := _unsupported_changes(part) if isinstance(part, Transform) else f"its {name} has been replaced":
+        if not isinstance(part, Transform):
+            return f"its {name} has been replaced"
+        if reason := _unsupported_changes(part, stock_class(part)):
             return reason
     return None
 
 
-def _holds_user_code(option: Any) -> bool:
+def _holds_user_code(option: Any, is_undone: bool = False) -> bool:
     """Whether this is, or holds, a function, a transform or a file reader that is not MONAI's."""
     if type(option) in (list, tuple):
-        return any(map(_holds_user_code, option))
+        return any(_holds_user_code(each, is_undone) for each in option)
     if isinstance(option, type) or not (callable(option) or isinstance(option, ImageReader)):
         return False
     if not str(getattr(option, "__module__", "")).startswith(("monai.", "fastcore.")):
         return True
-    return isinstance(option, Transform) and any(map(_holds_user_code, vars(option).values()))
+    if isinstance(option, Compose):  # that of an Invertd, which calls only inverses
+        return _holds_user_code([each for each in option.transforms if isinstance(each, InvertibleTransform)], True)
+    parts = [getattr(option, "inv_func", None)] if is_undone else list(getattr(option, "__dict__", {}).values())
+    return isinstance(option, Transform) and _holds_user_code(parts)
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from fastcore._targets.monai.fusing.draws import Draws
 from fastcore._targets.monai.fusing.overlapping_crops import CropWatcher
 from fastcore._targets.monai.fusing.pipeline import Job, Pipeline
 from fastcore._targets.monai.fusing.planning import PlannedStep, flattened, fusing_if
-from fastcore._targets.monai.sample import Sample, materialize
+from fastcore._targets.monai.sample import Sample, materialize, samples_in
 from fastcore._targets.target import Reporter, summary
 
 # These have no rule, and are replaced as post-processing.
@@ -52,6 +52,11 @@ class SupervisedPipeline(Pipeline):
         result = self._run_stock(jobs, materialize(inputs), before, finish)  # or it raises MONAI's own error
         self.reporter.note(f"MONAI's code ran, as fastcore's version raised {reason}")
         return result
+
+    def _fuse_one(self, steps: Sequence[PlannedStep], data: Any, finish: Callable[[Any], Any]) -> Any:
+        if not steps and not samples_in(data):
+            return finish(data)
+        return self.fuse([Job(steps, data, {})], lambda results: finish(*results))
 
     def _run_stock(self, jobs: Sequence[Job], inputs: list[Any], draws: Draws, finish: Callable[..., Any]) -> Any:
         draws.restore()
