@@ -68,7 +68,7 @@ def compare(found: Any, expected: Any, where: str = "the result", rounding: floa
     if isinstance(expected, (Tensor, np.ndarray, Number)):
         difference = _compare_arrays(found, expected, where, rounding)
         # A loss or a score has the affine of a batch or of one image, whichever came first in some torch op.
-        affine, is_image = getattr(expected, "affine", None), math.prod(np.shape(expected)[2:]) > 1
+        affine, is_image = getattr(expected, "affine", None), math.prod(getattr(expected, "shape", ())[2:]) > 1
         if affine is not None and (is_image or found.affine.shape == affine.shape):
             difference.add(_compare_arrays(found.affine, affine, f"{where}'s affine", rounding, may_be_labels=False))
         return difference

@@ -36,7 +36,7 @@ class Compose(stock.Compose):
 
     _stock_class = stock.Compose
 
-    def __call__(
+    def __call__(  # type: ignore[override]
         self,
         input_: Any,
         start: int = 0,

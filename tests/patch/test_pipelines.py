@@ -117,6 +117,15 @@ def test_two_keys_may_be_read_through_one_buffer():
     same_in_every_loader(program)
 
 
+@pytest.mark.filterwarnings("ignore:.*(worker processes|multi-threaded)")
+def test_a_worker_writes_item_by_item_into_shared_memory():
+    def program():
+        dataset = D.Dataset([1, 2, 3, 4], [buffered_reader(), T.RandShiftIntensity(1.0, prob=1.0)])
+        return one_batch(D, dataset, num_workers=1)
+
+    assert list(same_as_stock(program).replaced) == ["DataLoader(read, RandShiftIntensity)"]
+
+
 def test_a_reader_may_reuse_a_metatensor():
     def program(package):
         image = D.MetaTensor(torch.zeros(1, 4, 4))
@@ -209,6 +218,18 @@ def test_a_backend_error_is_raised(monkeypatch, where):
     fail_at(monkeypatch, where, [0], BackendError("forced"))
     with pytest.raises(BackendError, match="forced"):
         patched(lambda: T.Compose(augmentation([]))(cases(1)[0]))
+
+
+def test_generators_of_other_kinds_are_rewound_too(monkeypatch):
+    def program():
+        compose = T.Compose([T.OneOf([T.Flip(0), T.Flip(1)]), T.RandShiftIntensity(1.0, prob=1.0), T.RandFlip(0.5)])
+        generators = np.random.default_rng(0), np.random, np.random.RandomState(np.random.PCG64(0))
+        for transform, generator in zip(compose.transforms, generators, strict=True):
+            transform.R = generator
+        fail_at(monkeypatch, "gather", range(99))
+        return [compose(torch.rand(1, 4, 4)) for _ in range(6)]
+
+    assert "fastcore's version raised" in str(same_as_stock(program))
 
 
 def test_an_inversion_gives_way_unless_it_calls_the_users_code(monkeypatch):

@@ -35,7 +35,7 @@ class _Fetch(Target):
         transforms = compose.transforms[Reader(source).start :]
         return pipeline_name("DataLoader", transforms) if transforms else None
 
-    def run(self, reporter: Reporter, fetcher: Any, indices: Any, /, is_checked: bool = False) -> Any:
+    def run(self, reporter: Reporter, fetcher: Any, indices: Any, /, *, is_checked: bool = False) -> Any:
         fuser = Fuser(fetcher.dataset, True)
         readers = [fuser.reader(source) for source in sources(fetcher.dataset)]
         if all(reader.fallback_reason for reader in readers):

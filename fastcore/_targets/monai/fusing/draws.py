@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from numbers import Number
 from typing import Any
 
+import numpy as np
 from monai.transforms import RandDeformGrid, RandGaussianNoise, Randomizable
 
 from fastcore._compat.twister import read_twister, write_twister
@@ -28,6 +29,8 @@ class Draws:
                 delattr(part, name)
             if type(state) is bytes:
                 write_twister(part.R, state)
+            elif isinstance(part.R, np.random.Generator):
+                part.R.bit_generator.state = state
             else:
                 part.R.set_state(state)
 
@@ -49,4 +52,8 @@ def _random_parts(values: Iterable[Any]) -> Iterator[Any]:
 
 
 def _state(part: Any) -> Any:
-    return (not isinstance(part, _DRAW_NORMALS) and read_twister(part.R)) or part.R.get_state(legacy=False)
+    """A program may have set `R` to a `Generator`, or to the module `np.random`."""
+    if isinstance(generator := part.R, np.random.Generator):
+        return generator.bit_generator.state
+    is_plain = type(generator) is np.random.RandomState and not isinstance(part, _DRAW_NORMALS)
+    return (is_plain and read_twister(generator)) or generator.get_state(legacy=False)

@@ -19,7 +19,7 @@ from fastcore._targets.monai.rules.zero_tests import WARPS, unsupported_before
 from fastcore._targets.target import DROP_IN, Reporter, summary
 from fastcore._targets.upstream import Upstream
 
-COMPOSES = {kind: Upstream(kind, MetaTensor) for kind in (Compose, OneOf, RandomOrder, SomeOf)}
+COMPOSES: dict[type, Upstream] = {kind: Upstream(kind, MetaTensor) for kind in (Compose, OneOf, RandomOrder, SomeOf)}
 NO_RULE = "it has no rule"
 
 FUSING = ContextVar("FUSING", default=True)
