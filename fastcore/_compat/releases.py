@@ -10,6 +10,7 @@ UPDATES_PIXDIM = SINCE_1_6_0  # in the metadata, whenever a transform changes th
 SPACING_UPDATES_META_DICTS = SINCE_1_6_0
 INNER_COMPOSE_GETS_LISTS = SINCE_1_6_0  # of samples, whole, so that a OneOf chooses once for them all
 ALIGNS_CORNERS_EXACTLY = SINCE_1_6_0  # before, align_corners=True moved the samples, or gave the wrong affine
+NMS_SORTS_STABLY = SINCE_1_6_0
 FOCAL_LOSS_WEIGHS_A_LONE_CLASS = SINCE_1_6_1
 NORMALIZATION_IS_INVERTIBLE = SINCE_1_6_2  # so it writes a record
 SKIPPED_DISTORTION_KEEPS_OTHER_KEYS = SINCE_1_6_2  # before, RandGridDistortiond made tensors of them

@@ -74,5 +74,6 @@ class _DiceSumsFunction(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
         sum_grads, spec = grad_output[None, :, :3].float().contiguous(), ctx.spec._replace(reduce=True)
-        arguments = (*ctx.saved_tensors, sum_grads, sum_grads.new_ones(()), ctx.backend, spec)
+        logits, labels, pos_weight = ctx.saved_tensors
+        arguments = (logits, labels, pos_weight, sum_grads, sum_grads.new_ones(()), ctx.backend, spec)
         return run_backward(*arguments, is_last_use=not is_keeping_graph()), None

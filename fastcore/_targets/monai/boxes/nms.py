@@ -52,7 +52,7 @@ def suppress(
     if as_monai and count:
         if label_values is not None:
             rows, label_values = rows + label_values.to(rows)[:, None] * (rows.max() + 1), None
-        score_values = score_values.to(rows.dtype).double()
+        score_values = _as_monai_ranks(score_values.to(rows.dtype)).double()
     if not count:
         kept = rows.new_empty(0, dtype=torch.int64)
     elif metric is None or _is_iou(metric):
@@ -64,6 +64,13 @@ def suppress(
             metric, rows, score_values, label_values, iou_threshold, max_keep
         )
     return arrays.wrap_like(kept, boxes)
+
+
+def _as_monai_ranks(scores: Tensor) -> Tensor:
+    """Scores that break ties as the installed MONAI does."""
+    from fastcore._compat.releases import NMS_SORTS_STABLY  # it imports MONAI
+
+    return scores if NMS_SORTS_STABLY else -scores.argsort(dim=0, descending=True).argsort()
 
 
 def _one_per_box(given: Array, name: str, boxes: Tensor, dtype: torch.dtype) -> Tensor:
