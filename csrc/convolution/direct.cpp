@@ -185,7 +185,7 @@ void convolve(py::handle input_in, py::handle weights_in, py::handle bias_in, py
   prepare_output(Tensor(output_in));
   const py::gil_scoped_release unlocked;
   threads = std::max(threads, 1);
-  if (convolve_by_winograd(input, weights, bias, output, stride, padding, transposed, threads)) return;
+  if (convolve_by_strips(input, weights, bias, output, stride, padding, transposed, threads)) return;
   const Axes axes = make_axes(weights, stride, padding, transposed);
   Layer{current_loops(), input, weights, output, bias, transposed, axes, list_phases(axes)}.run(threads);
 }

@@ -127,7 +127,7 @@ void weight_gradient(py::handle input_in, py::handle upstream_in, py::handle res
           "a convolution's weight must match the channels of its input and output");
   prepare(input, upstream, result, stride, padding);
   const py::gil_scoped_release unlocked;
-  if (weight_gradient_by_winograd(input, upstream, result, stride, padding, threads)) return;
+  if (weight_gradient_by_strips(input, upstream, result, stride, padding, threads)) return;
   WeightGradient{current_loops(), input, upstream, result, make_axes(result, stride, padding, false)}.run(threads);
 }
 

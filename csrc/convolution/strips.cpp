@@ -3,7 +3,7 @@
 // A strip is two planes by two rows of the output. Its four by four rows of input become 16 "points", each a row that
 // takes a plain convolution of three taps. That is 48 multiplications in place of 108, or in 2-D 12 in place of 18. The
 // transforms only add whole rows, so they need no shuffles, and they round about as much as the shorter sums save.
-// Larger transforms, such as F(4, 3), would round more than torch does.
+// They suit layers with too few channels to fill the vectors of the larger tiles in winograd.h.
 //
 // A sum of infinities can be NaN where the plain convolution is infinite. So these functions report a result that is
 // not finite, and the caller computes it again without them.
@@ -23,7 +23,7 @@ struct Strips {
   Triple padding;
   const ConvolutionLoops& loops = current_loops();
   bool is_deep;
-  const WinogradLoops& winograd = *dispatch([&](auto isa) { return winograd_loops(isa, is_deep); });
+  const StripLoops& transforms = *dispatch([&](auto isa) { return strip_loops(isa, is_deep); });
   int64_t points = is_deep ? 16 : 4;
   int64_t slabs = ceil_div(output.size[1], is_deep ? 2 : 1), pairs = ceil_div(output.size[2], 2);
   int64_t count = output.size[0] * slabs * pairs;  // in each section
@@ -72,7 +72,7 @@ class Section {
 
   void transform_input(int64_t first, int64_t count) const {
     for (int64_t i = 0; i < count; ++i)
-      strips_.winograd.transform_input(
+      strips_.transforms.transform_input(
           strips_.rows(strips_.input, first + i, 4, strips_.padding, inputs_,
                        column_ - strips_.padding[2] + zeros_before_, length + 2 - zeros_before_ - zeros_after_),
           {points_ + i * strip_pitch + zeros_before_, point_pitch_, pitch});
@@ -140,7 +140,7 @@ struct Forward {
         for (int64_t c = near; c < std::min(near + 8, inputs); ++c) {
           strips.loops.pack_weights(weights.data + (outputs.first + k) * output_pitch + c * input_pitch, output_pitch,
                                     taps, slots, std::min(lanes, outputs.count - k), lanes, packed);
-          strips.winograd.transform_weights(packed, points + (k * inputs + c * lanes) * 3, point_pitch);
+          strips.transforms.transform_weights(packed, points + (k * inputs + c * lanes) * 3, point_pitch);
         }
   }
 
@@ -186,13 +186,13 @@ struct Forward {
           product.weights = factors + point * weights_pitch + c * 3 * lanes;
           product.sums = sums + point * sums_pitch;
           product.inputs = std::min(chunk, inputs - c), product.is_first = c == 0;
-          strips.winograd.multiply(product);
+          strips.transforms.multiply(product);
         }
       }
       for (int64_t i = 0; i < count; ++i)
-        is_finite &= strips.winograd.restore_output({sums + i * section.strip_pitch, sums_pitch, section.pitch},
-                                                    bias ? bias + outputs.first : nullptr,
-                                                    section.output_rows(first + i, outputs));
+        is_finite &= strips.transforms.restore_output({sums + i * section.strip_pitch, sums_pitch, section.pitch},
+                                                      bias ? bias + outputs.first : nullptr,
+                                                      section.output_rows(first + i, outputs));
     }
     return is_finite;
   }
@@ -255,7 +255,7 @@ struct WeightGradient {
                     steps_at_once = even_part(steps, volume(strips.output.size) < 2048 ? 24 : 56);
       for (int64_t k = 0; k < outputs.count; k += block) {
         for (int64_t i = 0; i < count; ++i)
-          strips.winograd.transform_upstream(
+          strips.transforms.transform_upstream(
               section.output_rows(first + i, {outputs.first + k, std::min(block, outputs.count - k)}), rows,
               factors + i * section.strip_pitch * block, factors_pitch);
         for (int64_t point = 0; point < strips.points; ++point) {
@@ -283,8 +283,8 @@ struct WeightGradient {
     bool is_finite = true;
     for (int64_t k = 0; k < outputs.count; ++k) {
       if (k % block == 0) {
-        is_finite &= strips.winograd.restore_gradient(sums + k / block * strips.points * sums_pitch, sums_pitch,
-                                                      inputs.count, taps);
+        is_finite &= strips.transforms.restore_gradient(sums + k / block * strips.points * sums_pitch, sums_pitch,
+                                                        inputs.count, taps);
         strips.loops.to_planar(taps, block, count, planar, pitch);
       }
       std::copy_n(planar + k % block * pitch, count,
@@ -319,8 +319,8 @@ bool suits(const Batch& weights, const Batch& output, const Triple& stride, cons
 
 }  // namespace
 
-bool convolve_by_winograd(const Batch& input, const Batch& weights, const float* bias, const Batch& output,
-                          const Triple& stride, Triple padding, bool transposed, int threads) {
+bool convolve_by_strips(const Batch& input, const Batch& weights, const float* bias, const Batch& output,
+                        const Triple& stride, Triple padding, bool transposed, int threads) {
   if (!suits(weights, output, stride, padding)) return false;
   // The transformed weights of a wide layer leave the cache, which a small image does not make up for.
   if (std::min(input.channels, output.channels) > 64 &&
@@ -331,8 +331,8 @@ bool convolve_by_winograd(const Batch& input, const Batch& weights, const float*
   return Forward{strips, weights, bias, transposed}.run(threads);
 }
 
-bool weight_gradient_by_winograd(const Batch& input, const Batch& upstream, const Batch& result, const Triple& stride,
-                                 const Triple& padding, int threads) {
+bool weight_gradient_by_strips(const Batch& input, const Batch& upstream, const Batch& result, const Triple& stride,
+                               const Triple& padding, int threads) {
   if (!suits(result, upstream, stride, padding)) return false;
   const Strips strips(input, upstream, padding, result.size[1] == 3);
   const double fill = 1. * upstream.channels / round_up(upstream.channels, strips.loops.lanes);

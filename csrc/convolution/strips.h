@@ -34,7 +34,7 @@ struct RowProduct {
   bool is_first;  // the sums are set, and not added to
 };
 
-struct WinogradLoops {
+struct StripLoops {
   // Writes whole vectors, with zeros beyond the rows' length.
   void (*transform_input)(const StripRows&, const Points&);
   // From (tap, lane) to (point, tap along the row, lane).
@@ -51,8 +51,8 @@ struct WinogradLoops {
 };
 
 // For kernels that are three planes deep, or one.
-const WinogradLoops* winograd_loops(isa::baseline, bool is_deep);
-const WinogradLoops* winograd_loops(isa::avx2, bool is_deep);
-const WinogradLoops* winograd_loops(isa::avx512, bool is_deep);
+const StripLoops* strip_loops(isa::baseline, bool is_deep);
+const StripLoops* strip_loops(isa::avx2, bool is_deep);
+const StripLoops* strip_loops(isa::avx512, bool is_deep);
 
 }  // namespace fastcore

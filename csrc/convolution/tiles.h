@@ -320,9 +320,9 @@ void sum_runs(const Batch& result, int64_t input_group, int64_t output_group, in
 }
 
 // In strips.cpp. They return false if the layer does not suit them, or if the result is not finite.
-bool convolve_by_winograd(const Batch& input, const Batch& weights, const float* bias, const Batch& output,
-                          const Triple& stride, Triple padding, bool transposed, int threads);
-bool weight_gradient_by_winograd(const Batch& input, const Batch& upstream, const Batch& result, const Triple& stride,
-                                 const Triple& padding, int threads);
+bool convolve_by_strips(const Batch& input, const Batch& weights, const float* bias, const Batch& output,
+                        const Triple& stride, Triple padding, bool transposed, int threads);
+bool weight_gradient_by_strips(const Batch& input, const Batch& upstream, const Batch& result, const Triple& stride,
+                               const Triple& padding, int threads);
 
 }  // namespace fastcore::convolution

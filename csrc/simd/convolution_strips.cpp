@@ -230,13 +230,11 @@ bool restore_gradient(const float* points, int64_t point_pitch, int inputs, floa
 }
 
 template <bool kDeep>
-constexpr WinogradLoops kLoops{transform_input<kDeep>, transform_weights<kDeep>,  multiply,
-                               restore_output<kDeep>,  transform_upstream<kDeep>, restore_gradient<kDeep>};
+constexpr StripLoops kLoops{transform_input<kDeep>, transform_weights<kDeep>,  multiply,
+                            restore_output<kDeep>,  transform_upstream<kDeep>, restore_gradient<kDeep>};
 
 }  // namespace
 
-const WinogradLoops* winograd_loops(isa::FASTCORE_ISA, bool is_deep) {
-  return is_deep ? &kLoops<true> : &kLoops<false>;
-}
+const StripLoops* strip_loops(isa::FASTCORE_ISA, bool is_deep) { return is_deep ? &kLoops<true> : &kLoops<false>; }
 
 }  // namespace fastcore

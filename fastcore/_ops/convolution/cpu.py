@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fastcore._ops.buffers import new_empty
-from fastcore._ops.convolution.spec import INPUT_GRADIENT, OUTPUT, Geometry, Layer
+from fastcore._ops.convolution.spec import INPUT_GRADIENT, OUTPUT, Geometry, Layer, along_three_axes, as_volumes
 from fastcore._ops.memory import readable
 from fastcore._ops.select import extension, threads
 
@@ -19,6 +19,8 @@ def why_not(layer: Layer, computed: str) -> str | None:
     taps = max(weight[2:])
     if isa not in ("avx2", "avx512"):
         return "this CPU has no AVX2"
+    if geometry.groups > 1 or max(geometry.dilation) > 1:
+        return "it is grouped or dilated"
     pads_too_much = any(padding >= size for padding, size in zip(geometry.padding, weight[2:], strict=True))
     if taps > LARGEST_KERNEL or max(geometry.stride) > 2 or pads_too_much:
         return "its kernel, stride or padding is unusually large"
@@ -48,7 +50,13 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geomet
     output = new_empty(input, geometry.output_shape(input.shape, weight.shape))
     bias = None if bias is None else readable(bias).contiguous()
     extension().convolve(
-        _volumes(input), _volumes(weight), bias, _volumes(output), *_axes(geometry), geometry.transposed, threads()
+        as_volumes(input),
+        as_volumes(weight),
+        bias,
+        as_volumes(output),
+        *_axes(geometry),
+        geometry.transposed,
+        threads(),
     )
     return output
 
@@ -56,28 +64,22 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geomet
 def backward(
     upstream: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, needed: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
-    upstream, axes = _volumes(upstream), _axes(geometry)
+    upstream, axes = as_volumes(upstream), _axes(geometry)
     of_input = of_weight = of_bias = None
     if needed[0]:
         of_input = new_empty(input, input.shape)
         flipped = not geometry.transposed
-        extension().convolve(upstream, _volumes(weight), None, _volumes(of_input), *axes, flipped, threads())
+        extension().convolve(upstream, as_volumes(weight), None, as_volumes(of_input), *axes, flipped, threads())
     if needed[1]:
         of_weight = weight.new_empty(weight.shape)
-        pair = (upstream, _volumes(input)) if geometry.transposed else (_volumes(input), upstream)
-        extension().convolution_weight_gradient(*pair, _volumes(of_weight), *axes, threads())
+        pair = (upstream, as_volumes(input)) if geometry.transposed else (as_volumes(input), upstream)
+        extension().convolution_weight_gradient(*pair, as_volumes(of_weight), *axes, threads())
     if needed[2]:
         of_bias = upstream.new_empty(upstream.shape[1])
         extension().convolution_bias_gradient(upstream, of_bias, threads())
     return of_input, of_weight, of_bias
 
 
-def _volumes(tensor: Tensor) -> Tensor:
-    """Contiguous, and with a depth of one if it had none. A new, contiguous tensor keeps its memory."""
-    tensor = readable(tensor).contiguous()
-    return tensor if tensor.dim() == 5 else tensor.unsqueeze(2)
-
-
 def _axes(geometry: Geometry) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The stride and the padding, along three axes."""
-    return (1, *geometry.stride)[-3:], (0, *geometry.padding)[-3:]
+    return along_three_axes(geometry.stride, 1), along_three_axes(geometry.padding, 0)

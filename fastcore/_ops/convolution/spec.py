@@ -1,8 +1,12 @@
-"""What a convolution's kernels are told, beside the tensors."""
+"""What a convolution's kernels are told, and the form in which the C++ takes it."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from torch import Tensor
+
+from fastcore._ops.memory import readable
 
 # The passes of a layer. Each may have a kernel of its own.
 PASSES = OUTPUT, INPUT_GRADIENT, WEIGHT_GRADIENT, BIAS_GRADIENT = (
@@ -23,11 +27,17 @@ class Geometry(NamedTuple):
     dilation: tuple[int, ...] = (1,)
     groups: int = 1
 
+    @property
+    def dilations(self) -> tuple[int, ...]:
+        """One for each spatial axis."""
+        return self.dilation * len(self.stride) if len(self.dilation) == 1 else self.dilation
+
     def output_shape(self, input: Sequence[int], weight: Sequence[int]) -> tuple[int, ...]:
-        """From the shapes of the input and the weight, without dilation or groups."""
-        axes = zip(input[2:], weight[2:], self.stride, self.padding, self.output_padding, strict=True)
+        """From the shapes of the input and the weight."""
+        spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(weight[2:], self.dilations, strict=True)]
+        axes = zip(input[2:], spans, self.stride, self.padding, self.output_padding, strict=True)
         if self.transposed:
-            return input[0], weight[1], *[(n - 1) * s - 2 * p + k + extra for n, k, s, p, extra in axes]
+            return input[0], weight[1] * self.groups, *[(n - 1) * s - 2 * p + k + extra for n, k, s, p, extra in axes]
         return input[0], weight[0], *[(n + 2 * p - k) // s + 1 for n, k, s, p, _ in axes]
 
     def torch_arguments(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], bool, tuple[int, ...], int]:
@@ -49,3 +59,13 @@ class Layer(NamedTuple):
         """How many times each weight is used."""
         grid = self.input if self.geometry.transposed else self.geometry.output_shape(self.input, self.weight)
         return grid[0] * math.prod(grid[2:])
+
+
+def as_volumes(tensor: Tensor) -> Tensor:
+    """Contiguous, and with a depth of one if it had none. A new, contiguous tensor keeps its memory."""
+    tensor = readable(tensor).contiguous()
+    return tensor if tensor.dim() == 5 else tensor.unsqueeze(2)
+
+
+def along_three_axes(values: Sequence[int], for_depth: int) -> tuple[int, ...]:
+    return (for_depth, *values)[-3:]

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastcore._ops.convolution import cpu, reference
+from fastcore._ops.convolution import cpu, reference, winograd
 from fastcore._ops.convolution.spec import PASSES, Geometry, Layer
 from fastcore._ops.select import cpu_implementation, extension, threads
 
 # The fastest first. Each module has `forward` and `backward` as reference.py does, and `why_not(layer, pass)`, which
 # returns None to take a pass of a valid layer, or its reason to decline.
-KERNELS: dict[str, ModuleType] = {"direct": cpu}
+KERNELS: dict[str, ModuleType] = {"Winograd": winograd, "direct": cpu}
 
 MIN_MULTIPLICATIONS = 1 << 21  # below this, the calls through Python cost more than any kernel saves
 SMALL = "its input is small, so torch's layer is faster"
@@ -61,7 +61,7 @@ def choose_by_shape(
 
 def why_never(dilation: Sequence[int], groups: int) -> str | None:
     """Why no kernel takes a layer with these options, whatever its input."""
-    return "it is grouped or dilated" if groups != 1 or set(dilation) != {1} else None
+    return "it is grouped" if groups != 1 else None
 
 
 def _is_valid(layer: Layer, bias: tuple[int, ...] | None) -> bool:
@@ -75,6 +75,7 @@ def _is_valid(layer: Layer, bias: tuple[int, ...] | None) -> bool:
         and input[1] == weight[0 if transposed else 1]
         and bias in (None, (weight[1 if transposed else 0],))
         and min(padding) >= 0
+        and min(dilation) >= 1
         and all(0 <= extra < (s if transposed else min(s, 1)) for s, extra in zip(stride, output_padding, strict=True))
         and min(*input, *weight, *layer.geometry.output_shape(input, weight)) > 0
     )

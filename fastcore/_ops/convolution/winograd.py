@@ -1,0 +1,122 @@
+"""Convolutions of stride 1 by Winograd's method, on tiles of up to 4 x 4 x 4 outputs. csrc/convolution/ has the maths.
+
+The method spreads a NaN or an infinity over a tile, so torch computes such a result again. It also rounds too much
+where the channels' means are far larger than their spread, so another kernel takes those calls.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from types import ModuleType
+
+from torch import Tensor
+
+from fastcore._ops.buffers import new_empty
+from fastcore._ops.convolution import cpu, reference
+from fastcore._ops.convolution.spec import (
+    BIAS_GRADIENT,
+    INPUT_GRADIENT,
+    OUTPUT,
+    WEIGHT_GRADIENT,
+    Geometry,
+    Layer,
+    along_three_axes,
+    as_volumes,
+)
+from fastcore._ops.memory import readable
+from fastcore._ops.select import extension, threads
+
+TILES = {1: (1,), 3: (4, 2), 5: (2,)}  # for each number of taps. More than six points would round too much
+LARGEST_DILATION = 32
+_LANES = {"avx2": 8, "avx512": 16}
+
+# What a vector at one point costs to transform, in multiplications of a vector: of an image, and of the weights.
+_IMAGE_COST, _WEIGHT_COST = 12, 8
+_LEAST_GAIN = 1.5  # over the direct kernel's multiplications
+
+
+def why_not(layer: Layer, computed: str) -> str | None:
+    """Why this kernel does not take one pass of the layer, or None."""
+    kernel, geometry = layer.weight[2:], layer.geometry
+    dilation = geometry.dilations
+    if computed == BIAS_GRADIENT:
+        return "a bias's gradient is a plain sum"
+    if layer.isa not in _LANES:
+        return "this CPU has no AVX2"
+    if geometry.transposed or geometry.groups > 1 or max(geometry.stride) > 1:
+        return "it is transposed, grouped or strided"
+    pads_too_much = any(p > (taps - 1) * d for p, taps, d in zip(geometry.padding, kernel, dilation, strict=True))
+    if not TILES.keys() >= set(kernel) or max(kernel) == 1 or max(dilation) > LARGEST_DILATION or pads_too_much:
+        return "its kernel, dilation or padding is unusual"
+    direct = layer.positions * math.prod(layer.weight) / _LANES[layer.isa]
+    return None if _plan(layer, computed)[0] * _LEAST_GAIN < direct else "it has too few channels or voxels"
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(layer: Layer, computed: str) -> tuple[float, tuple[int, ...]]:
+    """The cost of the cheapest tile, and that tile."""
+    lanes, dilation = _LANES.get(layer.isa, 4), along_three_axes(layer.geometry.dilations, 1)
+    shape = layer.input if computed == INPUT_GRADIENT else layer.geometry.output_shape(layer.input, layer.weight)
+    size, kernel = along_three_axes(shape[2:], 1), along_three_axes(layer.weight[2:], 1)
+    outputs, inputs = layer.weight[1::-1] if computed == INPUT_GRADIENT else layer.weight[:2]
+    input_vectors, output_vectors = -(-inputs // lanes), -(-outputs // lanes)
+
+    def cost(tile: tuple[int, ...]) -> float:
+        tiles = shape[0] * math.prod(-(-n // (m * d)) * d for n, m, d in zip(size, tile, dilation, strict=True))
+        points = math.prod(m + taps - 1 for m, taps in zip(tile, kernel, strict=True))
+        images = tiles * (input_vectors + output_vectors) * _IMAGE_COST
+        return points * (images + inputs * output_vectors * (tiles + _WEIGHT_COST))
+
+    return min((cost(tile), tile) for tile in itertools.product(*(TILES[taps] for taps in kernel)))
+
+
+def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    layer, volumes = _layer(input, weight, geometry), as_volumes(input)
+    if extension().has_large_means(volumes):
+        return _direct(layer, OUTPUT).forward(input, weight, bias, geometry)
+    output = new_empty(input, geometry.output_shape(input.shape, weight.shape))
+    tensors = volumes, as_volumes(weight), bias if bias is None else readable(bias).contiguous(), as_volumes(output)
+    is_finite = extension().winograd_convolve(*tensors, False, *_options(layer, OUTPUT, output))
+    return output if is_finite else reference.forward(input, weight, bias, geometry)
+
+
+def backward(
+    upstream: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, needed: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    layer, volumes = _layer(input, weight, geometry), as_volumes(upstream)
+    has_large_means, of_input, of_weight = extension().has_large_means, None, None
+
+    def by(kernel: ModuleType, index: int) -> Tensor:
+        return kernel.backward(upstream, input, weight, geometry, [i == index for i in range(3)])[index]
+
+    if needed[0] and has_large_means(volumes):
+        of_input = by(_direct(layer, INPUT_GRADIENT), 0)
+    elif needed[0]:
+        of_input = new_empty(input, input.shape)
+        tensors = volumes, as_volumes(weight), None, as_volumes(of_input)
+        if not extension().winograd_convolve(*tensors, True, *_options(layer, INPUT_GRADIENT, volumes)):
+            of_input = by(reference, 0)
+    if needed[1] and any(map(has_large_means, pair := (as_volumes(input), volumes))):
+        of_weight = by(_direct(layer, WEIGHT_GRADIENT), 1)
+    elif needed[1]:
+        of_weight, options = new_empty(weight, weight.shape), _options(layer, WEIGHT_GRADIENT, volumes)
+        if not extension().winograd_weight_gradient(*pair, as_volumes(of_weight), *options):
+            of_weight = by(reference, 1)
+    return of_input, of_weight, None
+
+
+def _layer(input: Tensor, weight: Tensor, geometry: Geometry) -> Layer:
+    return Layer(input.shape, weight.shape, geometry, extension().isa(), threads() > 1)
+
+
+def _options(layer: Layer, computed: str, like: Tensor) -> tuple[object, ...]:
+    """The tile, the dilation, a function that allocates the workspace, and the threads."""
+    dilation = along_three_axes(layer.geometry.dilations, 1)
+    return _plan(layer, computed)[1], dilation, lambda count: new_empty(like, (count,)), threads()
+
+
+def _direct(layer: Layer, computed: str) -> ModuleType:
+    return reference if cpu.why_not(layer, computed) else cpu

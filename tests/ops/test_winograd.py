@@ -1,0 +1,130 @@
+"""Winograd's large tiles equal torch in float64, for every tile, and step aside where they would not."""
+
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from fastcore._ops import select
+from fastcore._ops.convolution import convolve, cpu, reference, table, winograd
+from fastcore._ops.convolution.spec import Geometry
+from tests.faults.memory import layouts, on_each_isa, on_the_best_isa
+from tests.ops.test_convolution import SAME, by_torch, in_float64, needs_avx2, sample, with_gradients
+from tests.support import using_threads
+
+BOUND = 5e-6  # in relative norm
+
+pytestmark = pytest.mark.skipif(not select.extension(), reason="it has only the C++ backend")
+
+
+def by_winograd(input, weight, bias, geometry):
+    return convolve(input, weight, bias, geometry, (winograd, winograd, winograd, reference))
+
+
+@pytest.fixture
+def trusted(monkeypatch):
+    """For each pass that Winograd's method has run, whether its result was finite."""
+    answers = []
+    for name in ("winograd_convolve", "winograd_weight_gradient"):
+        real = getattr(select.extension(), name)
+        monkeypatch.setattr(select.extension(), name, lambda *a, real=real: answers.append(real(*a)) or answers[-1])
+    # Stale memory must not reach a result.
+    monkeypatch.setattr(winograd, "new_empty", lambda like, shape: like.new_full(shape, torch.nan))
+    return answers
+
+
+def errors(found, exact):
+    return [float((ours - right).norm() / right.norm()) for ours, right in zip(found, exact, strict=True)]
+
+
+@st.composite
+def layers(draw):
+    """The input's shape, the output's channels, the kernel's size, the geometry, and a tile."""
+    axes = [draw(st.sampled_from([(3, 4), (3, 4), (3, 2), (1, 1), (5, 2)])) for _ in range(draw(st.integers(2, 3)))]
+    kernel, tile = zip(*axes, strict=True)
+    dilation = tuple(draw(st.sampled_from([1, 1, 2, 3])) for _ in kernel)
+    padding = tuple(draw(st.integers(0, (taps - 1) * d)) for taps, d in zip(kernel, dilation, strict=True))
+    inputs, outputs = (draw(st.sampled_from([1, 5, 8, 19, 33, 70])) for _ in range(2))
+    width = draw(st.sampled_from([3, 8, 13, 133 if inputs * outputs < 200 else 17]))
+    shape = (draw(st.integers(1, 2)), inputs, *(draw(st.integers(2, 6)) for _ in kernel[1:]), width)
+    geometry = Geometry((1,) * len(kernel), padding, False, (0,) * len(kernel), dilation)
+    assume(min(geometry.output_shape(shape, (1, 1, *kernel))[2:]) > 1)
+    return shape, outputs, kernel, geometry, (1, *tile)[-3:]
+
+
+@on_each_isa
+@settings(max_examples=40)
+@given(layer=layers(), lay=st.tuples(layouts, layouts, layouts, layouts), seed=st.integers(0, 2**31))
+def test_any_layer_and_tile_equals_torch_in_float64(backend, monkeypatch, trusted, layer, lay, seed):
+    torch.manual_seed(seed)
+    *layer, tile = layer
+    monkeypatch.setattr(select.extension(), "has_large_means", lambda image: False)  # as a few voxels may seem to
+    monkeypatch.setattr(winograd, "_plan", lambda *_: (0, tile))
+    tensors, geometry = sample(*layer), layer[3]
+    trusted.clear()
+    found = with_gradients(by_winograd, [each(tensor) for each, tensor in zip(lay, tensors, strict=True)], geometry)
+    assert trusted == [True] * 3
+    assert max(errors(found, in_float64(tensors, geometry))[:3]) < BOUND
+
+
+PICTURE = Geometry((1, 1), (1, 1), False, (0, 0))
+LARGE = {
+    "several slabs": ((2, 16, 18, 21, 30), 24, (3, 3, 3), SAME),
+    "several blocks of channels": ((1, 130, 8, 8, 9), 70, (3, 3, 3), SAME),
+    "few voxels": ((1, 160, 4, 4, 4), 160, (3, 3, 3), SAME),
+    "five taps": ((1, 32, 8, 9, 10), 32, (5, 5, 5), SAME._replace(padding=(2, 2, 2))),
+    "dilated": ((1, 32, 9, 16, 16), 32, (3, 3, 3), SAME._replace(padding=(2, 2, 2), dilation=(2,))),
+    "thick slices": ((1, 32, 5, 24, 24), 32, (1, 3, 3), SAME._replace(padding=(0, 1, 1))),
+    "pictures": ((5, 200, 14, 14), 48, (3, 3), PICTURE),
+}
+
+
+@on_each_isa
+@pytest.mark.parametrize("name", LARGE)
+def test_a_large_layer_is_right_and_has_the_same_bits_on_any_number_of_threads(backend, trusted, name):
+    tensors, geometry = sample(*LARGE[name]), LARGE[name][3]
+    results = []
+    for count in (1, 5):
+        with using_threads(count):
+            results.append(with_gradients(by_winograd, tensors, geometry)[:3])
+    assert trusted == [True] * 6
+    assert_close(*results, rtol=0, atol=0)
+    assert max(errors(results[0], in_float64(tensors, geometry)[:3])) < BOUND
+
+
+@on_the_best_isa
+@pytest.mark.parametrize("mean", [1.5, 3, 100])
+def test_a_mean_that_the_weights_and_the_gradient_cancel(backend, trusted, mean):
+    geometry = SAME._replace(padding=(0, 0, 0))
+    input, weight, bias, upstream = sample((1, 32, 14, 14, 14), 32, (3, 3, 3), geometry)
+    tensors = input + mean, *(t - t.mean((2, 3, 4), keepdim=True) for t in (weight, upstream))
+    tensors = (*tensors[:2], bias, tensors[2])
+    exact = in_float64(tensors, geometry)[:3]
+    ours, stock = (errors(with_gradients(each, tensors, geometry)[:3], exact) for each in (by_winograd, by_torch))
+    assert trusted == [True] * (3 if mean < 2 else 1)
+    assert all(error <= max(BOUND, 3 * stocks) for error, stocks in zip(ours, stock, strict=True))
+
+
+@on_each_isa
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 3e38])
+@pytest.mark.parametrize("spoilt", [0, 1, 3])
+def test_what_is_not_finite_reaches_the_voxels_that_it_reaches_in_torch(backend, trusted, spoilt, value):
+    geometry = SAME._replace(padding=(0, 0, 0))
+    tensors = [tensor / 100 for tensor in sample((1, 16, 7, 6, 13), 16, (3, 3, 3), geometry)]
+    tensors[spoilt][0, 1, 2, 1, 2] = value
+    found = with_gradients(by_winograd, tensors, geometry)
+    assert trusted.count(False) == 2 or value == 3e38
+    for ours, exact in zip(found, in_float64(tensors, geometry), strict=True):
+        assert torch.equal(ours.isnan(), exact.isnan())
+        assert torch.equal(ours.isinf(), exact.isinf())
+
+
+@needs_avx2
+@pytest.mark.parametrize("name", ["several slabs", "five taps", "dilated", "thick slices", "pictures"])
+def test_the_table_chooses_it(name):
+    kernel, geometry = LARGE[name][2:]
+    tensors = sample((2, 64, *[24] * len(kernel)), 64, kernel, geometry)
+    kernels = table.choose(*tensors[:3], geometry).kernels
+    assert kernels[:3] == (winograd,) * 3
+    assert kernels[3] in (cpu, reference)
