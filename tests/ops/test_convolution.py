@@ -276,6 +276,8 @@ def test_the_path_depends_on_the_shape_and_the_instruction_set(isa, shape, kerne
 
 @needs_avx2
 def test_torch_takes_the_passes_that_it_is_faster_at(monkeypatch):
+    monkeypatch.setattr(table, "KERNELS", {"direct": cpu})
+    monkeypatch.setattr(table, "choose_by_shape", table.choose_by_shape.__wrapped__)
     geometry = SAME._replace(padding=(2, 2, 2))
     tensors = sample((2, 32, 4, 4, 4), 32, (5, 5, 5), geometry)
     assert table.choose(*tensors[:3], geometry).kernels == (reference, reference, cpu, cpu)
