@@ -36,6 +36,7 @@ PATIENCE_SECONDS = 1.5  # a contender that has been timed for this long sits out
 LONG_SECONDS = 5  # a call this long needs no warm-up, so the one that gives its peak memory is also its only round
 PACKAGES = ("fastcore-train", "torch", "monai", "numpy", "powerboxes", "prefetch_generator", "triton")
 PACKAGES += ("connected-components-3d", "scikit-image", "scipy", "isal", "batchgeneratorsv2", "mikan-rs")
+PACKAGES += ("SimpleITK", "pydicom")
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
 # What --tiny runs in place of the headlines.
 TINY_CASES = {"Whole job", "UNet step", "Dice+BCE 2x2x17^2", "DiceCE 1x2x3^2", "Metric 1x2x3^2 softmax"}

@@ -50,6 +50,9 @@ def _run(args: argparse.Namespace) -> int:
     try:
         with warnings.catch_warnings(), ExitStack() as held:
             warnings.showwarning = _show_warning
+            # Few scanners keep to the letter of the standard, and the readers check what matters.
+            warnings.filterwarnings("ignore", module=r"pydicom\.")
+            warnings.filterwarnings("ignore", "The DICOM readers are highly experimental")
             if isinstance(sys.stdout, io.TextIOWrapper):  # a data set's name may not fit the console's encoding
                 held.callback(sys.stdout.reconfigure, errors=sys.stdout.errors)
                 sys.stdout.reconfigure(errors="backslashreplace")

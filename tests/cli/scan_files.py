@@ -1,15 +1,31 @@
 """Writes scans in each format, without fastcore's own writer."""
 
 import locale
+import re
 
 import nibabel
 import numpy as np
+import pytest
 import SimpleITK as sitk
+
+from fastcore.cli.common.errors import UserError
 
 LPS = np.diag([-1.0, -1, 1, 1])
 OBLIQUE = nibabel.affines.from_matvec(
     nibabel.eulerangles.euler2mat(0.2, 0.1, -0.15) * (-0.8, -1.25, 2.5), (31.0, -17.5, 120.25)
 )
+TILTED = np.array([[-1.0, 0, 0, 5], [0, -1, 0.5, 6], [0, 0, 2, 7], [0, 0, 0, 1]])
+RNG = np.random.default_rng(0)
+IMAGE = RNG.integers(-1000, 1000, (7, 6, 5), dtype=np.int16)
+LABEL = RNG.integers(4, size=IMAGE.shape, dtype=np.uint8)
+
+
+def assert_equal(actual, expected):
+    np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def refused(message):
+    return pytest.raises(UserError, match=re.escape(message))
 
 
 def save_scan(path, voxels, affine=OBLIQUE):

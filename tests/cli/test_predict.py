@@ -9,6 +9,7 @@ import nibabel
 import numpy as np
 import pytest
 import SimpleITK as sitk
+import tifffile
 import torch
 from monai.inferers import sliding_window_inference
 from monai.networks.nets import UNet
@@ -287,3 +288,15 @@ def test_two_processes_share_the_cases_and_the_exit_status(tmp_path):
     assert (done.returncode, done.stderr.count("1 of 4 case(s) failed")) == (1, 1)
     assert names_in(out) == [f"case_{number}.nii.gz" for number in (0, 2, 3)]
     assert all(done.stdout.count(name) == 1 for name in names_in(out))
+
+
+@pytest.mark.parametrize(("reads_units", "spacing"), [(True, 0.002), (False, 0.002), (False, 1), (True, 1)])
+def test_a_run_from_before_units_were_read_takes_a_scan_as_it_learnt(tmp_path, store, capsys, reads_units, spacing):
+    calibration = {"resolution": (0.5, 0.5), "metadata": {"axes": "ZYX", "spacing": 2, "unit": "um"}}
+    tifffile.imwrite(tmp_path / "a.tif", np.moveaxis(IMAGE, -1, 0), imagej=True, **calibration)
+    status = predict(store(spacing=(spacing,) * 3, reads_units=reads_units), tmp_path / "a.tif", tmp_path / "out")
+    if reads_units and spacing == 1:
+        assert status == 1
+        assert "has voxels of 0.002x0.002x0.002 mm, but the run's are 1x1x1" in capsys.readouterr().err
+    else:
+        np.testing.assert_array_equal(scans.read_label(tmp_path / "out/a.tif").voxels[0], LABEL)

@@ -22,20 +22,20 @@ from PIL import Image
 
 from fastcore.cli import scans
 from fastcore.cli.common.errors import UserError
-from tests.cli.scan_files import OBLIQUE, reoriented, save_scan, save_series
+from tests.cli.scan_files import (
+    IMAGE,
+    LABEL,
+    OBLIQUE,
+    RNG,
+    TILTED,
+    assert_equal,
+    refused,
+    reoriented,
+    save_scan,
+    save_series,
+)
 
-RNG = np.random.default_rng(0)
-IMAGE = RNG.integers(-1000, 1000, (7, 6, 5), dtype=np.int16)
-LABEL = RNG.integers(4, size=IMAGE.shape, dtype=np.uint8)
 VOLUME_ENDINGS = [".nii.gz", ".NII", ".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ""]
-
-
-def assert_equal(actual, expected):
-    np.testing.assert_array_equal(actual, expected, strict=True)
-
-
-def refused(message):
-    return pytest.raises(UserError, match=re.escape(message))
 
 
 @pytest.mark.parametrize("ending", VOLUME_ENDINGS)
@@ -118,7 +118,7 @@ def test_nifti_scaling_byte_order_units_and_both_forms(tmp_path):
     image, source = scans.read_image(path), nibabel.load(path)
     assert image.voxels.dtype == np.float32
     np.testing.assert_allclose(image.voxels[0], source.get_fdata(), atol=1e-4)
-    np.testing.assert_allclose(image.header.spacing, [0.0008, 0.00125, 0.0025])
+    np.testing.assert_allclose(image.header.spacing, [0.002, 0.003, 0.004])  # pixdim's, as in MONAI and ITK
     scans.write_label(tmp_path / "b.nii.gz", LABEL.astype(np.int16) * 300, image.header)
     written = nibabel.load(tmp_path / "b.nii.gz")
     assert_equal(written.get_fdata(), LABEL * 300.0)
@@ -183,10 +183,9 @@ def test_tiff_stacks(tmp_path, writer):
 
 
 def test_a_tilted_gantry_shears_the_affine(tmp_path):
-    tilted = np.array([[-1.0, 0, 0, 5], [0, -1, 0.5, 6], [0, 0, 2, 7], [0, 0, 0, 1]])
-    image = scans.read_image(save_series(tmp_path, IMAGE, tilted, ending=""))
+    image = scans.read_image(save_series(tmp_path, IMAGE, TILTED, ending=""))
     assert_equal(image.voxels[0], IMAGE)
-    np.testing.assert_allclose(image.header.affine, tilted, atol=1e-6)
+    np.testing.assert_allclose(image.header.affine, TILTED, atol=1e-6)
 
 
 BAD_SERIES = {
@@ -198,7 +197,8 @@ BAD_SERIES = {
 
 @pytest.mark.parametrize("message", BAD_SERIES)
 def test_a_bad_series(tmp_path, message):
-    BAD_SERIES[message](scans.read_header(save_series(tmp_path, IMAGE, OBLIQUE)).slice_files)
+    (frames,) = scans.read_header(save_series(tmp_path, IMAGE, OBLIQUE)).source
+    BAD_SERIES[message]([frame.file.path for frame in frames])
     with refused(message):
         scans.read_image(tmp_path)
 

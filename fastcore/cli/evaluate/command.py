@@ -6,7 +6,7 @@ import argparse
 import functools
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from fastcore.cli.common.list_names import list_names
 from fastcore.cli.common.memory import explaining_failures
 from fastcore.cli.common.read_ahead import read_ahead
 from fastcore.cli.common.results import claimed_folder, write_json, writing_whole
-from fastcore.cli.evaluate.matching import Match, match_cases, read_label_maps
+from fastcore.cli.evaluate.matching import LabelMaps, Match, match_cases, read_label_maps
 from fastcore.cli.evaluate.picture import save_picture, worst_slice
 from fastcore.cli.evaluate.report import CaseScores, as_csv, as_table, class_names, summarise
 from fastcore.cli.evaluate.scoring import score_case
@@ -33,6 +33,8 @@ from fastcore.cli.stored_run.loading import CHECKPOINT
 FORMAT_VERSION = 1
 METRICS, TABLE, PICTURE = "metrics.json", "cases.csv", "worst_cases.png"
 WORST_CASES = 5
+
+Reader = Callable[[Match], LabelMaps]
 
 
 @explaining_failures("scoring", "free some, or crop the label maps")
@@ -46,7 +48,8 @@ def evaluate(args: argparse.Namespace, job: Job, held: ExitStack) -> None:
     unlabelled = [match.name for match in matches if not match.labels]
     missing = [match.name for match in matches if not match.predictions]
     wanted = [match for match in matches if match.labels and (match.predictions or not args.only_predicted)]
-    cases, problems = _score_cases(wanted, labels, args.tolerance)
+    read = functools.partial(read_label_maps, labels=labels, by_index=args.match_by_index)
+    cases, problems = _score_cases(wanted, read, labels, args.tolerance)
     if not cases:
         raise UserError("no case could be scored")
     names = class_names(cases, labels.regions)
@@ -57,7 +60,7 @@ def evaluate(args: argparse.Namespace, job: Job, held: ExitStack) -> None:
     (args.out / METRICS).unlink(missing_ok=True)  # written last, so that it is never beside another run's files
     with writing_whole(args.out / TABLE) as partial:  # Excel needs the byte-order mark to read UTF-8
         partial.write_bytes(as_csv(cases, names).encode("utf-8-sig", "backslashreplace"))
-    _draw_worst_cases(args.out / PICTURE, cases, labels, images)
+    _draw_worst_cases(args.out / PICTURE, cases, read, labels, images)
     write_json(args.out / METRICS, {"format_version": FORMAT_VERSION, **settings, **summary, **notes})
 
     print(as_table(summary))
@@ -96,10 +99,12 @@ def _refuse_earlier_results(folder: Path, overwrite: bool) -> None:
         raise UserError(f"{folder} already holds {', '.join(found)}; choose another --out, or pass --overwrite")
 
 
-def _score_cases(matches: Sequence[Match], labels: Labels, tolerance: float) -> tuple[list[CaseScores], dict[str, str]]:
+def _score_cases(
+    matches: Sequence[Match], read: Reader, labels: Labels, tolerance: float
+) -> tuple[list[CaseScores], dict[str, str]]:
     """The cases whose label can be read, and what went wrong, by the name of the case."""
     cases, problems = [], {}
-    reads = read_ahead(functools.partial(read_label_maps, ignored=labels.ignored), matches)
+    reads = read_ahead(read, matches)
     for match, reading in tqdm(reads, "scoring", len(matches), leave=False, unit="case", disable=None):
         try:
             maps = reading.result()
@@ -114,14 +119,16 @@ def _score_cases(matches: Sequence[Match], labels: Labels, tolerance: float) -> 
     return cases, problems
 
 
-def _draw_worst_cases(path: Path, cases: Sequence[CaseScores], labels: Labels, images: dict[str, Path] | None) -> None:
+def _draw_worst_cases(
+    path: Path, cases: Sequence[CaseScores], read: Reader, labels: Labels, images: dict[str, Path] | None
+) -> None:
     def badness(case: CaseScores) -> tuple[bool, float]:
         # Without any labelled voxel there is no Dice, and all that is predicted is wrong.
         return case.problem is not None, float(not case.classes) if case.mean_dice is None else case.mean_dice
 
     slices = []
     for case in sorted(cases, key=badness)[:WORST_CASES]:
-        name, maps = case.match.name, read_label_maps(case.match, labels.ignored)
+        name, maps = case.match.name, read(case.match)
         score = "no foreground" if case.mean_dice is None else f"Dice {case.mean_dice:.3f}"
         title = f"{name if len(name) < 32 else '...' + name[-28:]}\n{'no usable prediction' if case.problem else score}"
         slices.append(worst_slice(title, maps, None if images is None else _first_channel(images, name, maps.header)))

@@ -40,4 +40,9 @@ def add_evaluate_command(commands: Any) -> None:
         metavar="JSON",
         help="a dataset.json with the classes' names, regions and ignore label (default: the one beside LABELS)",
     )
+    add(
+        "--match-by-index",
+        action="store_true",
+        help="compare voxel by voxel, whatever the affines say; for labels whose affine is a placeholder",
+    )
     add("--images", type=Path, metavar="DIR", help="the cases' images, to draw behind the worst cases")

@@ -1,4 +1,4 @@
-"""Pairs each label with the prediction of the same name, and reads both onto the label's grid."""
+"""Pairs each label with the prediction of the same name, and reads both onto one grid."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ import numpy as np
 from fastcore.cli import scans
 from fastcore.cli.common.errors import UserError
 from fastcore.cli.common.list_names import list_names
+from fastcore.cli.scans.labels import Labels
+from fastcore.cli.scans.segments import segment_names
 
 MAX_LABEL_VALUES = 2048  # in one file. An atlas has fewer, and a CT that was passed by mistake usually has more.
 
@@ -26,7 +28,7 @@ class Match:
 
 @dataclass(frozen=True)
 class LabelMaps:
-    header: scans.Header  # the label's
+    header: scans.Header  # of the grid that both are on
     prediction: np.ndarray  # (x, y, z), the user's own values
     label: np.ndarray
     values: list[int]  # those other than 0 that occur in either
@@ -47,18 +49,27 @@ def match_cases(predictions: Path, labels: Path, own_picture: Path) -> list[Matc
     return [Match(name, tuple(predicted.get(name, ())), tuple(labelled.get(name, ()))) for name in names]
 
 
-def read_label_maps(match: Match, ignored: int | None) -> LabelMaps:
-    """Where the label is `ignored`, both become background. Only a fault of the label raises `UserError`."""
-    truth = scans.read_label(_only(match.labels))
-    label, problem = truth.voxels[0], None
-    values = _values(label, match.labels[0])
+def read_label_maps(match: Match, labels: Labels, by_index: bool = False) -> LabelMaps:
+    """Where the label is `labels.ignored`, both become background. Only a fault of the label raises `UserError`."""
+    grid = own = scans.read_header(_only(match.labels))
+    prediction, predicted_values, problem = None, set[int](), None
     try:
         if not match.predictions:
             raise UserError(f"{match.labels[0]} has no prediction")
-        prediction = scans.read_label(_only(match.predictions), truth.header).voxels[0]
+        header = scans.read_header(_only(match.predictions))
+        if (grid := scans.scoring_grid(own, header, by_index)) is not own:
+            scans.check_label(own, grid, by_index)
+        # Without declared classes, the names of the label's segments stand for them.
+        names = labels if labels.regions else Labels({(value,): name for value, name in segment_names(own).items()})
+        prediction = scans.read_label(header, grid, names, by_index).voxels[0]
         predicted_values = _values(prediction, match.predictions[0])
     except UserError as error:
-        prediction, predicted_values, problem = np.zeros_like(label, np.uint8), set(), str(error)
+        grid, prediction, problem = own, None, str(error)
+    truth = scans.read_label(own, None if grid is own else grid, labels, by_index)
+    label, ignored = truth.voxels[0], labels.ignored
+    values = _values(label, match.labels[0])
+    if prediction is None:
+        prediction = np.zeros_like(label, np.uint8)
     if ignored in values:
         is_labelled = label != ignored
         prediction, label = prediction * is_labelled, label * is_labelled

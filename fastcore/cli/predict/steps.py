@@ -46,12 +46,13 @@ class Steps:
         if case.problem is not None:
             raise UserError(case.problem)
         expected = self._run.channels
-        if (channels := scans.read_header(case.images, expected).channels) != expected:
+        header = scans.read_header(case.images, expected)
+        if (channels := header.channels) != expected:
             files = f" and the {len(case.images) - 1} other file(s) of its case have" if case.images[1:] else " has"
             raise UserError(f"{case.images[0]}{files} {channels} channel(s), but the run was trained on {expected}")
-        scan = scans.read_image(case.images, expected)
+        scan, plan = scans.read_image(header), self._run.plan
         try:
-            image, placement = self._run.plan.prepare(scan.voxels, scan.header.affine, self._stock)
+            image, placement = plan.prepare(scan.voxels, plan.affine_for(header), self._stock)
         except UserError as error:
             raise UserError(f"{case.images[0]} {error}") from None
         return Prepared(scan.header, placement, image)

@@ -8,11 +8,11 @@ A file that cannot be used raises a `UserError` of one line, which starts with t
 called from several threads at once.
 """
 
-from fastcore.cli.scans.alignment import align, check_alignment
+from fastcore.cli.scans.alignment import align, check_alignment, scoring_grid
 from fastcore.cli.scans.finding import CaseFiles, find_images, find_scans, other_files, split_channel
 from fastcore.cli.scans.formats import ENDINGS, label_ending, split_ending
 from fastcore.cli.scans.header import MAX_CHANNELS, MAX_VALUES, Header, Scan
-from fastcore.cli.scans.reading import read_header, read_image, read_label
+from fastcore.cli.scans.reading import check_label, read_header, read_image, read_label
 from fastcore.cli.scans.values import label_values, narrowest_dtype, number_labels
 from fastcore.cli.scans.writing import write_label
 
@@ -25,6 +25,7 @@ __all__ = [
     "Scan",
     "align",
     "check_alignment",
+    "check_label",
     "find_images",
     "find_scans",
     "label_ending",
@@ -35,6 +36,7 @@ __all__ = [
     "read_header",
     "read_image",
     "read_label",
+    "scoring_grid",
     "split_channel",
     "split_ending",
     "write_label",

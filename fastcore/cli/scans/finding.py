@@ -10,11 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fastcore.cli.common.errors import UserError
-from fastcore.cli.scans.formats import DICOM_FILE, DICOM_SERIES, split_ending
+from fastcore.cli.scans.formats import COMPANIONS, DICOM_FILE, DICOM_SERIES, split_ending, starts_as_dicom
 from fastcore.cli.scans.reading import read_header
-
-# Files that lie beside scans. Any other may be a DICOM slice, which can have any name.
-_COMPANIONS = (".json", ".txt", ".csv", ".md", ".raw", ".zraw", ".raw.gz", ".img", ".img.gz", ".db", ".ini")
 
 
 @dataclass(frozen=True)
@@ -29,16 +26,17 @@ def split_channel(stem: str) -> tuple[str, int | None]:
     return (match[1], int(match[2])) if match else (stem, None)
 
 
-def find_scans(path: Path) -> list[CaseFiles]:
+def find_scans(path: Path, segmentations: bool = True) -> list[CaseFiles]:
     """One case for each scan in a folder, in order of name. Two can have the same name, as a.nii and a.mha do.
 
     A scan is a file with a known ending, or a folder of DICOM files at any depth, which is named by the folders that
-    lead to it, joined by "_". `path` may itself be a scan. Hidden files are passed over.
+    lead to it, joined by "_". `path` may itself be a scan. Hidden files are passed over, and so are DICOM's
+    structure sets, and its `segmentations` unless they are wanted.
     """
     if not path.exists():
         raise UserError(f"{path} does not exist")
     try:
-        found = _scans_in(path, ()) if path.is_dir() else [(split_ending(path.name)[0], path)]
+        found = _scans_in(path, (), segmentations) if path.is_dir() else [(split_ending(path.name)[0], path)]
     except OSError as error:
         raise UserError(f"cannot list {error.filename}: {error.strerror}") from None
     return [CaseFiles(name, (each,)) for name, each in sorted((unicodedata.normalize("NFC", n), p) for n, p in found)]
@@ -49,7 +47,7 @@ def find_images(path: Path, channels: int) -> list[CaseFiles]:
 
     If `path` is one channel's file, the others are found beside it.
     """
-    scans = find_scans(path)
+    scans = find_scans(path, segmentations=False)
     if path.is_file() and _is_one_channel_of_several(scans[0], channels):
         name = split_channel(scans[0].name)[0]
         scans = [each for each in find_scans(path.parent) if each.name != name == split_channel(each.name)[0]]
@@ -82,7 +80,7 @@ def other_files(path: Path, cases: Sequence[CaseFiles]) -> list[Path]:
     used = {each for case in cases for file in case.paths for each in (file, *file.parents)}
     if not path.is_dir() or any(case.paths == (path,) for case in cases):
         return []
-    return sorted(each for each in _visible(path) if each not in used and not each.name.lower().endswith(_COMPANIONS))
+    return sorted(each for each in _visible(path) if each not in used and not each.name.lower().endswith(COMPANIONS))
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -102,24 +100,27 @@ def _holds(group: dict[int, CaseFiles], channels: int) -> bool:
         return False
 
 
-def _scans_in(folder: Path, parents: tuple[str, ...]) -> list[tuple[str, Path]]:
+def _scans_in(folder: Path, parents: tuple[str, ...], segmentations: bool) -> list[tuple[str, Path]]:
     found, slices = [], []
     for entry in _visible(folder):
         stem, ending = split_ending(entry.name)
         if entry.is_dir():
             if not (entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())):
-                found += _scans_in(entry, (*parents, entry.name))
+                found += _scans_in(entry, (*parents, entry.name), segmentations)
         elif ending and ending.lower() not in DICOM_FILE.endings:
             found += [] if parents else [(stem, entry)]
-        elif not entry.name.lower().endswith(_COMPANIONS):
+        elif ending or _may_be_a_slice(entry):
             slices.append(entry)
-    try:
-        series = DICOM_SERIES.module.series_ids(folder) if slices else ()
-    except (ValueError, RuntimeError):  # reported when a case in the folder is read
-        series = ()
-    named = [each for each in slices if split_ending(each.name)[1]]
-    if 1 < len(series) == len(named):  # such as radiographs, each a series of its own
-        found += [("_".join((*parents, split_ending(each.name)[0])), each) for each in named]
-    elif series or named:
+    images = DICOM_SERIES.module.lone_images(slices, segmentations, not parents) if slices else []
+    if images and all(split_ending(each.name)[1] for each in images):
+        found += [("_".join((*parents, split_ending(each.name)[0])), each) for each in images]
+    elif images is None or images:
         found.append(("_".join(parents) or folder.resolve().name, folder))
     return found
+
+
+def _may_be_a_slice(path: Path) -> bool:
+    try:
+        return starts_as_dicom(path)
+    except OSError:  # reported if its folder holds a case, and else among the `other_files`
+        return False

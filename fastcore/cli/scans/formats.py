@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -29,7 +30,7 @@ class Format:
 
 NIFTI = Format("NIfTI file", "nifti", (".nii.gz", ".nii"))
 DICOM_SERIES = Format("DICOM series", "dicom", (), writable=False)
-DICOM_FILE = Format("DICOM file", "itk", (".dcm", ".dicom", ".ima"), writable=False)
+DICOM_FILE = Format("DICOM file", "dicom", (".dcm", ".dicom", ".ima"), writable=False)
 OTHER_VOLUME = Format("volume", "other_volumes", (".mgz", ".mgh", ".mnc", ".hdr", ".nii.bz2"), writable=False)
 _FORMATS = (
     NIFTI,
@@ -43,6 +44,10 @@ _FORMATS = (
 )
 _BY_ENDING = {ending: each for each in _FORMATS for ending in each.endings}
 ENDINGS = tuple(_BY_ENDING)
+# Files that lie beside scans
+COMPANIONS = (".json", ".txt", ".csv", ".md", ".raw", ".zraw", ".raw.gz", ".img", ".img.gz", ".db", ".ini")
+# A low tag of group 2 or 8, in either byte order, and then its VR or a short length
+_FIRST_TAG = re.compile(rb"(?s)([\x02\x08]\x00[\x00-\x18]\x00|\x00\x08\x00[\x00-\x18])([A-Z]{2}|.\x00{3})")
 
 
 def split_ending(name: str) -> tuple[str, str]:
@@ -57,8 +62,17 @@ def format_of(path: Path) -> Format:
     if ending := split_ending(path.name)[1]:
         return _BY_ENDING[ending.lower()]
     if path.name.lower().endswith((".img", ".img.gz")):  # the other half of an Analyze pair, which a list may name
-        return OTHER_VOLUME
+        return DICOM_FILE if starts_as_dicom(path) else OTHER_VOLUME
     raise UserError(f"{path} has an unknown ending; expected a folder of DICOM files, or one of {', '.join(ENDINGS)}")
+
+
+def starts_as_dicom(path: Path) -> bool:
+    """A slice can have any name. An old one has no preamble, and then raw voxels could pass for it."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(132)
+    return start[128:] == b"DICM" or (not path.name.lower().endswith(COMPANIONS) and bool(_FIRST_TAG.match(start)))
 
 
 def label_ending(image: Path) -> str:

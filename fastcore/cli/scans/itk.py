@@ -1,17 +1,21 @@
-"""NRRD, MetaImage and single DICOM files, through SimpleITK."""
+"""NRRD, MetaImage and some DICOM files, through SimpleITK."""
 
 from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
 
-from fastcore.cli.scans.header import Header, check_file_size, split_shape
+from fastcore.cli.scans.header import LPS_TO_RAS, Header, Layer, Segment, check_file_size, split_shape
+from fastcore.cli.scans.units import in_units, millimetres, unit_name
+from fastcore.cli.scans.values import as_whole_numbers
 
-_LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+_NRRD = (".nrrd", ".nhdr")
 _META_IMAGE = (".mha", ".mhd")
 
 # Its warnings go straight to the terminal, and what they say of a file is checked here.
@@ -28,13 +32,35 @@ def read_header(path: Path) -> Header:
     axes, affine = min(stored_axes, 3), np.eye(4)
     steps = np.reshape(reader.GetDirection(), (stored_axes, stored_axes)) * reader.GetSpacing()
     affine[:axes, :axes], affine[:axes, 3] = steps[:axes, :axes], reader.GetOrigin()[:axes]
-    return Header(path, shape, channels, _LPS_TO_RAS @ affine)
+    header = Header(path, shape, channels, LPS_TO_RAS @ affine)
+    if path.suffix.lower() not in (*_NRRD, *_META_IMAGE):
+        return header
+    # ITK does not tell whether a file has a position, and passes over NRRD's `space units`.
+    text, keys = _start(path), {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
+    positioned = bool(re.search(r"(?m)^(space ?directions:|(TransformMatrix|Offset|Origin|Position) *=)", text))
+    units = [keys.get(f"NRRD_units[{axis}]", keys.get("ITK_VoxelUnits")) for axis in range(axes)]
+    if field := re.search(r"(?mi)^space ?units:(.*)$", text):
+        units = re.findall('"(.*?)"', field[1])[:3]
+    segments = _segments(keys, channels)
+    cropped = bool(segments) or path.name.lower().endswith(".seg.nrrd")  # by 3D Slicer, to its contents
+    header = replace(header, positioned=positioned, cropped=cropped and positioned, segments=segments)
+    return in_units(header, [millimetres(unit) for unit in units])
 
 
 def read_voxels(header: Header, label: bool) -> np.ndarray:
-    image = read_image(header.path)
+    image = _read_image(header.path)
     voxels = sitk.GetArrayFromImage(image).reshape(-1, *header.shape[::-1], image.GetNumberOfComponentsPerPixel())
     return voxels.transpose(0, 4, 3, 2, 1).reshape(-1, *header.shape)
+
+
+def read_layers(header: Header) -> Iterator[Layer]:
+    for number, values in enumerate(read_voxels(header, label=True)):
+        yield Layer(number, (...,), as_whole_numbers(values, header.path))
+
+
+def read_array(path: Path) -> np.ndarray:
+    """A DICOM file's frames: (frames, rows, columns), and perhaps colours."""
+    return sitk.GetArrayFromImage(_read_image(path))
 
 
 def write(path: Path, values: np.ndarray, like: Header) -> None:
@@ -45,10 +71,17 @@ def write(path: Path, values: np.ndarray, like: Header) -> None:
     image.SetSpacing(source.GetSpacing()[:axes])
     image.SetOrigin(source.GetOrigin()[:axes])
     image.SetDirection(np.reshape(source.GetDirection(), (stored_axes, stored_axes))[:axes, :axes].ravel().tolist())
+    # The numbers are the image's own, since ITK ignores units, so the unit must be named for the programs that do not.
+    scales = [] if like.former_affine is None else _scales(like)[:axes]
+    if scales and path.suffix.lower() in _META_IMAGE:
+        image.SetMetaData("ITK_VoxelUnits", unit_name(scales[0]))
     sitk.WriteImage(image, as_text(path), useCompression=True, compressionLevel=1)
+    if scales and path.suffix.lower() in _NRRD:
+        field = "\nspace units: " + " ".join(f'"{unit_name(scale)}"' for scale in scales) + "\nencoding:"
+        path.write_bytes(path.read_bytes().replace(b"\nencoding:", field.encode(), 1))
 
 
-def read_image(path: Path) -> sitk.Image:
+def _read_image(path: Path) -> sitk.Image:
     try:
         return _reader(path).Execute()
     except RuntimeError as error:
@@ -71,6 +104,8 @@ def _reader(path: Path) -> sitk.ImageFileReader:
     reader.SetFileName(as_text(path))
     if path.suffix.lower() in _META_IMAGE:  # ITK knows these endings only in lower case
         reader.SetImageIO("MetaImageIO")
+    elif path.suffix.lower() not in _NRRD:  # a slice can have any name, even another format's
+        reader.SetImageIO("GDCMImageIO")
     return reader
 
 
@@ -82,9 +117,29 @@ def _information(path: Path) -> sitk.ImageFileReader:
 
 def _may_be_compressed(path: Path) -> bool:
     """ITK does not tell, and it fills all the memory that a header claims before it finds the file too short."""
+    return not re.search(r"(?mi)^(encoding: *raw|CompressedData *= *False)\s*$", _start(path))
+
+
+def _start(path: Path) -> str:
     with path.open("rb") as file:
-        start = file.read(2**16)
-    return not re.search(rb"(?mi)^(encoding: *raw|CompressedData *= *False)\s*$", start)
+        return file.read(2**16).decode(errors="replace")
+
+
+def _scales(header: Header) -> list[float]:
+    """The millimetres in the file's unit, along each axis of space."""
+    assert header.former_affine is not None
+    return (np.abs(header.affine[:3, :3]).sum(1) / np.abs(header.former_affine[:3, :3]).sum(1)).tolist()
+
+
+def _segments(keys: dict[str, str], layers: int) -> tuple[Segment, ...]:
+    """3D Slicer's. Before version 4.11 each had a layer of its own, and neither key."""
+    found: list[tuple[str, int, int]] = []
+    while (name := keys.get(f"Segment{(index := len(found))}_Name")) is not None:
+        layer = int(keys.get(f"Segment{index}_Layer", index if layers > 1 else 0))
+        found.append((name, layer, int(keys.get(f"Segment{index}_LabelValue", 1 if layers > 1 else index + 1))))
+    # Each layer counts from 1 again. The segments are then numbered in order, as Slicer's own export does.
+    is_distinct = len({stored for *_, stored in found}) == len(found)
+    return tuple(Segment(*each, each[2] if is_distinct else index + 1) for index, each in enumerate(found))
 
 
 def _data_file(path: Path) -> Path | None:

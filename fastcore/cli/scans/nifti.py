@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from fastcore._nifti import read_stored
 from fastcore.cli.scans.formats import NIFTI, format_of
 from fastcore.cli.scans.header import Header, check_file_size, split_shape
 
-_MILLIMETRES = {1: 1000.0, 3: 0.001}  # by the code of the header's unit: metres and micrometres
+_MILLIMETRES = {1: 1000.0, 2: 1.0, 3: 0.001}  # by the code of the header's unit
 _QUATERNION = ("quatern_b", "quatern_c", "quatern_d")
 _GEOMETRY = (
     *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
@@ -28,11 +30,28 @@ def read_header(path: Path) -> Header:
     shape, channels = split_shape(stored.get_data_shape())
     dtype = stored.get_data_dtype()
     check_file_size(path, _data_offset(stored) + math.prod(shape) * channels * dtype.itemsize, _is_gzip(path))
-    affine = stored.get_best_affine()
-    affine[:3] *= _MILLIMETRES.get(int(stored["xyzt_units"]) % 8, 1.0)
     colours = len(dtype.names or "1")
+    return placed(Header(path, shape, channels * colours, np.eye(4), alpha=(channels, colours) == (1, 4)), stored)
+
+
+def placed(header: Header, stored: Any) -> Header:
+    """`header` with the geometry of a NIfTI header. The sform counts, unless its spacing is not that of `pixdim`."""
+    unit = _MILLIMETRES.get(int(stored["xyzt_units"]) % 8)
+    affine, former = stored.get_best_affine(), None
+    other = stored.get_qform() if stored["sform_code"] and stored["qform_code"] else None
+    axes = 3 if header.shape[2] > 1 else 2
+    spacing, pixdim = nibabel.affines.voxel_sizes(affine)[:axes], stored["pixdim"][1 : axes + 1]
+    if spacing.all() and pixdim.all() and not np.allclose(spacing, pixdim, rtol=1e-3, atol=0):
+        # MONAI and ITK both believe pixdim then. ITK may still take the sform's directions.
+        former, rescaled = affine, affine * [*pixdim / spacing, 1, 1][:4]
+        affine, other = (rescaled, None) if other is None else (other, rescaled)
+    for each in (affine, other, former):
+        if each is not None:
+            each[:3] *= unit or 1.0
+    if other is not None and not (np.isfinite(other).all() and np.linalg.det(other)):
+        other = None
     positioned = bool(stored["sform_code"] or stored["qform_code"])
-    return Header(path, shape, channels * colours, affine, positioned, alpha=(channels, colours) == (1, 4))
+    return replace(header, affine=affine, positioned=positioned, unit=unit, other_affine=other, former_affine=former)
 
 
 def read_voxels(header: Header, label: bool) -> np.ndarray:
@@ -60,12 +79,25 @@ def write(path: Path, values: np.ndarray, like: Header) -> None:
         stored.set_qform(like.affine, "scanner")
         stored.set_sform(like.affine, "scanner")
         stored.set_xyzt_units("mm")
+        if _has_lost_shear(stored, like):
+            stored["qform_code"] = 0
+            warnings.warn(
+                "results for tilted scans keep the tilt in their sform and have no qform, which cannot hold it; "
+                "ITK refuses such files, and would misplace them otherwise",
+                stacklevel=1,
+            )
     stored.set_data_dtype(values.dtype)
     stored.set_slope_inter(1, 0)
     stored.set_data_offset(stored.single_vox_offset)
     with igzip.IGzipFile(path, "wb", mtime=0) if _is_gzip(path) else path.open("wb") as file:
         stored.write_to(file)
         file.write(values.ravel("F").view(np.uint8).data)
+
+
+def _has_lost_shear(stored: Any, like: Header) -> bool:
+    """Whether the qform would put some voxel in the place of another."""
+    errors = np.linalg.solve(like.affine, stored.get_qform())[:3, :3] - np.eye(3)
+    return bool((np.abs(errors) @ np.subtract(like.shape, 1)).max() > 0.5)
 
 
 def _is_gzip(path: Path) -> bool:

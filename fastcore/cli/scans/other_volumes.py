@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import nibabel
 import numpy as np
 
+from fastcore.cli.scans import nifti
 from fastcore.cli.scans.header import Header, check_file_size, split_shape
+from fastcore.cli.scans.units import in_units, millimetres
 
 
 def read_header(path: Path) -> Header:
@@ -19,7 +22,13 @@ def read_header(path: Path) -> Header:
     if data.suffix.lower() != ".bz2":  # which has no useful bound
         needed = math.prod(shape) * channels * volume.get_data_dtype().itemsize
         check_file_size(data, needed, compressed=data.suffix.lower() not in (".img", ".mgh"))
-    return Header(path, shape, channels, volume.affine.astype(np.float64))
+    header = Header(path, shape, channels, volume.affine.astype(np.float64))
+    if isinstance(volume.header, nibabel.Nifti1Header):
+        placed = nifti.placed(header, volume.header)
+        return placed if np.allclose(placed.affine, header.affine) else replace(placed, former_affine=header.affine)
+    if isinstance(volume.header, nibabel.AnalyzeHeader):
+        return in_units(header, [millimetres(volume.header["vox_units"].item().decode(errors="replace"))])
+    return header
 
 
 def read_voxels(header: Header, label: bool) -> np.ndarray:

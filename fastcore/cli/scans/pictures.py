@@ -6,9 +6,9 @@ from pathlib import Path
 
 import imagecodecs
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
-from fastcore.cli.scans.header import Header, check_file_size
+from fastcore.cli.scans.header import Header, check_file_size, exif_turn
 
 
 def read_header(path: Path) -> Header:
@@ -20,7 +20,10 @@ def read_header(path: Path) -> Header:
         if picture.tile[0][3] == "LA;16B":  # grey and alpha, which Pillow would widen to RGBA
             channels = 2
         shape = (picture.height, picture.width, 1)
-        return Header(path, shape, channels, np.eye(4), positioned=False, alpha=picture.mode in ("LA", "RGBA"))
+        # To look for EXIF after a PNG's pixels, where viewers ignore it, Pillow would decode them.
+        turn = exif_turn(picture.getexif().get(ExifTags.Base.Orientation)) if "exif" in picture.info else None
+        alpha = picture.mode in ("LA", "RGBA")
+        return Header(path, shape, channels, np.eye(4), positioned=False, alpha=alpha, unit=None, turn=turn)
 
 
 def read_voxels(header: Header, label: bool) -> np.ndarray:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
 
-from fastcore.cli.scans.header import Header, check_file_size
+from fastcore.cli.common.errors import UserError
+from fastcore.cli.common.json_files import read_json
+from fastcore.cli.scans.header import Header, check_file_size, exif_turn
+from fastcore.cli.scans.units import millimetres
 
 _CHANNEL_AXES = "CS"  # tifffile's letters for channels and for a pixel's samples
 
@@ -27,7 +31,11 @@ def read_header(path: Path) -> Header:
         if page.photometric == tifffile.PHOTOMETRIC.PALETTE and not file.is_imagej:
             channels *= 3
         alpha = channels in (2, 4) and any(page.extrasamples)
-    return Header(path, shape, channels, _affine(path, shape), positioned=False, alpha=alpha)
+        turn = exif_turn(page.tags.valueof("Orientation"))
+        header = Header(path, shape, channels, np.eye(4), positioned=False, alpha=alpha, unit=None, turn=turn)
+        if spacing := _spacing_beside(path) if shape[2] > 1 else None:
+            return replace(header, affine=np.diag([*spacing, 1.0]), unit=1.0)
+        return _calibrated(header, file)
 
 
 def read_voxels(header: Header, label: bool) -> np.ndarray:
@@ -39,12 +47,32 @@ def read_voxels(header: Header, label: bool) -> np.ndarray:
         if len(voxels) < header.channels and not label:
             palette: Any = file.series[0].keyframe.colormap
             voxels = (palette >> 8).astype(np.uint8)[:, voxels].reshape(-1, *header.shape)
+        elif file.series[0].keyframe.photometric == tifffile.PHOTOMETRIC.MINISWHITE and not label:
+            # Like a palette, this only says how a label is shown: tifffile and ImageJ mark plain masks so.
+            grey = voxels[: len(voxels) - len(file.series[0].keyframe.extrasamples)]
+            highest = 2 ** file.series[0].keyframe.bitspersample - 1
+            grey[:] = highest - grey if grey.dtype.kind == "u" else -grey if grey.dtype.kind == "f" else ~grey
     return voxels
 
 
 def write(path: Path, values: np.ndarray, like: Header) -> None:
     pages = values[..., 0] if values.shape[2] == 1 else np.moveaxis(values, -1, 0)
-    tifffile.imwrite(path, pages, photometric="minisblack", compression="zlib")
+    options: dict[str, Any] = {}
+    if like.former_affine is not None:
+        y, x, z = (1000 * length for length in like.spacing)
+        axes = "ZYX"[-pages.ndim :]
+        if like.source == "ImageJ" and values.dtype in (np.uint8, np.int16):  # it knows no wider integers
+            options = {
+                "imagej": True,
+                "resolution": (1 / x, 1 / y),
+                "metadata": {"axes": axes, "spacing": z, "unit": "um"},
+            }
+        else:
+            options = {
+                "ome": True,
+                "metadata": {"axes": axes, "PhysicalSizeX": x, "PhysicalSizeY": y, "PhysicalSizeZ": z},
+            }
+    tifffile.imwrite(path, pages, photometric="minisblack", compression="zlib", **options)
 
 
 def _layout(file: tifffile.TiffFile) -> tuple[tuple[int, ...], list[int]]:
@@ -60,12 +88,38 @@ def _layout(file: tifffile.TiffFile) -> tuple[tuple[int, ...], list[int]]:
     return sizes, [*channels, letters.index("Y"), letters.index("X"), *pages]
 
 
-def _affine(path: Path, shape: tuple[int, ...]) -> np.ndarray:
+def _spacing_beside(path: Path) -> list[float] | None:
     """In nnU-Net's layout, a.json gives the spacing of the pages, rows and columns of a.tif or a_0000.tif."""
     beside = (path.with_name(f"{stem}.json") for stem in (path.stem, re.sub(r"_[0-9]{4}$", "", path.stem)))
-    sidecar = next((each for each in beside if each.is_file()), None) if shape[2] > 1 else None
-    fields = json.loads(sidecar.read_bytes()) if sidecar else {}
-    spacing = fields.get("spacing", [1, 1, 1]) if isinstance(fields, dict) else [1, 1, 1]
-    if np.shape(spacing) != (3,) or not all(isinstance(size, (int, float)) and size > 0 for size in spacing):
-        raise ValueError(f"the 'spacing' in {sidecar} is {spacing!r}; expected three positive numbers")
-    return np.diag([*spacing[1:], spacing[0], 1.0])
+    sidecar = next((each for each in beside if each.is_file()), None)
+    if sidecar is None or not isinstance(fields := read_json(sidecar), dict) or "spacing" not in fields:
+        return None
+    spacing = fields["spacing"]
+    if not (isinstance(spacing, list) and len(spacing) == 3 and all(map(_is_length, spacing))):
+        raise UserError(f"{sidecar} has the 'spacing' {spacing!r}; expected three positive numbers")
+    return [*spacing[1:], spacing[0]]
+
+
+def _calibrated(header: Header, file: tifffile.TiffFile) -> Header:
+    """With the spacing that OME or ImageJ gives. Any other TIFF's resolution is a printer's."""
+    if file.is_ome:
+        pixels = ElementTree.fromstring(file.ome_metadata or "").find(".//{*}Pixels")
+        fields: Any = {} if pixels is None else pixels.attrib
+        sizes = [float(fields.get(f"PhysicalSize{axis}", 0)) for axis in "YXZ"]
+        names = [fields.get(f"PhysicalSize{axis}Unit", "um") for axis in "YXZ"]
+    elif fields := file.imagej_metadata:
+        sizes = [*(1 / each if each else 0 for each in file.pages.first.resolution[::-1]), fields.get("spacing", 1)]
+        names = [fields.get(f"{axis}unit", fields.get("unit")) for axis in ("y", "", "z")]
+    else:
+        return header
+    units = [millimetres(name) for name in names]
+    if not all(map(_is_length, sizes[:2])) or (sizes == [1, 1, 1] and not any(units)):
+        return header
+    sizes[2] = sizes[2] if _is_length(sizes[2]) else sizes[0]
+    affine = np.diag([*(size * (unit or 1) for size, unit in zip(sizes, units, strict=True)), 1.0])
+    source = "OME" if file.is_ome else "ImageJ"
+    return replace(header, affine=affine, unit=units[1], former_affine=header.affine, source=source)
+
+
+def _is_length(size: object) -> bool:
+    return isinstance(size, (int, float)) and 0 < size < math.inf

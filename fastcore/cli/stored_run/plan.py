@@ -10,10 +10,12 @@ import numpy as np
 from nibabel.orientations import io_orientation
 
 from fastcore.cli.common.errors import UserError
+from fastcore.cli.scans import Header
 from fastcore.cli.stored_run.placement import Placement
 
 CROP_MARGIN = 8  # voxels of zeros that are kept around the rest, so that the network sees where that ends
 MAX_RESAMPLED_VOXELS = 2**31
+MAX_SHRINKING = 100  # a scan whose voxels are this many times finer than the run's has other units
 # A window is mapped to the range from 0 to this. It then varies about as much as a standardised channel does, and
 # padding with zeros looks like air.
 WINDOW_RANGE = 4.0
@@ -31,9 +33,30 @@ class Plan:
     crop_zeros: bool = False  # whether the border in which all channels are zero is cut off
     windows: tuple[Window | None, ...] = ()  # for each channel. One without a window is standardised per scan.
     mirror_axes: tuple[int, ...] = ()  # the network's axes along which patches are mirrored in training
+    reads_units: bool = False  # whether the spacing is from scans read with their units, as they are since version 0.3
 
     def to_config(self) -> dict[str, Any]:
-        return asdict(self)
+        """An earlier run's plan stays as it was stored."""
+        return {key: value for key, value in asdict(self).items() if value or key != "reads_units"}
+
+    def affine_for(self, header: Header) -> np.ndarray:
+        """The affine by which to prepare a new scan. Raises `UserError` as `prepare` does."""
+        if self.spacing is None:
+            return header.affine
+        axes, planned = np.greater(header.shape, 1), np.log(self.spacing).mean()
+
+        def shrinking(affine: np.ndarray) -> float:
+            return planned - np.log(np.linalg.norm(affine[:3, :3], axis=0)[axes | ~axes.any()]).mean()
+
+        # An earlier run may have learnt from files whose units it ignored, or from others. Its spacing tells which.
+        former = [] if self.reads_units or header.former_affine is None else [header.former_affine]
+        affine = min([header.affine, *former], key=lambda each: abs(shrinking(each)))
+        if shrinking(affine) > math.log(MAX_SHRINKING):
+            raise UserError(
+                f"has voxels of {describe_sizes(header.spacing)} mm, but the run's are {describe_sizes(self.spacing)}; "
+                "check the units in its header, and in those of the training data"
+            )
+        return affine
 
     def prepare(self, voxels: np.ndarray, affine: np.ndarray, stock: bool = False) -> tuple[np.ndarray, Placement]:
         """Crop, reorient, resample and normalise a scan.

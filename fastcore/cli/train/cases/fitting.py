@@ -31,6 +31,7 @@ def choose_plan(
     return Plan(
         spatial_dims=spatial_dims,
         reorient=True,
+        reads_units=True,
         spacing=_spacing(flags.spacing, surveys, spatial_dims),
         crop_zeros=bool(np.median(kept) < _CROP_BELOW) if flags.crop_zeros is None else flags.crop_zeros,
         windows=_windows(surveys, channel_names, flags),

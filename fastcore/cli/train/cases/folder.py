@@ -14,6 +14,7 @@ from fastcore.cli.common.job import Job
 from fastcore.cli.common.memory import explaining_failures
 from fastcore.cli.scans import read_header
 from fastcore.cli.scans.labels import MAX_CLASSES, Labels
+from fastcore.cli.scans.segments import name_key
 from fastcore.cli.stored_run.plan import Plan, describe_sizes
 from fastcore.cli.train.cases.fitting import choose_plan
 from fastcore.cli.train.cases.listing import Entry, Listing
@@ -37,7 +38,8 @@ def read_folder(data: Path, job: Job, options: Options | None = None) -> Task:
         raise Ending(f"error: {data} has other cases on some ranks than on rank 0; give every machine one copy")
 
     entries, count = split.training + split.held_out, len(split.training)
-    reading = ReadOptions(len(listing.channel_names) or None, options.match_by_index, options.stock)
+    channels, reads_units = len(listing.channel_names) or None, options.plan is None or options.plan.reads_units
+    reading = ReadOptions(channels, options.match_by_index, options.stock, listing.labels, reads_units)
     surveys = _survey_all(entries, listing, reading, job)
     with job.sharing_errors():
         labels = listing.labels or _labels_found(surveys, listing)
@@ -130,7 +132,18 @@ def _labels_found(surveys: list[Survey], listing: Listing) -> Labels:
     values = sorted({value for survey in surveys for value in survey.values} - {0})
     if len(values) > MAX_CLASSES:
         raise UserError(f"the labels of {listing.index} have {len(values):,} values, but the limit is {MAX_CLASSES:,}")
-    return Labels({(value,): f"label {value}" for value in values})
+    names, firsts = dict[int, set[str]](), dict[str, Survey]()
+    for survey in surveys:
+        for value, name in survey.segments.items():
+            names.setdefault(value, set()).add(name)
+            first = firsts.setdefault(key := name_key(name), survey)
+            numbers = [{n for n, other in each.segments.items() if name_key(other) == key} for each in (first, survey)]
+            if not numbers[0] & numbers[1]:
+                raise UserError(
+                    f"the segment {name!r} is {min(numbers[0])} in {first.name}, but {value} in {survey.name}; "
+                    f"declare the 'labels' in {listing.index}, and segments will be matched by name"
+                )
+    return Labels({(value,): min(names.get(value, [f"label {value}"])) for value in values})
 
 
 def _warn_of_odd_spacing(surveys: list[Survey], spatial_dims: int) -> None:

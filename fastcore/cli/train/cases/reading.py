@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fastcore.cli.common.errors import UserError
-from fastcore.cli.scans import Scan, check_alignment, number_labels, read_header, read_image, read_label
+from fastcore.cli.scans import Scan, number_labels, read_image, read_label
 from fastcore.cli.scans.labels import Labels
 from fastcore.cli.stored_run.plan import Plan
 from fastcore.cli.train.cases.listing import Entry
@@ -20,16 +20,17 @@ class ReadOptions:
     channels: int | None = None  # as many as dataset.json names, which decides whether a picture's alpha counts
     by_index: bool = False  # match each label to its image by index, whatever its affine says
     stock: bool = False  # resample with MONAI's own Compose
+    declared: Labels | None = None  # dataset.json's, whose values go to the segments of the same names
+    reads_units: bool = True  # False for a resumed run whose plan is from scans read without them
 
 
 def read_scans(image_paths: Sequence[Path], label_path: Path, options: ReadOptions) -> tuple[Scan, Scan]:
     """The image, and its label's own values on the image's grid."""
-    if not options.by_index:
-        image = read_image(image_paths, options.channels)
-        return image, read_label(label_path, image.header)
-    image, header = read_image(image_paths), read_header(label_path)
-    check_alignment(replace(header, positioned=False), image.header)
-    return image, read_label(label_path)
+    image = read_image(image_paths, options.channels)
+    label = read_label(label_path, image.header, options.declared, options.by_index)
+    if not options.reads_units and (former := image.header.former_affine) is not None:
+        image = replace(image, header=replace(image.header, affine=former))
+    return image, label
 
 
 def read_case(

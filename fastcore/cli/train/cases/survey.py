@@ -11,6 +11,7 @@ import numpy as np
 from fastcore.cli.common.errors import UserError
 from fastcore.cli.scans import Scan, label_values
 from fastcore.cli.scans.labels import MAX_CLASSES, Labels
+from fastcore.cli.scans.segments import segment_names
 from fastcore.cli.stored_run.plan import closest_axes, kept_axes, nonzero_box
 from fastcore.cli.train.cases.listing import Entry
 from fastcore.cli.train.cases.reading import ReadOptions, read_scans
@@ -34,6 +35,7 @@ class Survey:
     lowest: list[float]  # per channel
     quantiles: list[list[float]]  # per channel, evenly spaced ones of the labelled voxels; empty if there are none
     checksum: int
+    segments: dict[int, str]  # the names that the label's file gives its values, if no labels are declared
 
     @property
     def box(self) -> tuple[slice, ...]:
@@ -73,6 +75,7 @@ def survey_case(entry: Entry, labels: Labels | None, options: ReadOptions) -> Su
         lowest=[float(channel.min()) for channel in coarse_image],
         quantiles=[_quantiles(channel[places], max(8, _QUANTILES // header.channels)) for channel in coarse_image],
         checksum=_checksum(image, label),
+        segments={} if labels else {n: name for n, name in segment_names(label.header).items() if n in values},
     )
 
 
