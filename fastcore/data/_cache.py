@@ -5,17 +5,15 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-import sys
 import traceback
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from monai.data.utils import pickle_hashing
 from monai.transforms.utils import convert_to_contiguous
 
 from fastcore._compat.cache_hooks import CacheDatasetHooks
@@ -25,6 +23,7 @@ from fastcore._targets.monai.datasets.memory_cache import FILL, READ, Packer, ca
 from fastcore._targets.monai.datasets.readers import MEMORY_CACHE
 from fastcore._targets.monai.datasets.storage import arrays_of, restore
 from fastcore._targets.monai.datasets.transforms import run_cached_transforms
+from fastcore._targets.subclasses import with_stock_signature
 from fastcore.data._budget import HOST, Budget, resolve_device
 from fastcore.data._caching.repeated_items import content_digest, first_listings, give_equal_results
 from fastcore.data._cuda_threads import cuda_thread_initializer
@@ -71,6 +70,7 @@ def _release(future: Future[Any]) -> None:
         error = error.__cause__
 
 
+@with_stock_signature
 class CacheDataset(CacheDatasetHooks):
     """A drop-in for ``monai.data.CacheDataset`` that takes less memory, and fuses its transforms.
 
@@ -114,38 +114,16 @@ class CacheDataset(CacheDatasetHooks):
 
     def __init__(
         self,
-        data: Sequence[Any],
-        transform: Sequence[Callable[..., Any]] | Callable[..., Any] | None = None,
-        cache_num: int = sys.maxsize,
-        cache_rate: float = 1.0,
-        num_workers: int | None = 1,
-        progress: bool = True,
-        copy_cache: bool = True,
-        as_contiguous: bool = True,
-        hash_as_key: bool = False,
-        hash_func: Callable[..., bytes] = pickle_hashing,
-        runtime_cache: Any = False,
-        *,
+        *args: Any,
         device: torch.device | str | int | None = None,
         cache_bytes: int | None = None,
         fuse: bool = True,
+        **kwargs: Any,
     ) -> None:
         if cache_bytes is not None and not cache_bytes >= 0:
             raise ValueError(f"cache_bytes must be 0 or more, or None for the default; got {cache_bytes}")
         self.device, self.cache_bytes, self.fuse = resolve_device(device), cache_bytes, fuse
-        super().__init__(
-            data,
-            transform,
-            cache_num,
-            cache_rate,
-            num_workers,
-            progress,
-            copy_cache,
-            as_contiguous,
-            hash_as_key,
-            hash_func,
-            runtime_cache,
-        )
+        super().__init__(*args, **kwargs)
 
     def set_data(self, data: Sequence[Any]) -> None:
         """Replace the items, and fill the cache again.

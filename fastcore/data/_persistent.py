@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import os
 import re
 import threading
@@ -18,12 +17,12 @@ from monai.data import get_track_meta
 from monai.data.utils import pickle_hashing
 from monai.transforms.utils import reset_ops_id
 
-from fastcore._compat import datasets as stock
 from fastcore._compat.cache_hooks import PersistentDatasetHooks
 from fastcore._compat.dataset_reading import APPLY_RANDOM, READ_ENTRY, first_random, reads_like
 from fastcore._targets.monai.datasets.readers import DISK_CACHE
 from fastcore._targets.monai.datasets.storage import Fresh, unpack
 from fastcore._targets.monai.datasets.transforms import run_cached_transforms, run_random_transforms
+from fastcore._targets.subclasses import with_stock_signature
 from fastcore.data._caching.changes import Outline
 from fastcore.data._caching.entry import VERSION, DamagedEntryError, Entry, UnstorableError
 from fastcore.data._caching.fingerprint import fingerprint
@@ -33,6 +32,7 @@ from fastcore.data._caching.verified import is_verified, mark_verified
 _ENTRY_NAME = re.compile(rf"fastcore-[0-9a-f]{{32}}\.v{VERSION}\.safetensors")
 
 
+@with_stock_signature
 class PersistentDataset(PersistentDatasetHooks):
     """A drop-in for ``monai.data.PersistentDataset`` whose entries are checksummed and never unpickled.
 
@@ -50,7 +50,7 @@ class PersistentDataset(PersistentDatasetHooks):
         hash_transform: gives bytes that identify the cached transforms, which become part of each entry's name. It is
             needed only if a transform holds something that cannot be fingerprinted.
         reset_ops_id: clear the transforms' ids in ``applied_operations``, so that other instances can invert them.
-        fuse: with ``False``, the transforms run as MONAI wrote them. It is given by keyword.
+        fuse: with ``False``, the transforms run as MONAI wrote them.
 
     Example:
         >>> import tempfile, torch
@@ -72,7 +72,6 @@ class PersistentDataset(PersistentDatasetHooks):
     _stamper: Stamper | None = None
     _opaque: Sequence[str] = ()
 
-    @functools.wraps(stock.PersistentDataset.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, fuse: bool = True, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.fuse = fuse

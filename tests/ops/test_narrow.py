@@ -1,17 +1,21 @@
+import weakref
+
 import pytest
 import torch
 
 from fastcore import backend as backends
 from fastcore._ops import select
 from fastcore._ops.narrow import narrowest
-from tests.data.samples import Copy
 from tests.faults.case import FaultCase
 
 
 def through_a_cache(label):
+    from monai.transforms import Lambda
+
     from fastcore.data import CacheDataset
 
-    return [CacheDataset([{"x": label}], Copy(), progress=False)[0]["x"]]
+    hidden = weakref.ref(label)  # or the cache would take it for the caller's, and leave it as it is
+    return [CacheDataset([0], Lambda(lambda _: {"x": hidden()}), progress=False)[0]["x"]]
 
 
 FAULT_CASE = FaultCase(lambda length: [torch.randint(3, (2, 32, length)).float()], through_a_cache, large=1000)
