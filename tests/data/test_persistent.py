@@ -72,7 +72,8 @@ def test_the_random_tail_runs_as_in_monai(tmp_path, scans):
     prepared = [fastcore.transforms.Compose(preparation())(scans[0])]
     theirs = monai.data.PersistentDataset(prepared, transforms.Compose(crop()).set_random_state(1), None)
     assert_same([ours[0], ours[0]], [theirs[0], theirs[0]])
-    assert inspect.signature(PersistentDataset) == inspect.signature(monai.data.PersistentDataset)
+    *shared, added = inspect.signature(PersistentDataset).parameters.values()
+    assert (shared, added.name) == (list(inspect.signature(monai.data.PersistentDataset).parameters.values()), "fuse")
 
 
 ATOMS = st.one_of(

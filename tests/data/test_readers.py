@@ -1,5 +1,6 @@
 """A loader fuses the Compose of each kind of data set, and calls whatever a user has overridden."""
 
+import inspect
 import types
 
 import monai.data
@@ -25,6 +26,12 @@ def epochs(package, dataset, **options):
     return loader, [batch for _ in range(2) for batch in loader]
 
 
+def persistent(package, compose, folder):
+    if "track_meta" not in inspect.signature(monai.data.PersistentDataset).parameters:
+        pytest.skip("this MONAI's entries lose their metadata")
+    return package.PersistentDataset(volumes(), compose, folder, track_meta=True, weights_only=False)
+
+
 QUIET = {"progress": False}
 DATASETS = {
     "Dataset": lambda package, compose, folder: monai.data.Dataset(volumes(), compose),
@@ -35,9 +42,7 @@ DATASETS = {
     "SmartCacheDataset": lambda package, compose, folder: monai.data.SmartCacheDataset(
         volumes(), compose, 0.5, 2, **QUIET
     ),
-    "PersistentDataset": lambda package, compose, folder: package.PersistentDataset(
-        volumes(), compose, folder, track_meta=True, weights_only=False
-    ),
+    "PersistentDataset": persistent,
 }
 
 
