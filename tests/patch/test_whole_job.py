@@ -13,6 +13,7 @@ from monai.metrics import DiceMetric, HausdorffDistanceMetric
 from monai.networks.nets import UNet
 
 from fastcore import patch
+from tests.nn.networks import replacing_small_layers
 from tests.patch.comparing import assert_same, cases, patched, same_as_stock
 
 KEYS = ["image", "label"]
@@ -54,6 +55,12 @@ def job():
     inverted = T.Invertd("pred", prepare, "image", nearest_interp=False)(case)["pred"]
     next_draws = torch.rand(1), np.random.rand(), random.random(), crop.R.rand()
     return losses, scores, inverted, dict(model.state_dict()), next_draws
+
+
+@pytest.fixture(autouse=True)
+def small_layers_are_replaced_too():
+    with replacing_small_layers():
+        yield
 
 
 def test_each_part_is_replaced_and_gives_the_stock_results(calls):
