@@ -4,26 +4,38 @@ A compiled kernel reads and writes raw memory, which no tracer or transform can 
 one. torch has no public test for most of these states.
 """
 
+import functools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
+
+
+def _private(path: str, default: Any) -> Any:
+    """A name under `torch._C`. If a release drops it, only what it tells is lost."""
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch._C) or default
+
 
 in_func_transform = torch._C._are_functorch_transforms_active  # inside torch.func.vmap, grad, jvp and the like
-is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # from torch.autograd.grad(is_grads_batched=True)
-is_keeping_graph = torch._C._autograd._get_current_graph_task_keep_graph  # in a backward pass with retain_graph=True
+# From torch.autograd.grad(is_grads_batched=True).
+is_batched_gradient = _private("_functorch.is_legacy_batchedtensor", lambda tensor: False)
+# In a backward pass with retain_graph=True.
+is_keeping_graph = _private("_autograd._get_current_graph_task_keep_graph", lambda: True)
+_frame_callback = _private("_dynamo.eval_frame.get_eval_frame_callback", lambda: None)
 
 
 def never_compile(function: Callable[..., Any]) -> None:
     """Keep torch.compile from starting a graph at this function. It still compiles those that the function calls."""
-    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
-    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    with suppress(AttributeError, TypeError):  # the compiler then traces through the function, to the stock code
+        frames: Any = _private("_dynamo.eval_frame", None)
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def is_compiler_active() -> bool:
     """Whether torch.compile is tracing this call, or would compile a function that is called now."""
-    return torch.compiler.is_compiling() or bool(eval_frame.get_eval_frame_callback())
+    return torch.compiler.is_compiling() or bool(_frame_callback())
 
 
 never_compile(is_compiler_active)
