@@ -18,7 +18,8 @@ from fastcore._compat.processes import prepends_script_folder, run_module_as_mai
 from fastcore.cli.common.flag_types import count
 
 _HELP = "run an unedited script, or a module, with fastcore in place of torch's and MONAI's code"
-_PATCH_FOLDER = os.path.dirname(patch.__file__)
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(patch.__file__))
+_PASSING_FOLDERS = tuple(os.path.join(_PACKAGE_FOLDER, name, "") for name in ("patch", "_targets", "_compat"))
 
 
 def add_run_command(commands: Any) -> None:
@@ -122,7 +123,7 @@ def _without_own_frames(traceback: TracebackType | None) -> TracebackType | None
     entries = []
     while traceback:
         code = traceback.tb_frame.f_code
-        is_ours = os.path.dirname(code.co_filename) == _PATCH_FOLDER or code is run_module_as_main.__code__
+        is_ours = code.co_filename.startswith(_PASSING_FOLDERS)
         entries += [] if is_ours and traceback.tb_next else [traceback]
         traceback = traceback.tb_next
     for entry in reversed(entries):
