@@ -13,6 +13,7 @@ from monai import transforms as T
 from fastcore._tree import as_plain_tensor, leaves
 from fastcore.transforms import Compose
 from tests.lazy.harness import assert_matches, forget_drawn_matrices
+from tests.patch.comparing import patched
 
 NOT_OPTIONS = {"keys", "transforms", "transform", "allow_missing_keys", "lazy", "reader", "R"}
 
@@ -166,10 +167,14 @@ def outcome(compose, items):
 def difference(transforms, items, atol, ties):
     """What tells fastcore's outcome from MONAI's, if anything does. `atol` is for values of up to 1."""
     ours, theirs = (outcome(kind(transforms), items) for kind in (Compose, T.Compose))
-    if errors := [each for each in (ours, theirs) if isinstance(each, Exception)]:
-        if len(errors) == 2 and len(str(ours)) < 1000:
-            return None
-        return f"{'only fastcore' if errors[0] is ours else 'only MONAI'} raises {errors[0]!r:.200}"
+    if isinstance(ours, Exception) != isinstance(theirs, Exception):
+        return f"only fastcore raises {ours!r:.200}" if isinstance(ours, Exception) else f"MONAI raises {theirs!r:.200}"
+    if isinstance(ours, Exception):
+        if len(str(ours)) > 1000 > len(str(theirs)):
+            return f"the message is a dump: {ours!r:.200}"
+        if repr(ours) != repr(theirs):  # a drop-in may have its own words, but the patch may not
+            ours = patched(lambda: outcome(T.Compose(transforms), items))[0]
+        return None if repr(ours) == repr(theirs) else f"the patch gives {ours!r:.200}, and MONAI {theirs!r:.200}"
     largest = max((float(abs(image * 1).max()) for image in images_in(theirs[0]) if 0 not in image.shape), default=1)
     try:
         assert_matches(ours[0], theirs[0], atol * (largest if 1 < largest < 1e30 else 1), ties)
