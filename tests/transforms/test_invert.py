@@ -191,6 +191,9 @@ def test_a_subclass_of_an_array_form_is_undone_by_its_own_code():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["respace, then crop", "resize", "flips and turns", "zoom"])
-def test_the_records_of_a_lazy_compose(name):
-    preprocess = T.Compose(PIPELINES[name](3), lazy=True)
-    check(predicted(preprocess), "pred", preprocess, "image", nearest_interp=False)
+@pytest.mark.parametrize("lazy", [True, None])
+def test_the_records_of_a_lazy_compose(name, lazy):
+    preprocess = T.Compose(PIPELINES[name](3), lazy=lazy)
+    for step in preprocess.flatten().transforms:
+        step.lazy = lazy is None
+    check(predicted(preprocess, seed=1), "pred", preprocess, "image", nearest_interp=False)

@@ -68,6 +68,7 @@ def _undoes(kind: Any, *dictionary_forms: Any, relies_on: tuple[str, ...] = ()) 
 
 @_undoes(T.SpatialResample, T.SpatialResampled, T.Spacingd, T.ResampleToMatchd, relies_on=(SAMPLER,))
 def _resampling(transform: Any, image: LazyImage, record: Record) -> None:
+    _require_eager(transform)
     options, size = record[_EXTRA], _original_size(image, record)
     align_corners = options["align_corners"] != _NONE and options["align_corners"]
     how = Sampling.of(options["mode"], options["padding_mode"], align_corners, getattr(torch, options["dtype"], None))
@@ -144,6 +145,7 @@ def _flip(transform: Any, image: LazyImage, record: Record) -> None:
 @_undoes(T.RandFlipd)
 def _rand_flip(transform: Any, image: LazyImage, record: Record) -> None:
     if record[_FIRED]:
+        _require_eager(transform.flipper)
         flip_axes(image, spatial_axes(image, transform.flipper.spatial_axis))
 
 
@@ -178,6 +180,11 @@ def _normalization(transform: Any, image: LazyImage, record: Record) -> None:
 
 if releases.NORMALIZATION_IS_INVERTIBLE:
     _undoes(T.NormalizeIntensity, T.NormalizeIntensityd)(_normalization)
+
+
+def _require_eager(transform: Any) -> None:
+    if transform.lazy:
+        raise UnsupportedSample("it has lazy=True, which its inverse follows")
 
 
 def _original_size(image: LazyImage, record: Record) -> tuple[int, ...]:
