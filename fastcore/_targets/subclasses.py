@@ -1,4 +1,4 @@
-"""Runs the method of one of fastcore's drop-in classes on an object of the stock class."""
+"""Subclasses of stock classes: fastcore's drop-ins, and the program's own, which may change what a method does."""
 
 from __future__ import annotations
 
@@ -6,40 +6,9 @@ import functools
 import inspect
 from typing import Any, TypeVar
 
-from fastcore._targets.target import Reporter, Target, Unsupported
+from fastcore._targets.target import Unsupported
 
 _Class = TypeVar("_Class", bound=type)
-
-
-class StandIn:
-    """Marks an object of a drop-in class that shares the attributes of a stock object, for one call."""
-
-
-class DropInMethod(Target):
-    """Replaces a stock class's method with that of its drop-in subclass."""
-
-    def __init__(self, stock: type, drop_in: type, method: str, **overrides: Any) -> None:
-        super().__init__(f"{stock.__module__}:{stock.__name__}.{method}")
-        self.kind, self.method = stock, method
-        self._stand_in_class = type(drop_in.__name__, (drop_in, StandIn), overrides)
-
-    def intercept(self, reporter: Reporter, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(owner, StandIn):  # the drop-in has turned to the stock method
-            raise Unsupported(self.fallback_reason(owner))
-        return reporter.replace(owner, *args, **kwargs)
-
-    def name(self, owner: Any, /, *args: Any, **kwargs: Any) -> str | None:
-        return None if is_drop_in(owner) else type(owner).__name__
-
-    def fallback_reason(self, stand_in: Any) -> str:
-        return "an option or an input that only MONAI's code handles"
-
-    def run(self, reporter: Reporter, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        check_unchanged(owner, self.kind, self.method)
-        stand_in: Any = object.__new__(self._stand_in_class)
-        object.__setattr__(stand_in, "__dict__", vars(owner))
-        # Through the class, since the object's own attribute may be a wrapper that has led here.
-        return getattr(self._stand_in_class, self.method)(stand_in, *args, **kwargs)
 
 
 def with_stock_signature(drop_in: _Class) -> _Class:

@@ -131,7 +131,7 @@ def test_any_pipeline_with_the_users_code(recipe, source, loader, crops):
     try:
         seeded(lambda: program(monai.data))  # so that each run starts with the same leftovers of earlier draws
         expected = seeded(lambda: program(monai.data))
-    except RuntimeError:  # some pipelines make no sense, such as a crop outside what an earlier one has left
+    except (RuntimeError, TypeError, AttributeError):  # MONAI refuses some pipelines, or cannot collate their results
         assume(False)
     atol = sum(CASES[name].atol for name, _ in names if name in CASES)
     under_the_patch, report = patched(lambda: program(monai.data))

@@ -95,7 +95,8 @@ def _unsupported_dropout(transform: Any) -> str | None:
 def rand_coarse_dropout(transform: Any, images: Images, sample: Sample) -> None:
     dropper, shape = array_form(transform), common_shape(images)
     is_constant = dtypes.is_number(dropper.fill_value)
-    if any(image.dtype == torch.bfloat16 for image in images.values()):
+    needs_numpy = not (is_constant and dropper.dropout_holes)
+    if needs_numpy and any(image.dtype == torch.bfloat16 for image in images.values()):
         raise UnsupportedSample("MONAI computes it in NumPy, which has no bfloat16")
     fills = [dtypes.stored_as(dropper.fill_value, image.dtype) if is_constant else None for image in images.values()]
     if not draw_both(transform, shape):

@@ -52,7 +52,8 @@ def _first_test(keys: set[Any], transforms: Iterable[Any]) -> str | None:
 
 
 def _keys_tested_for_zero(transform: Any) -> list[Any]:
-    names, inner = _key_attributes(type(transform)), array_form(transform)
+    kind: Any = type(transform)
+    names, inner = _key_attributes(kind), array_form(transform)
     if getattr(inner, "nonzero", None) or (type(inner) is T.ThresholdIntensity and inner.threshold == 0 != inner.cval):
         names = ("keys",)
     return [key for name in names for key in ensure_tuple(getattr(transform, name, ARRAY))]
