@@ -18,6 +18,11 @@ def is_in_checkpoint() -> bool:
     return hooks is not None and "checkpoint" in (getattr(hooks[0], "__module__", None) or "")
 
 
+def ends_recomputation(error: BaseException) -> bool:
+    """Whether a checkpoint has raised this to stop its code, once that has saved the last tensor again."""
+    return type(error).__name__ == "_StopRecomputationError"
+
+
 def version(tensor: Tensor) -> int:
     """How often torch has changed the tensor in place. Autograd compares this before it uses a saved one."""
     return tensor._version

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from fastcore._compat.saved_tensors import ends_recomputation
 from fastcore._compat.tracing import is_compiler_active, is_recording, is_transforming, never_compile
 from fastcore._ops.errors import BackendError
 from fastcore._targets.difference import Difference
@@ -93,7 +94,7 @@ class PatchReporter(Reporter):
             except Unsupported as unsupported:
                 reason, is_throughout = str(unsupported), isinstance(unsupported, UnsupportedThroughout)
             except Exception as error:
-                if not target.is_repeatable or isinstance(error, BackendError):
+                if not target.is_repeatable or isinstance(error, BackendError) or ends_recomputation(error):
                     raise
                 reason, is_throughout = f"fastcore's version raised {summary(error)}", False
             else:

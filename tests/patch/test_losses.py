@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from monai.data import MetaTensor, list_data_collate
+from torch.utils.checkpoint import checkpoint
 
 import fastcore.losses
 from fastcore import backend, patch
@@ -196,3 +197,17 @@ def test_a_loss_keeps_its_class_attributes_signature_and_pickle():
 )
 def test_torchscript_and_the_compiler_get_monais_code(convert):
     assert same_as_stock(step(lambda: convert(L.DiceLoss(**OPTIONS)))).replaced == {}
+
+
+@pytest.mark.parametrize("check", [False, True])
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("kind", [L.DiceLoss, L.DiceCELoss])
+def test_a_loss_inside_an_activation_checkpoint(kind, is_reentrant, check):
+    def program():
+        logits, labels = pair()
+        loss = checkpoint(kind(**OPTIONS), logits * 2, labels, use_reentrant=is_reentrant)
+        loss.backward()
+        return loss, logits.grad
+
+    report = same_as_stock(program, check=check)
+    assert (list(report.replaced), report.fallbacks) == ([kind.__name__], {})
