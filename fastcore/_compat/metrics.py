@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ SCORE_BATCH = "_compute_tensor"
 class DropInMetric(CumulativeIterationMetric):
     """Hands each batch to the metric's target, and gathers the scores. List it before MONAI's among the bases."""
 
-    _target: Callable[..., Tensor]
+    _target: Any
 
     def _options_per_sample(self, y_pred: Any, y: Any, options: dict[str, Any]) -> list[dict[str, Any]] | None:
         """For lists of samples, each sample's own keyword arguments, or None if all get `options`."""
@@ -34,11 +33,11 @@ class DropInMetric(CumulativeIterationMetric):
 
     def __len__(self) -> int:
         # As in MONAI, asking whether an unused metric is empty waits for no other rank.
-        return super().__len__() if self._buffers or self._synced else 0
+        return super().__len__() if self._target.gathering.reason or self._buffers or self._synced else 0
 
     def _sync(self) -> None:
         # In MONAI's, a rank without cases skips the gathering, and the others wait for it for ever.
-        if self._synced or not _distributed.in_group():
+        if self._target.gathering.reason or self._synced or not _distributed.in_group():
             super()._sync()
         elif (scores := _gather_scores(self._buffers[0] if self._buffers else [])) is not None:
             self._synced_tensors, self._synced = [scores], True

@@ -51,3 +51,15 @@ def test_a_metric_works_after_monais_name_is_rebound_to_it(monkeypatch, name):
         monkeypatch.setattr(f"{module}.{name}", ours)
     arguments, masks = [[1.0]] * (name == "SurfaceDiceMetric"), torch.rand(2, 1, 2, 6, 6).round()
     torch.testing.assert_close(ours(*arguments)(*masks), original(*arguments)(*masks))
+
+
+@pytest.mark.parametrize(("reason", "gathered_by"), [(None, "fastcore"), ("it has changed", "MONAI")])
+def test_a_changed_gathering_of_the_ranks_scores_runs_as_monai_wrote_it(monkeypatch, reason, gathered_by):
+    metric, seen = fastcore.metrics.DiceMetric(), []
+    metric(torch.ones(1, 2, 3, 3), torch.ones(1, 2, 3, 3))
+    monkeypatch.setattr(metric._target.gathering, "reason", reason)
+    monkeypatch.setattr("fastcore._distributed.in_group", lambda: True)
+    monkeypatch.setattr("fastcore._distributed.all_gather_values", lambda scores: seen.append("fastcore") or [scores])
+    monkeypatch.setattr("monai.metrics.metric.evenly_divisible_all_gather", lambda x, **_: seen.append("MONAI") or x)
+    assert metric.aggregate().tolist() == [1.0]
+    assert seen == [gathered_by]

@@ -295,3 +295,12 @@ def test_options_as_a_configuration_file_spells_them(call, name, options):
     report = same_as_stock(lambda: call(name, **options), check=True)
     assert (len(report.replaced), report.fallbacks) == (1, {})
     assert_same(seeded(lambda: call(name, DROP_INS[call], **options)), seeded(lambda: call(name, **options)))
+
+
+@pytest.mark.parametrize("include_background", [True, False])
+def test_the_dice_of_empty_labels_has_monais_type(include_background):
+    def program():
+        prediction, labels = MetaTensor(masks()[0]), MetaTensor(torch.zeros(2, 1, 9, 10))
+        return M.DiceMetric(include_background)(prediction, labels)
+
+    assert list(same_as_stock(program, check=True).replaced) == ["DiceMetric"]

@@ -12,12 +12,14 @@ from fastcore._ops.masks import SegmentationPair
 from fastcore._ops.select import select_if_compiled
 from fastcore._targets.monai.metrics.inputs import as_one_hot, segmentation_pair
 from fastcore._targets.target import Reporter, Target, Unsupported
+from fastcore._targets.upstream import Upstream
 
 
 class Metric(Target):
     """Scores one batch."""
 
     part = "metrics"
+    gathering = Upstream("monai.metrics.metric:Cumulative.get_buffer")  # of the ranks' scores, which a drop-in redoes
 
     def name(self, metric: Any, /, *args: Any, **kwargs: Any) -> str:
         return type(metric).__name__

@@ -45,10 +45,11 @@ class Dice(Metric):
         require_kernel(reporter, "dice_metric", prediction.device)
         if reporter.is_patch and (reason := uncovered(prediction, READABLE, labels)):
             raise Unsupported(reason)
-        scores = _dice_scores(helper, prediction, labels, _encoding(metric, prediction))
-        # MONAI scores one sample at a time, so its result has the metadata of the first.
+        scores, labelled = _dice_scores(helper, prediction, labels, _encoding(metric, prediction))
+        # MONAI scores one sample at a time, so its result has the metadata of the first. For empty labels it has none.
         source = y_pred if isinstance(y_pred, MetaTensor) else y
-        return with_metadata_of(scores, source[0]) if reporter.is_patch and isinstance(source, MetaTensor) else scores
+        is_tracked = reporter.is_patch and isinstance(source, MetaTensor) and (not scores.is_cpu or labelled.any())
+        return with_metadata_of(scores, source[0]) if is_tracked else scores
 
     def stock_for_drop_in(self, metric: Any, y_pred: Tensor, y: Tensor, **options: Any) -> Any:
         y_pred, y = plain(y_pred, "y_pred"), plain(y, "y")
@@ -70,7 +71,8 @@ def _encoding(metric: Any, y_pred: Tensor) -> int:
     return ARGMAX
 
 
-def _dice_scores(helper: Any, y_pred: Tensor, y: Tensor, encoding: int) -> Tensor:
+def _dice_scores(helper: Any, y_pred: Tensor, y: Tensor, encoding: int) -> tuple[Tensor, Tensor]:
+    """The scores, and the number of labelled voxels for each."""
     check_device(y_pred, "y_pred", y, "y")
     if getattr(helper, "per_component", False):
         select("dice_metric", y.device, "per_component")  # raises if a compiled backend is forced
@@ -98,7 +100,7 @@ def _dice_scores(helper: Any, y_pred: Tensor, y: Tensor, encoding: int) -> Tenso
     scores = torch.where(labelled > 0, 2 * both / (labelled + predicted), score_if_empty)
     first_class = int(end_class > classes or (classes > 1 and not helper.include_background))
     dtype = torch.float64 if y.dtype == torch.float64 else torch.float32
-    return scores[:, first_class:end_class].to(dtype).contiguous()
+    return scores[:, first_class:end_class].to(dtype).contiguous(), labelled[:, first_class:end_class]
 
 
 def _discretize(logits: Tensor, encoding: int) -> Tensor:
