@@ -56,12 +56,18 @@ def test_the_same_flags_give_the_same_run(stored):
     assert found[:2] == pytest.approx(expected[:2], rel=1e-3)
 
 
-def test_the_run_resumes_on_data_that_is_read_differently_today(stored, capsys):
+def test_the_run_keeps_its_split_although_the_data_declares_one_today(stored):
     edit(stored / "data", lambda listing: listing.update(validation_fold0=listing["training"][1:2]))
-    save(path := stored / "data/imagesTr/case_2.nii.gz", nibabel.load(path).get_fdata(dtype=np.float32) + 1)
     assert train(stored / "data", stored / "run", "--resume", epochs=6) == 0
-    assert "read differently by the version that started the run: case_2.nii.gz" in capsys.readouterr().err
     assert metrics_of(stored / "run")["data"] == metrics_of(stored / "finished")["data"]
+
+
+def test_the_run_is_not_resumed_on_other_voxels(stored, capsys):
+    before = (stored / "run/checkpoint.pt").read_bytes()
+    save(path := stored / "data/imagesTr/case_2.nii.gz", nibabel.load(path).get_fdata(dtype=np.float32) + 1)
+    assert train(stored / "data", stored / "run", "--resume", epochs=6) == 1
+    assert "the case case_2.nii.gz has changed, or was misread by the version" in capsys.readouterr().err
+    assert (stored / "run/checkpoint.pt").read_bytes() == before
 
 
 def test_the_evaluation_is_what_evaluate_writes_today(stored, capsys):

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from fastcore.cli.common.errors import UserError
-from fastcore.cli.common.list_names import list_names
 from fastcore.cli.stored_run.loading import read_run_file
 from fastcore.cli.train.cases.task import Task
 from fastcore.cli.train.settings import STORED_FLAGS
@@ -63,17 +61,13 @@ def check_same_data(checkpoint: dict[str, Any], path: Path, task: Task) -> None:
         raise _refusal(path, f"the run had {len(saved['cases'])} cases, but the data now has {len(data['cases'])}")
     if saved["held_out"] != data["held_out"]:
         raise _refusal(path, f"the run held out {saved['held_out']} case(s), but the split now has {data['held_out']}")
-    differing = []
     for (name, shape, checksum), new in zip(saved["cases"], data["cases"], strict=True):
         if Path(name).name != Path(new[0]).name:
             raise _refusal(path, f"the run had the case {name} in place of {new[0]}")
-        if shape != new[1] or (checksum != new[2] and checkpoint["progress"]["version"] == PROGRESS_VERSION):
-            raise _refusal(path, f"the case {name} has changed")
-        if checksum not in (None, new[2]):
-            differing.append(name)
-    if differing:
-        problem = "changed, or read differently by the version that started the run"
-        warnings.warn(f"{problem}: {list_names(differing)}", stacklevel=1)
+        if shape != new[1] or checksum not in (None, new[2]):
+            is_older = checkpoint["progress"]["version"] < PROGRESS_VERSION
+            other = ", or was misread by the version that started the run (see the changelog)" if is_older else ""
+            raise _refusal(path, f"the case {name} has changed{other}")
 
 
 def _refusal(path: Path, problem: str) -> UserError:
