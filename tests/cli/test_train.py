@@ -1,3 +1,4 @@
+import itertools
 import sys
 
 import monai.metrics
@@ -10,6 +11,7 @@ from matplotlib.image import imread
 from monai.networks.nets import UNet
 
 from fastcore._ops.convolution import reference as convolution
+from fastcore._ops.convolution import table
 from fastcore.cli import main
 from fastcore.cli.common.job import Job
 from fastcore.cli.stored_run.plan import Plan
@@ -30,6 +32,10 @@ TORCHS_CONVOLUTION = {name: getattr(convolution, name) for name in ("forward", "
 def test_it_learns_and_writes_its_results(data, tmp_path, calls, capsys, monkeypatch):
     for name, function in TORCHS_CONVOLUTION.items():  # no fallback: the table gives torch the passes that it does best
         monkeypatch.setattr(convolution, name, function)
+    convolved = []
+    for kernel, name in itertools.product(table.KERNELS.values(), TORCHS_CONVOLUTION):
+        real = getattr(kernel, name)
+        monkeypatch.setattr(kernel, name, lambda *args, real=real, name=name: convolved.append(name) or real(*args))
     edit(data, lambda listing: listing["labels"].update({"1": r"_$\bright$"}))
     out = tmp_path / "new" / "run"
     assert train(data, out, epochs=100) == 0
@@ -37,6 +43,7 @@ def test_it_learns_and_writes_its_results(data, tmp_path, calls, capsys, monkeyp
     assert calls.count(("cpp", "gather")) >= 200
     assert (calls.count(("cpp", "step")), calls.count(("cpp", "count"))) == (100, 4 * 2)
     assert min(calls.count(("cpp", "forward")), calls.count(("cpp", "backward"))) >= 100
+    assert min(convolved.count("forward"), convolved.count("backward")) >= 100
     printed = capsys.readouterr().out
     assert "epoch 100/100" in printed
     assert "plan: orientation RAS, spacing 1x1x1 mm, intensity zscore, mirror none, patches of 16x16x16" in printed
