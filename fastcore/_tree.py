@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from enum import Enum
 from typing import Any
 
@@ -20,29 +20,35 @@ _ATOMS = (*_IMMUTABLE, np.ndarray, Tensor)
 _COMMON = {str, int, float, bool, np.ndarray, Tensor}  # an image's metadata has dozens, and isinstance is slow
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, records: Callable[[Any], Any] | None = None) -> Any:
-    """A copy of the containers, with each leaf replaced. `records`, if given, takes MONAI's bookkeeping entries."""
+def map_leaves(
+    function: Callable[[Any], Any], tree: Any, records: Callable[[Any], Any] | None = None, kept: Container[int] = ()
+) -> Any:
+    """A copy of the containers, with each leaf replaced.
+
+    `records`, if given, takes MONAI's bookkeeping entries. A container whose id is in `kept` counts as a leaf.
+    """
     kind = type(tree)
-    if kind in _COMMON:
+    if kind in _COMMON or (kept and id(tree) in kept):
         return function(tree)
     if kind is dict and not records:
-        return {key: function(v) if type(v) in _COMMON else map_leaves(function, v) for key, v in tree.items()}
+        return {k: function(v) if type(v) in _COMMON else map_leaves(function, v, None, kept) for k, v in tree.items()}
     if kind is list or kind is tuple:
-        return kind([map_leaves(function, item, records) for item in tree])
+        return kind([map_leaves(function, item, records, kept) for item in tree])
     if isinstance(tree, _ATOMS):
         return function(tree)
     if isinstance(tree, (dict, UserDict)):
         mapped = copy.copy(tree)
         for key, value in tree.items():
             aside = records and isinstance(key, str) and key.endswith(("_meta_dict", "_transforms"))
-            mapped[key] = records(value) if records and aside else map_leaves(function, value, records)
+            mapped[key] = records(value) if records and aside else map_leaves(function, value, records, kept)
         return mapped
     if isinstance(tree, tuple) and hasattr(tree, "_make"):
-        return tree._make([map_leaves(function, item, records) for item in tree])
+        return tree._make([map_leaves(function, item, records, kept) for item in tree])
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         twin = copy.copy(tree)
-        for field in dataclasses.fields(tree):
-            object.__setattr__(twin, field.name, map_leaves(function, getattr(tree, field.name), records))
+        fields = {each.name: getattr(tree, each.name) for each in dataclasses.fields(tree) if hasattr(tree, each.name)}
+        for name, value in (fields | getattr(tree, "__dict__", {})).items():
+            object.__setattr__(twin, name, map_leaves(function, value, records, kept))
         return twin
     return function(tree)
 

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import functools
 import pickle
 
@@ -236,3 +237,60 @@ def test_after_a_users_transform_repeats_share_only_equal_results(counts, values
     dataset = fastcore.data.CacheDataset(items, Ones(counts), progress=False, cache_bytes=len(set(values)) * 64 * 64)
     assert [int(sample["label"].max()) for sample in dataset] == values
     assert (dataset.cache_info().items, dataset.cache_info().nbytes) == (3, len(set(values)) * 64 * 64)
+
+
+def in_each_cache(program):
+    """The program's result with MONAI's `CacheDataset`, which must also be that under the patch and of the drop-in."""
+    expected = program(monai.data.CacheDataset)
+    found, report = patched(lambda: program(monai.data.CacheDataset))
+    assert "CacheDataset" in report.replaced or report.fallbacks
+    assert found == program(fastcore.data.CacheDataset) == expected
+    return expected
+
+
+@dataclasses.dataclass
+class Note:
+    weight: float
+    unset: int = dataclasses.field(init=False, repr=False, compare=False)
+
+    def __post_init__(self):
+        self.uses = []
+
+
+def test_a_dataclass_in_an_item_stays_the_callers_and_each_sample_gets_a_whole_copy():
+    def program(kind):
+        note = Note(1.0)
+        steps = T.Compose([T.Flipd("label", 0), T.RandFlipd("label")])
+        dataset = kind([{"label": torch.zeros(SHAPE), "note": note}], steps, progress=False)
+        dataset[0]["note"].uses.append("first")
+        note.weight = 5.0
+        return vars(dataset[0]["note"])
+
+    assert in_each_cache(program) == {"weight": 5.0, "uses": []}
+
+
+def test_without_as_contiguous_an_items_own_dicts_and_lists_stay_the_callers():
+    def program(kind):
+        item = {"label": torch.zeros(SHAPE), "points": [1]}
+        dataset = kind([item], T.Compose([T.RandFlipd("label")]), as_contiguous=False, progress=False)
+        item["points"].append(2)
+        item["label"] = torch.ones(SHAPE)
+        return dataset[0]["points"], float(dataset[0]["label"].mean())
+
+    assert in_each_cache(program) == ([1, 2], 1.0)
+
+
+def test_an_array_that_gets_a_channel_axis_is_read_before_a_transform_writes_to_it():
+    def program(kind):
+        label = monai.data.MetaTensor(torch.zeros(SHAPE[1:]))
+
+        def count(image):
+            label.add_(1)
+            return image
+
+        steps = [T.RandFlipd("image"), T.EnsureChannelFirstd("label", channel_dim="no_channel")]
+        item = {"image": torch.zeros(SHAPE), "label": label}
+        dataset = kind([item], T.Compose([*steps, T.Lambdad("image", count)]), progress=False)
+        return [float(dataset[0]["label"].mean()) for _ in range(2)]
+
+    assert in_each_cache(program) == [0.0, 1.0]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import bisect
+import dataclasses
 import gc
 import itertools
 import types
+from collections import UserDict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -33,6 +35,12 @@ class CallersArrays:
             return False
         index = bisect.bisect_right(self._starts, extent[0]) - 1
         return index >= 0 and extent[0] < self._furthest_ends[index]
+
+
+def containers_in(root: Any) -> dict[int, Any]:
+    """By id, the containers that it holds and that can be edited. A copy of one would miss the caller's later edits."""
+    kinds = (list, dict, UserDict)
+    return {id(v): v for v in _reachable(root) if issubclass(type(v), kinds) or dataclasses.is_dataclass(type(v))}
 
 
 def _extent(array: Any) -> tuple[int, int] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 import weakref
+from collections import ChainMap
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from multiprocessing.pool import ThreadPool
@@ -20,7 +21,7 @@ from fastcore._compat.transforms import Compose
 from fastcore._lazy.backends import Backends
 from fastcore._lazy.compact import once_per_object
 from fastcore._targets.compare import compare
-from fastcore._targets.monai.datasets.callers_arrays import CallersArrays
+from fastcore._targets.monai.datasets.callers_arrays import CallersArrays, containers_in
 from fastcore._targets.monai.datasets.packed_list import PackedList
 from fastcore._targets.monai.datasets.storage import Fresh, Stored, restore, unpack
 from fastcore._targets.monai.datasets.transforms import fallback_reason, run_random_transforms, run_transforms
@@ -57,12 +58,13 @@ class Packer:
     def __init__(self, dataset: Any, device: torch.device | None = None) -> None:
         self._device = device  # that the images will be moved to
         self._callers, self._exposed = CallersArrays(dataset), CallersArrays(dataset.transform)
+        self._tables = containers_in(dataset.transform)
         self._holds_copies = type(held_samples(dataset)) is not list  # as a list does that processes share
 
     def pack(self, dataset: Any, index: int, item: Any) -> Any:
         """`item` is what the cached transforms have made of the data set's item at `index`."""
         # That item may have been given other arrays since the data set was searched.
-        own = CallersArrays(dataset.data[index] if type(dataset.data) is list else None)
+        own = CallersArrays(given := dataset.data[index] if type(dataset.data) in (list, tuple) else None)
 
         def packed(value: Any) -> Any:
             is_moved = isinstance(value, torch.Tensor) and value.dim() > 1 and self._device not in (None, value.device)
@@ -72,7 +74,10 @@ class Packer:
                 stored.is_exposed = True
             return stored or value
 
-        return map_leaves(once_per_object(packed), item)  # an array under two keys stays one array
+        # The caller's containers stay theirs too, unless arrays in them must move.
+        is_copied = self._holds_copies or (self._device is not None and self._device.type != "cpu")
+        kept = () if is_copied else ChainMap(containers_in(given), self._tables)
+        return map_leaves(once_per_object(packed), item, kept=kept)  # an array under two keys stays one array
 
 
 class _Fill(Target):

@@ -84,7 +84,8 @@ def ensure_channel_first(transform: Any, images: Images, sample: Sample) -> None
             result = adjuster(stand_in)
             values = _rearranged(value.values, shape, as_plain_tensor(result).shape)
             kind = _LoadedArray if isinstance(value, _LoadedArray) else CompactArray
-            sample.set(key, kind(values, value.dtype, value.device, type(result), vars(result)))
+            sample.set(key, view := kind(values, value.dtype, value.device, type(result), vars(result)))
+            view.is_exposed = value.is_exposed
         else:
             apply_to_value(adjuster, sample, key)  # its result is a view
 
