@@ -15,7 +15,7 @@ from monai.transforms import utils as stock_utils
 from monai.utils import convert_to_dst_type, ensure_tuple_rep
 from torch import Tensor
 
-from fastcore._targets.monai.components.labelling import (
+from fastcore._targets.labelling import (
     Runs,
     as_label_array,
     bounding_box,
