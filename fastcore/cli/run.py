@@ -7,7 +7,9 @@ import builtins
 import io
 import os
 import pkgutil
+import shutil
 import sys
+import sysconfig
 from collections.abc import Sequence
 from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import ModuleType, TracebackType
@@ -17,7 +19,7 @@ from fastcore import patch
 from fastcore._compat.processes import prepends_script_folder, run_module_as_main
 from fastcore.cli.common.flag_types import count
 
-_HELP = "run an unedited script, or a module, with fastcore in place of torch's and MONAI's code"
+_HELP = "run an unedited script, command or module, with fastcore in place of torch's, MONAI's and nnU-Net's code"
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(patch.__file__))
 _PASSING_FOLDERS = tuple(os.path.join(_PACKAGE_FOLDER, name, "") for name in ("patch", "_targets", "_compat"))
 
@@ -38,7 +40,11 @@ def run_script(argv: Sequence[str]) -> int:
     if program in ([], ["-m"]):
         parser.error("name a script, or a module after -m")
     if program[0] != "-m" and not os.path.exists(program[0]):
-        parser.error(f"there is no script {program[0]!r}")
+        if not (path := _find_command(program[0])):
+            parser.error(f"there is no script {program[0]!r}, and no command of that name")
+        if not _is_python(path):
+            parser.error(f"the command {path} is not a Python script; name the script or the module that it runs")
+        program[0] = path
     disabled = [part for part in patch.PARTS if getattr(flags, f"no_{part}")]
     patch.install(disable=disabled, check=flags.check_calls or flags.check, quiet=flags.quiet)
     try:
@@ -54,7 +60,7 @@ def run_script(argv: Sequence[str]) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m fastcore run",
-        usage="%(prog)s [options] (script.py | -m module) [its arguments]",
+        usage="%(prog)s [options] (script.py | command | -m module) [its arguments]",
         description=f"{_HELP[0].upper()}{_HELP[1:]}.",
         allow_abbrev=False,
     )
@@ -73,6 +79,18 @@ def _end_of_flags(argv: Sequence[str]) -> int:
         if not is_value and (word == "--" or word.startswith("-m") or not word.startswith("-")):
             return index
     return len(argv)
+
+
+def _find_command(name: str) -> str | None:
+    """A console script. This environment's comes first, since it is this Python that will run it."""
+    return shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
+
+
+def _is_python(path: str) -> bool:
+    """For a long path to Python, pip writes a shell's first line, and names Python on the second."""
+    with open(path, "rb") as file:
+        first, second = file.readline(4096), file.readline(4096)
+    return first.startswith(b"#!") and (b"python" in first or second.startswith(b"'''exec'"))
 
 
 def _run_as_main(program: list[str]) -> None:

@@ -1,5 +1,6 @@
 """`python -m fastcore run`, beside `python`. A script that imports no torch starts in a tenth of a second."""
 
+import os
 import signal
 import sys
 import textwrap
@@ -35,7 +36,8 @@ SPAWNING = """
 
 
 def outcome(folder, *command):
-    done = run(sys.executable, *command, cwd=folder, env={"PYTHONPATH": str(ROOT)}, check=False)
+    env = {"PYTHONPATH": str(ROOT), "PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    done = run(sys.executable, *command, cwd=folder, env=env, check=False)
     return done.returncode, done.stdout, done.stderr
 
 
@@ -57,6 +59,15 @@ def test_a_program_sees_what_it_would_under_python(program, tmp_path):
     with zipfile.ZipFile(tmp_path / "app.zip", "w") as archive:
         archive.write(tmp_path / "package/__main__.py", "__main__.py")
     assert assert_as_python(tmp_path, *program, "--check", "-m", "--", "--help", "$HOME")[0] == 0
+
+
+@pytest.mark.parametrize("start", ["#!/any/python3", "#!/bin/sh\n'''exec' /a/python \"$0\" \"$@\"\n' '''"])
+def test_a_console_script_is_found_by_its_name(start, tmp_path):
+    write(script := tmp_path / "bin/portrait", start + textwrap.dedent(SELF_PORTRAIT))
+    script.chmod(0o755)
+    expected = outcome(tmp_path, str(script), "-m", "4")
+    assert outcome(tmp_path, "-m", "fastcore", "run", "--quiet", "portrait", "-m", "4") == expected
+    assert expected[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -116,6 +127,7 @@ def test_a_script_with_a_spawned_worker_that_fails_in_a_loss(tmp_path):
         ([], "name a script"),
         (["--check", "-m"], "name a script"),
         (["missing.py"], "there is no script 'missing.py'"),
+        (["sh"], "is not a Python script"),
         (["--no-model", "train.py"], "unrecognized arguments: --no-model"),
         (["--check-calls", "0", "train.py"], "expected a positive whole number"),
     ],
