@@ -41,7 +41,7 @@ def declared_roots() -> dict[str, list[str]]:
     roots: dict[str, list[str]] = {}
     for root in sorted({root for declaration in upstream.DECLARED for root in declaration.roots}):
         roots.setdefault(upstream.library_of(root), []).append(root)
-    return roots
+    return {name: names for name, names in roots.items() if importlib.util.find_spec(name)}
 
 
 def column_of(library: upstream.Library, roots: list[str]) -> Column:

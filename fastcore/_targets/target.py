@@ -97,7 +97,8 @@ class Target:
 
     def __init__(self, path: str, *relies_on: Any) -> None:
         module, _, name = path.partition(":")
-        self.path, self.library, self.title = path, module.partition(".")[0], name.partition(".")[0]
+        self.path, self.module = path, module
+        self.library, self.title = module.partition(".")[0], name.partition(".")[0]
         self.upstream = self.declare(path, *relies_on)
         TARGETS.append(self)
         if module in sys.modules:

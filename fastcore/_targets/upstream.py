@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import csv
 import functools
-import importlib
+import importlib.metadata
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,8 @@ class Library:
 
     def __init__(self, name: str) -> None:
         module: Any = importlib.import_module(name)
-        self.name, self.version, self.source = name, str(module.__version__), Source(Path(module.__file__).parent)
+        self.name, self.source = name, Source(Path(module.__file__).parent)
+        self.version = str(getattr(module, "__version__", None) or importlib.metadata.version(name))
         columns = [row for release, row in recorded(name).items() if release_of(release) <= release_of(self.version)]
         self._recorded = record = columns[-1] if columns else {}
         self._has_same_files = bool(record) and self.source.hash_of_files(record[MODULES].split()) == record[FILES]
@@ -79,6 +81,7 @@ def library_of(root: str) -> str:
 
 
 def check_all() -> None:
-    """Check every declaration now, so that each child process need not."""
+    """Check now the declarations whose libraries are in use, so that each child process need not."""
     for upstream in list(DECLARED):
-        upstream.reason  # noqa: B018
+        if all(library_of(root) in sys.modules for root in upstream.roots):
+            upstream.reason  # noqa: B018

@@ -7,19 +7,31 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 
 class ImportWatcher:
-    """A finder for `sys.meta_path`. It finds nothing itself, and learns when the other finders' modules have run."""
+    """A finder for `sys.meta_path`. It finds nothing itself, and learns when the other finders' modules have run.
 
-    def __init__(self, actions: dict[str, Callable[[], None]]) -> None:
-        self._waiting, self._watched = dict(actions), frozenset(actions)
+    Args:
+        packages: No action runs while a module within one of these is half imported.
+    """
+
+    def __init__(self, packages: Iterable[str]) -> None:
+        # An action imports fastcore's packages, so it must also wait for one of those that is importing the library.
+        self._prefixes = tuple(f"{package}." for package in ("fastcore", *packages))
+        self._waiting: list[tuple[frozenset[str], Callable[[], None]]] = []
+        self._watched: set[str] = set()
         self._importing = 0  # how many watched modules, and modules of fastcore, are half imported
         self._lock = threading.Lock()
+
+    def after(self, modules: Iterable[str], action: Callable[[], None]) -> None:
+        """Run the action once all these modules are imported. Call it before `start`, or from another action."""
+        self._watched.update(names := frozenset(modules))
+        self._waiting.append((names, action))
 
     def start(self) -> None:
         sys.meta_path.insert(0, self)
@@ -31,8 +43,7 @@ class ImportWatcher:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
-        # An action imports fastcore's packages, so it must also wait for one of those that is importing the library.
-        if not self._waiting or not (name in self._watched or name.startswith("fastcore.")):
+        if not self._waiting or not (name in self._watched or name.startswith(self._prefixes)):
             return None
         finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
@@ -53,10 +64,10 @@ class ImportWatcher:
     def _run_actions(self) -> None:
         while True:
             with self._lock:
-                name = next((name for name in self._waiting if name in sys.modules), None)
-                if self._importing or name is None:
+                due = (index for index, (names, _) in enumerate(self._waiting) if sys.modules.keys() >= names)
+                if self._importing or (index := next(due, None)) is None:
                     return
-                action = self._waiting.pop(name)
+                _, action = self._waiting.pop(index)
                 self._importing += 1
             try:
                 action()

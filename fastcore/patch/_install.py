@@ -92,9 +92,10 @@ def _start(session: Session) -> None:
     session.undo.enter_context(redirect(prepare, stock, hook))
     bound: set[Target] = set()
     folders = [importlib.import_module(each.name) for each in _contents(_targets) if each.ispkg]
-    watcher = ImportWatcher(
-        {name: functools.partial(_bind_all, session, folder, bound) for folder in folders for name in folder.WAITS_FOR}
-    )
+    watcher = ImportWatcher(name for folder in folders if _binds_by_module(folder) for name in folder.WAITS_FOR)
+    for folder in folders:
+        for name in folder.WAITS_FOR:  # every folder's modules import torch
+            watcher.after([name, "torch"], functools.partial(_bind_all, session, watcher, folder, bound))
     session.undo.callback(watcher.stop)
     watcher.start()
 
@@ -103,19 +104,28 @@ def _contents(package: ModuleType) -> Iterable[pkgutil.ModuleInfo]:
     return pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
 
 
-def _bind_all(session: Session, folder: ModuleType, bound: set[Target]) -> None:
+def _binds_by_module(folder: ModuleType) -> bool:
+    return getattr(folder, "BINDS_BY_MODULE", False)
+
+
+def _bind_all(session: Session, watcher: ImportWatcher, folder: ModuleType, bound: set[Target]) -> None:
     """Bind the targets of one library. One that fails, as when a release has moved something, leaves the others on."""
     for module in _contents(folder):
         with _failing_alone(session, module.name.rpartition(".")[2]):
             importlib.import_module(module.name)
     for target in list(TARGETS):
-        is_due = type(target).__module__.startswith(folder.__name__) and target.library in sys.modules
-        if is_due and target not in bound and (target.part is None or session.is_enabled(target.part)):
+        is_own = type(target).__module__.startswith(folder.__name__)
+        if is_own and target not in bound and (target.part is None or session.is_enabled(target.part)):
             bound.add(target)
-            with _failing_alone(session, target.title):
-                from fastcore.patch._replacement import bind  # it imports torch
+            awaited = target.module if _binds_by_module(folder) else target.library
+            watcher.after([awaited], functools.partial(_bind, session, target))
 
-                bind(session, target)
+
+def _bind(session: Session, target: Target) -> None:
+    with _failing_alone(session, target.title):
+        from fastcore.patch._replacement import bind  # it imports torch
+
+        bind(session, target)
 
 
 @contextmanager
