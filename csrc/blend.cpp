@@ -139,8 +139,35 @@ void add_windows(py::handle sums_in, Triple origin, py::handle predictions_in, p
   if (out_of_memory) throw std::bad_alloc();
 }
 
+// `sums` is the window's part of the image, and like the prediction is (channels, x, y, z) with any strides.
+void add_half_window(py::handle sums_in, py::handle prediction_in, py::handle weights_in, int threads) {
+  const Tensor sums(sums_in), prediction(prediction_in);
+  require(sums.on_cpu && prediction.on_cpu && sums.dtype == Dtype::f16 && prediction.dtype == Dtype::f32 &&
+              sums.ndim == 4 && sums.same_shape(prediction),
+          "expected float16 sums and a float32 prediction on the CPU, both of one shape (channels, x, y, z)");
+  if (!sums.numel) return;
+  const int64_t planes = sums.shape[1], rows = sums.shape[2], columns = sums.shape[3];
+  float* weights = floats(weights_in, planes * rows * columns, "the weights");
+  std::array<int64_t, 4> to, from;
+  std::copy_n(sums.strides, 4, to.begin());
+  std::copy_n(prediction.strides, 4, from.begin());
+  const int64_t channels = sums.shape[0];
+  const py::gil_scoped_release unlocked;
+  const HalfBlendLoop loop = dispatch([](auto isa) { return half_blend_loop(isa); });
+  parallel_for(planes * channels, sums.numel, threads, [&](int64_t task) {
+    const int64_t x = task / channels, channel = task % channels;
+    for (int64_t y = 0; y < rows; ++y)
+      loop({sums.data + 2 * (channel * to[0] + x * to[1] + y * to[2]), Dtype::f16, to[3]},
+           {prediction.data + 4 * (channel * from[0] + x * from[1] + y * from[2]), Dtype::f32, from[3]},
+           {reinterpret_cast<char*>(weights + (x * rows + y) * columns), Dtype::f32, 1}, columns);
+  });
+}
+
 }  // namespace
 
-const Binding binding([](py::module_& m) { m.def("add_windows", add_windows); });
+const Binding binding([](py::module_& m) {
+  m.def("add_windows", add_windows);
+  m.def("add_half_window", add_half_window);
+});
 
 }  // namespace fastcore

@@ -26,4 +26,11 @@ BlendLoop blend_loop(isa::baseline);
 BlendLoop blend_loop(isa::avx2);
 BlendLoop blend_loop(isa::avx512);
 
+// Adds a row of a float32 prediction, times its weights, to float16 sums.
+using HalfBlendLoop = void (*)(const Run& sums, const Run& prediction, const Run& weights, int64_t columns);
+
+HalfBlendLoop half_blend_loop(isa::baseline);
+HalfBlendLoop half_blend_loop(isa::avx2);
+HalfBlendLoop half_blend_loop(isa::avx512);
+
 }  // namespace fastcore

@@ -74,8 +74,20 @@ void blend(const WindowPlane& window, int64_t channel) {
   }
 }
 
+void blend_halves(const Run& sums, const Run& prediction, const Run& weights, int64_t columns) {
+  for_each_tile(columns, kTile, [&](int64_t start, int n) {
+    Tile sum_tile(sums, start, n), prediction_tile(prediction, start, n), weight_tile(weights, start, n);
+    float* sum = sum_tile.read();
+    const float *value = prediction_tile.read(), *weight = weight_tile.read();
+    for (int i = 0; i < n; i += kLanes)
+      store(sum + i, load<Vec>(sum + i) + rounded(load<Vec>(value + i) * load<Vec>(weight + i)));
+    sum_tile.write();
+  });
+}
+
 }  // namespace
 
 BlendLoop blend_loop(isa::FASTCORE_ISA) { return blend; }
+HalfBlendLoop half_blend_loop(isa::FASTCORE_ISA) { return blend_halves; }
 
 }  // namespace fastcore

@@ -3,6 +3,8 @@
 The windows lie on a grid, and must come in the order of nested loops over its axes, whichever axis is outermost. The
 first window that covers a voxel sets its sum, and the last one divides that by the total weight. So the sums need
 no clearing, no map of the weights is kept, and no pass follows the last window.
+
+nnU-Net sums in float16, and has an entry point of its own.
 """
 
 from __future__ import annotations
@@ -81,6 +83,32 @@ def cpu_add_windows(
         [_three_axes(index, 0) for index in indices],
         threads(),
     )
+
+
+def add_half_window(sums: Tensor, prediction: Tensor, weights: Tensor) -> None:
+    """Weigh one window's prediction, and add it to float16 sums with nnU-Net's roundings. The caller divides.
+
+    Args:
+        sums: (channel, *size), the window's part of the image's sums.
+        prediction: Of the same shape.
+        weights: Of that size, in float32.
+    """
+    fallback_reason = None
+    if prediction.dtype != torch.float32:
+        fallback_reason = f"{prediction.dtype} predictions"
+    elif prediction.shape != sums.shape or weights.dim() > 3:
+        fallback_reason = "a prediction of another shape than its window, or with more than three spatial axes"
+    backend = implementation("blend", select("blend", sums.device, fallback_reason))
+    backend.add_half_window(sums, prediction.detach(), weights)
+
+
+def reference_add_half_window(sums: Tensor, prediction: Tensor, weights: Tensor) -> None:
+    sums += (prediction * weights).to(prediction.dtype)
+
+
+def cpu_add_half_window(sums: Tensor, prediction: Tensor, weights: Tensor) -> None:
+    axes = (slice(None), *[None] * (4 - sums.dim()))
+    extension().add_half_window(sums[axes], readable(prediction)[axes], readable(weights).contiguous(), threads())
 
 
 def _three_axes(values: Sequence[_T], filler: _T) -> list[_T]:

@@ -21,7 +21,7 @@ class Op(NamedTuple):
 
 OPS = {
     "adam": Op("step", CPU_AND_GPU, ("step",)),
-    "blend": Op("blend", CPU_ONLY, ("add_windows",)),
+    "blend": Op("blend", CPU_ONLY, ("add_windows", "add_half_window")),
     "box_convert": Op("box_convert", CPU_AND_GPU, ("convert",)),
     "box_overlap": Op("box_overlap", CPU_AND_GPU, ("overlap", "gradient")),
     "channels": Op("channels", CPU_ONLY, ("argmax", "one_hot", "softmax", "sigmoid", "threshold")),
@@ -37,4 +37,5 @@ OPS = {
     "sgd": Op("step", CPU_AND_GPU, ("step",)),
     "surface": Op("surface_distance", CPU_ONLY, ("distances",)),
     "voxel_bits": Op("voxel_bits", CPU_ONLY, ("scan",)),
+    "zoom": Op("zoom", CPU_ONLY, ("interpolate_axis", "interpolate_halves", "argmax", "vote")),
 }

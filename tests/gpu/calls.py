@@ -17,6 +17,7 @@ import fastcore.metrics
 import fastcore.nn
 import fastcore.optim
 import fastcore.transforms
+from fastcore._ops import zoom
 from fastcore._targets.torch.networks import norm
 from tests.boxes.samples import corners
 
@@ -112,6 +113,15 @@ def surface(library, device):
     return [metric(*pair) for metric in (*kinds, library.metrics.SurfaceDiceMetric([1.0, 1.0]))]
 
 
+def zoomed(library, device):
+    """Only the patch of nnU-Net reaches this op."""
+    logits, shape = volumes(device)[0], (9, 7, 12)
+    if library is STOCK:
+        return torch.nn.functional.interpolate(logits, shape, mode="trilinear")[0, 0]
+    zoom.interpolate(logits[0, 0], zoom.make_grid(logits.shape[2:], shape), (), out := logits.new_empty(shape))
+    return out
+
+
 CALLS = {
     "adam": steps("AdamW"),
     "blend": blend,
@@ -138,6 +148,7 @@ CALLS = {
     "sgd": steps("SGD", momentum=0.9),
     "surface": surface,
     "voxel_bits": batches(lambda: T.RandCropByLabelClassesd(KEYS, "label", (8, 8, 8), num_classes=2)),
+    "zoom": zoomed,
 }
 
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastcore._ops.blend import add_windows
+from fastcore._ops.blend import add_half_window, add_windows
 from tests.faults.case import FaultCase
 from tests.faults.memory import FLOATS, layouts, on_the_best_isa
 
@@ -53,3 +53,17 @@ def test_the_weighted_mean_has_the_bits_of_a_plain_sum_and_division(backend, gri
 def test_a_window_outside_the_sums_is_refused(backend, origin, index):
     with pytest.raises(ValueError, match="a window lies outside"):
         add_windows(torch.empty(1, 4), [origin], torch.ones(1, 1, 4), torch.ones(4), [[0, 2]], [[index]])
+
+
+@pytest.mark.parametrize("size", [(3, 4, 16), (5, 21), (2, 1100), (2, 3, 1)])
+@pytest.mark.parametrize("is_channels_last", [False, True])
+def test_a_float16_window_is_rounded_as_in_nnunet(backend, size, is_channels_last):
+    torch.manual_seed(0)
+    sums = torch.randn(3, *(length + 2 for length in size), device=backend.device).half()
+    prediction, weights = torch.randn(*size, 3).movedim(-1, 0).to(backend.device), torch.rand(size).pow(20).half()
+    prediction = prediction if is_channels_last else prediction.contiguous()
+    window, expected = (slice(None), *[slice(1, -1)] * len(size)), sums.clone()
+    expected[window] += prediction.clone().mul_(weights.to(backend.device))
+    add_half_window(sums[window], prediction, weights.float().to(backend.device))
+    assert torch.equal(sums, expected)
+    assert backend.ran() == ["add_half_window"]
