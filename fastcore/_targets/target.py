@@ -177,8 +177,10 @@ class Observer(Target):
         return Upstream()
 
 
-def copied_function(function: FunctionType) -> FunctionType:
-    copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
+def copied_function(function: Any, **other_globals: Any) -> FunctionType:
+    """With `other_globals`, the copy sees those in place of its module's, and the rest as they are now."""
+    names = function.__globals__ | other_globals if other_globals else function.__globals__
+    copy = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
     for name in ("__kwdefaults__", "__module__", "__name__", "__qualname__", "__doc__", "__annotations__"):
         setattr(copy, name, getattr(function, name))
     return copy

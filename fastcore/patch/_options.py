@@ -11,8 +11,10 @@ PARTS = {
     "transforms": "the transforms in a Compose, also when a cache or a loader runs them",
     "caches": "how a CacheDataset holds its items",
     "loaders": "how a DataLoader makes a batch of a MONAI data set",
+    "preprocessing": "nnU-Net's cropping and resampling",
+    "workers": "nnU-Net's worker processes for preprocessing and export, which otherwise become threads",
     "inferers": "sliding-window inference",
-    "postprocessing": "Activations, AsDiscrete, Invertd and the transforms of connected components",
+    "postprocessing": "Activations, AsDiscrete, Invertd, the transforms of connected components, and nnU-Net's export",
     "metrics": "Dice, IoU and the surface metrics, also in MONAI's handlers",
     "boxes": "MONAI's box overlaps, conversions and non-maximum suppression",
 }
