@@ -11,15 +11,15 @@ from fastcore._ops import select, zoom
 from tests.faults.case import FaultCase
 
 
-def all_zooms(channels):
-    new_shape = [size * 3 // 2 for size in channels.shape[1:]]
-    grid, out = zoom.make_grid(channels.shape[1:], new_shape), channels.new_empty(new_shape)
-    zoom.interpolate(channels[0], grid, range(3), out)
-    halves = channels.half()
+def all_zooms(volume):
+    new_shape = [size * 3 // 2 for size in volume.shape]
+    grid, out = zoom.make_grid(volume.shape, new_shape), volume.new_empty(new_shape)
+    zoom.interpolate(volume, grid, range(3), out)
+    halves = torch.stack([volume, volume.flip(0)]).half()
     return [out, zoom.interpolate_halves(halves, grid), zoom.argmax(halves, grid), zoom.vote(halves[0].short(), grid)]
 
 
-FAULT_CASE = FaultCase(lambda length: [torch.randn(3, 4, 8, length)], all_zooms, large=400)
+FAULT_CASE = FaultCase(lambda length: [torch.randn(6, 8, length)], all_zooms, large=400)
 
 shapes = st.tuples(st.integers(1, 5), st.integers(1, 7), st.sampled_from([1, 2, 6, 12, 17, 36, 51]))
 seeds = st.integers(0, 999)

@@ -65,7 +65,7 @@ def as_channels(data: Any) -> Tensor:
 
 
 def as_tensor(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.require(array, requirements="CAW"))
+    return torch.from_numpy(np.require(array, requirements=["C", "ALIGNED", "WRITEABLE"]))
 
 
 def require_compiled(op: str) -> None:
