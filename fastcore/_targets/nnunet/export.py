@@ -49,7 +49,7 @@ class LogitsToLabels(Target):
         grid = _export_grid(logits, plans_manager, configuration_manager, properties_dict)
         shape = properties_dict["shape_before_cropping"]
         labels = np.zeros(shape, np.uint8 if len(label_manager.foreground_labels) < 255 else np.uint16)
-        box = (..., *(slice(*ends) for ends in properties_dict["bbox_used_for_cropping"]))
+        box: tuple[Any, ...] = (..., *(slice(*ends) for ends in properties_dict["bbox_used_for_cropping"]))
         if labels[box].shape != tuple(map(len, grid)):
             raise Unsupported("the bounding box does not have the cropped image's shape")
         order = plans_manager.transpose_backward

@@ -72,7 +72,7 @@ class Exporting(OnThreads):
     def check(self, /, predictor: Any, *args: Any, **kwargs: Any) -> None:
         _check_plans(predictor.plans_manager, predictor.configuration_manager)
         for name in ("export_prediction_from_logits", "convert_predicted_logits_to_segmentation_with_correct_shape"):
-            if getattr(self.function.__globals__[name], "__module__", None) != export.MODULE:
+            if getattr(self.original.__globals__[name], "__module__", None) != export.MODULE:
                 raise Unsupported(f"the program has replaced {name}")
 
 
@@ -86,7 +86,7 @@ class Preprocessing(OnThreads):
         plans_identifier: str,
         num_processes: int,
     ) -> None:
-        stock = SimpleNamespace(**self.function.__globals__)
+        stock = SimpleNamespace(**self.original.__globals__)
         if type(preprocessor) is not stock.DefaultPreprocessor:
             raise Unsupported(f"{type(preprocessor).__name__} may not be safe on threads")
         folder = Path(stock.nnUNet_preprocessed, stock.maybe_convert_to_dataset_name(dataset_name_or_id))
@@ -141,7 +141,7 @@ class Loading(OnThreads):
             results: queue.Queue[dict[str, Any]] = queue.Queue()
             is_done, is_aborted = threading.Event(), threading.Event()
             try:
-                work = self.function.__globals__[self._worker]
+                work = self.original.__globals__[self._worker]
                 work(*own, plans, dataset, configuration, results, is_done, is_aborted, verbose)
             except Exception as error:  # stock's type, for a program that catches it
                 raise RuntimeError(f"preprocessing failed for case {case + 1} of {cases}: {summary(error)}") from error
