@@ -16,9 +16,9 @@ LONGEST_FILES = [
 ]
 
 # Where fastcore is compared with another library. Every case of the first runs, and the fast sample of the others.
-COMPARED_WHOLE = ("tests/patch/", "tests/lazy/", "tests/compat/")
+COMPARED_WHOLE = ("tests/patch/", "tests/lazy/test_rules.py", "tests/compat/", "tests/nnunet/")
 COMPARED_SAMPLE = tuple(
-    f"tests/{name}/" for name in ("losses", "metrics", "transforms", "inferers", "boxes", "data", "optim", "nn")
+    f"tests/{name}/" for name in ("lazy", "losses", "metrics", "transforms", "inferers", "boxes", "data", "optim", "nn")
 )
 
 FAST_CASES_PER_TEST = 3

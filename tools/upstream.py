@@ -27,6 +27,7 @@ from fastcore._targets import upstream
 ROOT = Path(__file__).parent.parent
 ENDS = {"oldest": 0, "newest": -1}
 CORE = ("monai", "torch")
+SELECTION = ("-m", "comparison", "--hypothesis-profile", "fast")
 
 Column = dict[str, str]
 
@@ -72,7 +73,7 @@ def compare(is_recording: bool, pytest_arguments: list[str]) -> int:
         for (name, release), column in columns.items():
             write_table(name, release, column)
         upstream.installed.cache_clear()
-        status = int(pytest.main([str(ROOT / "tests"), "-q", "-m", "comparison", *pytest_arguments]))
+        status = int(pytest.main([str(ROOT / "tests"), "-q", *SELECTION, *pytest_arguments]))
     upstream.COMPARED = tables
     for (name, release), column in columns.items() if is_recording and not status else ():
         write_table(name, release, column)

@@ -17,6 +17,7 @@ import xxhash
 
 _IGNORED_FIELDS = {"annotation", "returns", "type_comment", "type_params", "ctx", "kind", "simple"}
 _UNCALLED = {"__repr__", "__str__", "__dir__"}  # a class's other special methods are reached with it
+_CALLED_BY_TORCH = {"forward", "backward"}  # of a module or an autograd function
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -130,7 +131,7 @@ class _Reach:
         self.texts: set[str] = set()
         self.modules: set[str] = set()
         self.seen: set[Any] = set()
-        self.mentioned: set[str] = set()
+        self.mentioned = set(_CALLED_BY_TORCH)
         self.methods: dict[str, list[tuple[str, str, ast.AST]]] = defaultdict(list)  # that wait for a mention
 
     def follow(self, dotted: str, is_whole: bool = False) -> None:

@@ -24,6 +24,7 @@ class Base:
     def __repr__(self): return "a base"
     def prepare(self, x): return x - self.offset
     def by_text(self, x): return x - 5
+    def backward(self, x): return x - 6
     def report(self): return "unrelated"
 """,
     "loss.py": '''
@@ -65,6 +66,7 @@ def fingerprint(folder, root, old="", new=""):
         ("x + 7", "x + 70"),
         ("x + 8", "x + 80"),
         ("x - 5", "x - 50"),
+        ("x - 6", "x - 60"),
         ("limit = 4", "limit = 5"),
         ("self.offset = 1", "self.offset = 2"),
         ("x - self.offset", "x + self.offset"),
