@@ -4,7 +4,7 @@ A compiled kernel reads and writes raw memory, which no tracer or transform can 
 one. torch has no public test for most of these states.
 """
 
-import functools
+import operator
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -14,7 +14,10 @@ import torch
 
 def _private(path: str, default: Any) -> Any:
     """A name under `torch._C`. If a release drops it, only what it tells is lost."""
-    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch._C) or default
+    try:
+        return operator.attrgetter(path)(torch._C)
+    except AttributeError:
+        return default
 
 
 in_func_transform = torch._C._are_functorch_transforms_active  # inside torch.func.vmap, grad, jvp and the like

@@ -109,7 +109,7 @@ class Target:
         return Upstream(*roots)
 
     @functools.cached_property
-    def function(self) -> FunctionType:
+    def function(self) -> Any:
         """The library's function, from under any decorators."""
         try:
             function = inspect.unwrap(pkgutil.resolve_name(self.path), stop=lambda each: hasattr(each, "original"))

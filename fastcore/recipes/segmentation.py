@@ -141,7 +141,7 @@ def _dataset(cfg: Any, split: str, transforms_key: str, gpu_cache_key: str) -> C
     if isinstance(cases, (str, dict)) or not isinstance(cases, Sized):
         raise _config.ConfigError(f"cfg.data_json.{split} must be a list of cases; got a {type(cases).__name__}")
     return CacheDataset(
-        cases,  # type: ignore[arg-type]
+        cases,
         _config.lookup(cfg, transforms_key),
         cache_rate=_config.number(cfg, f"{split}_cache_rate", maximum=1),
         num_workers=_config.integer(cfg, "num_workers", 0),
