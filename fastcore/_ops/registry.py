@@ -36,6 +36,7 @@ OPS = {
     "norm": Op("norm", CPU_AND_GPU, ("measure", "normalize", "backward")),
     "sgd": Op("step", CPU_AND_GPU, ("step",)),
     "surface": Op("surface_distance", CPU_ONLY, ("distances",)),
+    "vote": Op("vote", CPU_ONLY, ("vote",)),
     "voxel_bits": Op("voxel_bits", CPU_ONLY, ("scan",)),
     "zoom": Op("zoom", CPU_ONLY, ("interpolate_axis", "interpolate_halves", "argmax", "vote")),
 }

@@ -18,6 +18,7 @@ import fastcore.nn
 import fastcore.optim
 import fastcore.transforms
 from fastcore._ops import zoom
+from fastcore._ops.vote import Ballot, vote
 from fastcore._targets.torch.networks import norm
 from tests.boxes.samples import corners
 
@@ -60,6 +61,16 @@ def steps(name, **options):
         return params
 
     return call
+
+
+def voted(library, device):
+    """Only the patch of nnU-Net reaches this op. A step of one voxel along the last axis."""
+    labels = volumes(device)[0][0].mul(3).to(torch.int16)
+    if library is STOCK:
+        return torch.nn.functional.pad(labels[..., 1:], (0, 1), value=-1)
+    affine, shape = torch.eye(3, 4, device=device), labels.shape[1:]
+    affine[2, 3] = 1
+    return vote(labels, Ballot(shape, (0, 0, 0), shape, affine=affine, outside=-1))
 
 
 def blend(library, device):
@@ -147,6 +158,7 @@ CALLS = {
     "normal": batches(lambda: T.RandGaussianNoised("image", 1.0)),
     "sgd": steps("SGD", momentum=0.9),
     "surface": surface,
+    "vote": voted,
     "voxel_bits": batches(lambda: T.RandCropByLabelClassesd(KEYS, "label", (8, 8, 8), num_classes=2)),
     "zoom": zoomed,
 }
