@@ -61,6 +61,15 @@ def isolated(*tensors: Any) -> Iterator[None]:
         yield
 
 
+def value_and_gradient(forward: Any, input: Tensor, target: Tensor) -> dict[str, Any]:
+    """What a check compares of a loss, computed on copies."""
+    input, target = copies((input, target))
+    value = forward(input, target)
+    has_gradient = value.requires_grad and input.requires_grad
+    gradient = torch.autograd.grad(value.sum(), input)[0].as_subclass(Tensor) if has_gradient else None
+    return {"loss": value, "gradient": gradient}
+
+
 def compare(found: Any, expected: Any, where: str = "the result", rounding: float = _ROUNDING) -> Difference:
     """The difference between fastcore's result and the stock code's: arrays and numbers, in any containers."""
     if type(found) is not type(expected):

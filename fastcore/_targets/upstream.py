@@ -52,7 +52,7 @@ class Library:
 
     def __init__(self, name: str) -> None:
         module: Any = importlib.import_module(name)
-        self.name, self.source = name, Source(Path(module.__file__).parent)
+        self.name, self.source = name, Source(Path(module.__path__[0]))  # a namespace package has no __file__
         self.version = str(getattr(module, "__version__", None) or importlib.metadata.version(name))
         columns = [row for release, row in recorded(name).items() if release_of(release) <= release_of(self.version)]
         self._recorded = record = columns[-1] if columns else {}

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 PARTS = {
     "models": "the convolutions, norms and activations of any network",
-    "losses": "MONAI's Dice, Dice plus cross-entropy, Dice plus focal, and Tversky losses",
+    "losses": "MONAI's Dice, Dice plus cross-entropy, Dice plus focal, and Tversky losses, and nnU-Net's",
     "optimizers": "the steps of Adam, AdamW and SGD",
-    "transforms": "the transforms in a Compose, also when a cache or a loader runs them",
+    "transforms": "the transforms in a Compose, also when a cache or a loader runs them, and batchgeneratorsv2's",
     "caches": "how a CacheDataset holds its items",
-    "loaders": "how a DataLoader makes a batch of a MONAI data set",
+    "loaders": "how a DataLoader makes a batch of a MONAI data set, and nnU-Net's training batches",
     "preprocessing": "nnU-Net's cropping and resampling",
     "workers": "nnU-Net's worker processes for preprocessing and export, which otherwise become threads",
     "inferers": "sliding-window inference",

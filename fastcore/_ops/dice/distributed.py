@@ -27,16 +27,7 @@ def sync_batch_loss(
     """Like `dice_loss`, for a spec with `batch`. If `mean`, the second term is divided by the total `term_count`."""
     if torch.compiler.is_compiling():
         return torch.compiler.disable(sync_batch_loss)(logits, labels, weights, spec, mean)
-    logits, labels = flat(logits), flat(labels)
-    fallback_reason = why_no_kernel(logits, labels)
-    backend, max_label = select("dice", logits.device, fallback_reason), 0.0
-    if fallback_reason or logits.numel() == 0 or not is_plain_eager(logits):
-        sums = reference.differentiable_sums(logits, labels, weights.positive, spec).double()
-    else:
-        copies = allocate_copies(logits, labels, narrow=logits.is_cpu and backend != "cuda")
-        with torch.no_grad():
-            sums, max_label = implementation("dice", backend).sums(logits, labels, weights.positive, spec, copies)
-        sums = _DiceSumsFunction.apply(logits, (sums, copies, weights.positive, backend, spec))
+    sums, max_label = _own_sums(logits, labels, weights, spec)
     # The count is all-reduced with the sums, so batch sizes may differ and nothing is read back from the GPU.
     intersection, mismatch, term, label_sum = sums.unbind(1)
     term = term if mean else term / (spec.term_count or math.inf)
@@ -47,6 +38,28 @@ def sync_batch_loss(
     sums = torch.stack([intersection, mismatch, term / count if mean else term, label_sum], 1)
     loss = reference.finalize(sums[None], weights, spec._replace(term_count=1))[0]
     return loss if logits.dtype == torch.float64 else loss.float(), max_label
+
+
+def sync_dice_loss(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec) -> tuple[Tensor, float]:
+    """As `sync_batch_loss`, except that the second term stays this process's own, as in nnU-Net."""
+    sums, max_label = _own_sums(logits, labels, weights, spec)
+    sums = torch.cat([_AllReduce.apply(sums[:, :2].contiguous()), sums[:, 2:]], 1)
+    return reference.finalize(sums[None], weights, spec)[0].float(), max_label
+
+
+def _own_sums(logits: Tensor, labels: Tensor, weights: Weights, spec: DiceSpec) -> tuple[Tensor, float]:
+    """This process's (channel, 4) sums in float64, in the autograd graph, and the largest value of a mask."""
+    logits, labels = flat(logits), flat(labels)
+    fallback_reason = why_no_kernel(logits, labels)
+    backend, max_label = select("dice", logits.device, fallback_reason), 0.0
+    if fallback_reason or logits.numel() == 0 or not is_plain_eager(logits):
+        sums = reference.differentiable_sums(logits, labels, weights.positive, spec).double()
+    else:
+        copies = allocate_copies(logits, labels, narrow=logits.is_cpu and backend != "cuda")
+        with torch.no_grad():
+            sums, max_label = implementation("dice", backend).sums(logits, labels, weights.positive, spec, copies)
+        sums = _DiceSumsFunction.apply(logits, (sums, copies, weights.positive, backend, spec))
+    return sums, max_label
 
 
 class _AllReduce(torch.autograd.Function):

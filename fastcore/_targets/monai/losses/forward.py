@@ -16,7 +16,7 @@ from fastcore._compat.loss_modules import has_global_hooks
 from fastcore._ops.dice import why_no_kernel
 from fastcore._ops.dice.modules import run_loss, syncs_batch
 from fastcore._ops.select import select
-from fastcore._targets.compare import compare, copies, isolated
+from fastcore._targets.compare import compare, isolated, value_and_gradient
 from fastcore._targets.monai.losses.options import checked_tensors
 from fastcore._targets.monai.meta_tensors import with_metadata_of
 from fastcore._targets.subclasses import check_unchanged, is_drop_in
@@ -65,9 +65,9 @@ class Forward(Target):
     def run_checked(self, reporter: Reporter, loss: Any, /, input: Tensor, target: Tensor) -> Tensor:
         result = self.run(reporter, loss, input, target)
         with reporter.checking() as record, isolated(input):
-            found = _value_and_gradient(functools.partial(self.run, reporter, loss), input, target)
+            found = value_and_gradient(functools.partial(self.run, reporter, loss), input, target)
             spare = copy.copy(loss)  # MONAI's forward may store a changed class weight
-            record(compare(found, _value_and_gradient(functools.partial(self.original, spare), input, target)))
+            record(compare(found, value_and_gradient(functools.partial(self.original, spare), input, target)))
         return result
 
     def __call__(self, loss: Any, /, input: Tensor, target: Tensor) -> Tensor:
@@ -95,11 +95,3 @@ class Forward(Target):
         if not is_synced and self.has_submodules and has_global_hooks():
             return "global module hooks, which must see the loss's parts"
         return self.why_not(loss, input.shape[1])
-
-
-def _value_and_gradient(forward: Any, input: Tensor, target: Tensor) -> dict[str, Any]:
-    input, target = copies((input, target))
-    value = forward(input, target)
-    has_gradient = value.requires_grad and input.requires_grad
-    gradient = torch.autograd.grad(value.sum(), input)[0].as_subclass(Tensor) if has_gradient else None
-    return {"loss": value, "gradient": gradient}

@@ -1,9 +1,13 @@
-"""The trainer in examples/nnunet/ beside nnU-Net's own. nnunetv2 is not in the `dev` extra: install it to run this."""
+"""The trainer in examples/nnunet/ beside nnU-Net's own."""
+
+import json
+from pathlib import Path
 
 import pytest
 import torch
 
-from fastcore.nn import explain
+from fastcore import patch
+from fastcore.patch import _install
 from tests.support import ROOT
 
 finder = pytest.importorskip("nnunetv2.utilities.find_objects")
@@ -48,6 +52,7 @@ def train(tmp_path, monkeypatch):
     (tmp_path / "Dataset001_Boxes" / "data" / "case.npz").touch()  # its suffix picks the reader, which is not used
     for name in ("nnUNet_preprocessed", "nnUNet_results"):
         monkeypatch.setenv(name, str(tmp_path))
+    _install._latest = None  # as in a new process
     monkeypatch.setenv("nnUNet_extTrainer", str(ROOT / "examples" / "nnunet"))
 
     def run(name, network="PlainConvUNet", batch_dice=True, labels=CLASSES, deep_supervision=True):
@@ -65,7 +70,7 @@ def train(tmp_path, monkeypatch):
             losses.append(
                 trainer.train_step({"data": label + torch.randn(label.shape), "target": target})["loss"].item()
             )
-        return torch.tensor(losses), trainer.network
+        return torch.tensor(losses), trainer
 
     return run
 
@@ -84,9 +89,24 @@ def train(tmp_path, monkeypatch):
 def test_it_trains_as_nnunets_trainer_does(train, calls, options):
     expected, stock = train("nnUNetTrainer", **options)
     assert not calls
-    losses, network = train("nnUNetTrainerFastcore", **options)
-    assert {backend for backend, _ in calls} == {"cpp"}
+    losses, trainer = train("nnUNetTrainerFastcore", **options)
+    assert ("cpp", "normalize") in calls
     torch.testing.assert_close(losses, expected)
     # A voxel that rounds to the other side of LeakyReLU's kink moves some weights by 2e-5. Else they agree to 1e-7.
-    torch.testing.assert_close(network.state_dict(), stock.state_dict(), rtol=0, atol=1e-4)
-    assert " kernel" in str(explain(network, torch.rand(2, 1, PATCH, PATCH, PATCH)))
+    torch.testing.assert_close(trainer.network.state_dict(), stock.network.state_dict(), rtol=0, atol=1e-4)
+    assert patch.report().replaced["DC_and_CE_loss"] == 4
+
+
+def test_a_checkpoint_that_names_it_loads_and_leaves_the_patchs_options(train):
+    from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+
+    _, trainer = train("nnUNetTrainerFastcore")
+    folder = Path(trainer.output_folder_base)
+    trainer.save_checkpoint(str(folder / "fold_0" / "checkpoint_final.pth"))
+    (folder / "plans.json").write_text(json.dumps(trainer.plans_manager.plans))
+    (folder / "dataset.json").write_text(json.dumps(trainer.dataset_json))
+    patch.install(disable=["models"], quiet=True)
+    session, predictor = _install._latest, nnUNetPredictor(device=torch.device("cpu"))
+    predictor.initialize_from_trained_model_folder(str(folder), (0,))
+    assert (predictor.trainer_name, _install._latest) == ("nnUNetTrainerFastcore", session)
+    torch.testing.assert_close(predictor.network.state_dict(), trainer.network.state_dict())
