@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 PY := $(VENV)/bin/python
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*.h csrc/*/* kernels/*.h)
 
-.PHONY: demo test test-fast test-upstream lint bench kernel-report gpu-check gpu-rehearse sanitize aarch64 install
+.PHONY: demo test test-fast test-nnunet test-upstream lint bench kernel-report gpu-check gpu-rehearse sanitize aarch64 install
 
 demo: install
 	$(PY) -m fastcore train --out runs/demo --overwrite
@@ -23,6 +23,19 @@ test: install
 
 test-fast: install
 	$(PYTEST) -m fast --hypothesis-profile fast $(ARGS)
+
+# nnU-Net needs another torch, so it has an environment of its own. That uses the extension which `install` has built.
+NNUNET_VENV ?= .venv-nnunet
+NNUNET ?= torch==2.14.1 torchvision==0.29.1 nnunetv2==2.8.1 batchgeneratorsv2==0.3.6
+
+test-nnunet: install $(NNUNET_VENV)/.installed
+	OMP_WAIT_POLICY=passive $(NNUNET_VENV)/bin/python -m pytest tests/nnunet --durations 5 $(ARGS)
+
+$(NNUNET_VENV)/.installed: pyproject.toml Makefile | install
+	$(PYTHON) -m venv $(NNUNET_VENV)
+	FASTCORE_NO_EXTENSION=1 $(NNUNET_VENV)/bin/python -m pip install --quiet --editable ".[train]" $(NNUNET) \
+		hypothesis pytest pytest-benchmark
+	touch $@
 
 # The oldest and the newest releases that fastcore/_targets/compared/ lists.
 test-upstream: install
