@@ -1,7 +1,8 @@
 // The output of a convolution by Winograd's method, which also gives the input's gradient, and the weight's gradient.
 //
-// Each function returns false if its result is not finite, and the caller computes it another way: the
-// transforms spread a NaN or an infinity over a whole tile. The order of every sum follows from the shapes alone.
+// Each function returns false if its result is not finite or has an outlier, and the caller computes it another way:
+// the transforms spread a NaN or an infinity over a whole tile. The order of every sum follows from the shapes alone.
+#include "winograd_sampling.h"
 #include "winograd_tiling.h"
 
 namespace fastcore::winograd {
@@ -129,7 +130,8 @@ bool convolve(py::handle input_in, py::handle weights_in, py::handle bias, py::h
   const Tiling tiling(input, output, kernel, tile, dilation);
   Weights weights{kernel.data, input.channels, output.channels, tiling.taps, kernel.channels * tiling.taps, is_flipped};
   if (is_flipped) std::swap(weights.input_pitch, weights.output_pitch);
-  const Epilogue epilogue{bias.is_none() ? nullptr : floats(bias, output.channels, "the bias")};
+  const Epilogue epilogue{bias.is_none() ? nullptr : floats(bias, output.channels, "the bias"),
+                          largest_output(input, kernel)};
   prepare_output(Tensor(output_in));
   const Layer layer{tiling, input, output, weights, epilogue, allocate, std::max(threads, 1)};
   return tiling.tiles() * 4 <= output.channels * tuned("WR", 2) ? layer.sharing_input() : layer.sharing_weights();
@@ -201,7 +203,9 @@ bool weight_gradient(py::handle input_in, py::handle upstream_in, py::handle gra
 }
 
 const Binding binding([](py::module_& m) {
-  m.def("has_large_means", [](py::handle image) { return has_large_means(Batch(image, "the image")); });
+  m.def("is_dense_and_centred",
+        [](py::handle image) { return Sample(Batch(image, "the image")).is_dense_and_centred(); });
+  m.def("looks_learned", [](py::handle weights) { return Sample(Batch(weights, "the weight")).looks_learned(); });
   m.def("winograd_convolve", convolve);
   m.def("winograd_weight_gradient", weight_gradient);
 });

@@ -51,6 +51,7 @@ struct Weights {
 // What happens to each output before it is stored.
 struct Epilogue {
   const float* bias;  // for each channel, or null
+  float limit;        // on an output's magnitude
 };
 
 // At one point, sums (+)= scale * left * right.
@@ -64,7 +65,8 @@ struct Product {
   const float *soon, *next;  // memory that later products will read, which is fetched meanwhile
 };
 
-// `channel` is the first of a vector of channels. Those that return a bool say whether all results are finite.
+// `channel` is the first of a vector of channels. Those that return a bool say whether all results are finite, and
+// within any limit.
 struct Loops {
   int lanes, rows;  // `rows` tiles fill the registers
 

@@ -150,22 +150,4 @@ class Workspace {
   int64_t parts_;
 };
 
-// Whether the channels' means are over twice their spread, in a sample of voxels. If the weights cancel such means,
-// six points leave several times the error of a direct sum.
-inline bool has_large_means(const Batch& batch) {
-  constexpr int64_t kChannels = 16, kVoxels = 16;
-  const int64_t channels = batch.size[0] * batch.channels;
-  double means = 0, squares = 0;
-  for (int64_t i = 0; i < kChannels; ++i) {
-    const float* const channel = batch.channel(i * channels / kChannels);
-    double total = 0;
-    for (int64_t j = 0; j < kVoxels; ++j) {
-      const double value = channel[(i * kVoxels + j) * 2654435761 % batch.voxels()];
-      total += value, squares += value * value;
-    }
-    means += total * total / kVoxels;
-  }
-  return means > 4 * (squares - means);
-}
-
 }  // namespace fastcore::winograd

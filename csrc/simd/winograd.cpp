@@ -33,18 +33,19 @@ FASTCORE_INLINE void from_lanes(const float* vectors, int64_t step, int count, f
     }
 }
 
-// Stores `count` floats plus a bias. Returns NaN in a lane that was not finite, and otherwise `spoilt`.
-FASTCORE_INLINE Vec write_row(const float* from, int count, float bias, float* to, Vec spoilt) {
+// Stores `count` floats plus a bias. Returns the lanes in which all were within the limit, which NaN is not.
+FASTCORE_INLINE Ints write_row(const float* from, int count, const float bias, const float limit, float* to) {
   if (count < kLanes) {
-    const Vec value = only(first_lanes(count), load<Vec>(from) + bias);
-    return store_first(to, value, count), spoilt + (value - value);
+    const Vec value = only(first_lanes(count), load<Vec>(from));
+    return store_first(to, value + bias, count), abs(value) <= limit;
   }
+  Ints are_within = ~Ints{};
   for (int next = 0; next < count; next += kLanes) {
     const int x = next + kLanes <= count ? next : count - kLanes;
-    const Vec value = load<Vec>(from + x) + bias;
-    store(to + x, value), spoilt += value - value;
+    const Vec value = load<Vec>(from + x);
+    store(to + x, value + bias), are_within &= abs(value) <= limit;
   }
-  return spoilt;
+  return are_within;
 }
 
 // The part of an image under a run. Each channel's copy is (point along the depth, point along the height, width).
@@ -135,7 +136,7 @@ bool output_from_points(const Axes& axes, const Image& image, const Run& run, in
     along_width({points, point_pitch, group}, {line, group, width.tile * group}, run.groups, width.dilation);
     from_lanes(line, kLanes, box.size[2], scratch + row * box.row, box.pitch);
   }
-  Vec spoilt{};
+  Ints are_within = ~Ints{};
   for (int lane = 0; lane < kLanes && channel + lane < image.channels; ++lane) {
     float *const copy = scratch + lane * box.pitch, *const to = first + lane * box.voxels;
     if (depth.points > 1) along(depth)({copy, box.plane, 0}, {copy, box.plane, 0}, 1, box.plane / kLanes);
@@ -144,10 +145,10 @@ bool output_from_points(const Axes& axes, const Image& image, const Run& run, in
     const float bias = epilogue.bias ? epilogue.bias[channel + lane] : 0;
     for (int i = 0; i < box.rows; ++i) {
       box.prefetch(to + 2 * box.voxels, i);
-      spoilt = write_row(copy + box.slots[i], box.inside, bias, to + box.offsets[i], spoilt);
+      are_within &= write_row(copy + box.slots[i], box.inside, bias, epilogue.limit, to + box.offsets[i]);
     }
   }
-  return !any(spoilt != 0);
+  return !any(~are_within);
 }
 
 // Transforms the outermost axis of a kernel, whose other axes have `inner` floats.
@@ -204,16 +205,16 @@ bool gradient_from_points(const Axes& axes, const Weights& gradient, int64_t inp
     stage(along(height), lines, planes + z * height.taps * width.taps * item, width.taps * item);
   }
   stage(along(depth), planes, by_tap, height.taps * width.taps * item);
-  Vec spoilt{};
+  Ints are_within = ~Ints{};
   for (int vector = 0; vector < vectors; ++vector, output += kLanes) {
     from_lanes(by_tap + vector * kLanes, item, taps, rows, row);
     for (int lane = 0; lane < kLanes && output + lane < gradient.outputs; ++lane) {
       float* const to = gradient.data + (output + lane) * gradient.output_pitch + input * gradient.input_pitch;
       for (int x = 0; x < row; x += kLine) __builtin_prefetch(to + 2 * gradient.input_pitch + x);
-      spoilt = write_row(rows + lane * row, taps, 0, to, spoilt);
+      are_within &= write_row(rows + lane * row, taps, 0, __FLT_MAX__, to);
     }
   }
-  return !any(spoilt != 0);
+  return !any(~are_within);
 }
 
 constexpr Loops kLoops{kLanes,

@@ -59,7 +59,8 @@ def layers(draw):
 def test_any_layer_and_tile_equals_torch_in_float64(backend, monkeypatch, trusted, layer, lay, seed):
     torch.manual_seed(seed)
     *layer, tile = layer
-    monkeypatch.setattr(select.extension(), "has_large_means", lambda image: False)  # as a few voxels may seem to
+    for name in ("is_dense_and_centred", "looks_learned"):  # which a few values may not seem to be
+        monkeypatch.setattr(select.extension(), name, lambda tensor: True)
     monkeypatch.setattr(winograd, "_plan", lambda *_: (0, tile))
     tensors, geometry = sample(*layer), layer[3]
     trusted.clear()
@@ -118,6 +119,25 @@ def test_what_is_not_finite_reaches_the_voxels_that_it_reaches_in_torch(backend,
     for ours, exact in zip(found, in_float64(tensors, geometry), strict=True):
         assert torch.equal(ours.isnan(), exact.isnan())
         assert torch.equal(ours.isinf(), exact.isinf())
+
+
+@on_the_best_isa
+def test_a_dilated_mask_and_one_outputs_gradient_keep_their_zeros(backend, trusted):
+    mask, weight = (torch.rand(1, 1, 12, 12, 12) < 0.1).float().repeat(1, 16, 1, 1, 1), torch.ones(16, 16, 3, 3, 3)
+    mask[..., :6] = 0
+    assert torch.equal(by_winograd(mask, weight, None, SAME), by_torch(mask, weight, None, SAME))
+    input, weight, bias, upstream = sample((1, 16, 12, 12, 12), 16, (3, 3, 3), SAME)
+    upstream.zero_()[0, :, 5, 5, 5] = 1
+    assert with_gradients(by_winograd, (input, weight, bias, upstream), SAME)[1].count_nonzero() == 16 * 27
+    assert trusted == [True]
+
+
+@on_the_best_isa
+def test_an_outlier_leaves_the_outputs_beyond_its_reach(backend, trusted):
+    input, weight, bias, _ = sample((1, 16, 12, 12, 12), 16, (3, 3, 3), SAME)
+    input[0, 3, 5, 5, 5] = -1e9
+    assert_close(by_winograd(input, weight, bias, SAME), by_torch(input, weight, bias, SAME))
+    assert trusted == [False]
 
 
 @needs_avx2

@@ -1,7 +1,7 @@
 """Convolutions of stride 1 by Winograd's method, on tiles of up to 4 x 4 x 4 outputs. csrc/convolution/ has the maths.
 
-The method spreads a NaN or an infinity over a tile, so torch computes such a result again. It also rounds too much
-where the channels' means are far larger than their spread, so another kernel takes those calls.
+The method spreads a NaN, an infinity or an outlier's rounding over a tile, so torch computes such a result again. The
+direct kernel takes the calls that would round badly, which csrc/convolution/winograd_sampling.h describes.
 """
 
 from __future__ import annotations
@@ -74,37 +74,36 @@ def _plan(layer: Layer, computed: str) -> tuple[float, tuple[int, ...]]:
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    layer, volumes = _layer(input, weight, geometry), as_volumes(input)
-    if extension().has_large_means(volumes):
+    layer, volumes, kernel = _layer(input, weight, geometry), as_volumes(input), as_volumes(weight)
+    if not (extension().is_dense_and_centred(volumes) and extension().looks_learned(kernel)):
         return _direct(layer, OUTPUT).forward(input, weight, bias, geometry)
     output = new_empty(input, geometry.output_shape(input.shape, weight.shape))
-    tensors = volumes, as_volumes(weight), bias if bias is None else readable(bias).contiguous(), as_volumes(output)
-    is_finite = extension().winograd_convolve(*tensors, False, *_options(layer, OUTPUT, output))
-    return output if is_finite else reference.forward(input, weight, bias, geometry)
+    tensors = volumes, kernel, bias if bias is None else readable(bias).contiguous(), as_volumes(output)
+    is_sound = extension().winograd_convolve(*tensors, False, *_options(layer, OUTPUT, output))
+    return output if is_sound else reference.forward(input, weight, bias, geometry)
 
 
 def backward(
     upstream: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, needed: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
-    layer, volumes = _layer(input, weight, geometry), as_volumes(upstream)
-    has_large_means, of_input, of_weight = extension().has_large_means, None, None
+    layer, volumes, cpp = _layer(input, weight, geometry), as_volumes(upstream), extension()
+    suits, of_input, of_weight = cpp.is_dense_and_centred(volumes), None, None
 
     def by(kernel: ModuleType, index: int) -> Tensor:
         return kernel.backward(upstream, input, weight, geometry, [i == index for i in range(3)])[index]
 
-    if needed[0] and has_large_means(volumes):
-        of_input = by(_direct(layer, INPUT_GRADIENT), 0)
-    elif needed[0]:
-        of_input = new_empty(input, input.shape)
-        tensors = volumes, as_volumes(weight), None, as_volumes(of_input)
-        if not extension().winograd_convolve(*tensors, True, *_options(layer, INPUT_GRADIENT, volumes)):
+    if needed[0] and suits and cpp.looks_learned(kernel := as_volumes(weight)):
+        of_input, options = new_empty(input, input.shape), _options(layer, INPUT_GRADIENT, volumes)
+        if not cpp.winograd_convolve(volumes, kernel, None, as_volumes(of_input), True, *options):
             of_input = by(reference, 0)
-    if needed[1] and any(map(has_large_means, pair := (as_volumes(input), volumes))):
-        of_weight = by(_direct(layer, WEIGHT_GRADIENT), 1)
-    elif needed[1]:
+    elif needed[0]:
+        of_input = by(_direct(layer, INPUT_GRADIENT), 0)
+    if needed[1] and suits and cpp.is_dense_and_centred(image := as_volumes(input)):
         of_weight, options = new_empty(weight, weight.shape), _options(layer, WEIGHT_GRADIENT, volumes)
-        if not extension().winograd_weight_gradient(*pair, as_volumes(of_weight), *options):
+        if not cpp.winograd_weight_gradient(image, volumes, as_volumes(of_weight), *options):
             of_weight = by(reference, 1)
+    elif needed[1]:
+        of_weight = by(_direct(layer, WEIGHT_GRADIENT), 1)
     return of_input, of_weight, None
 
 
