@@ -148,11 +148,9 @@ def _unsupported_options(layer: Any, activation: nn.Module | None) -> str | None
     if not isinstance(layer, CONVOLUTIONS):
         return norm.why_not_state(*norm.state_of(layer, activation))
     is_on_cpu = all(parameter.is_cpu for parameter in layer.parameters())
-    return (
-        why_never(torch.tensor(layer.dilation).view(-1).tolist(), layer.groups)
-        if is_on_cpu
-        else convolution.ONLY_ON_THE_CPU
-    )
+    channels = layer.in_channels, layer.out_channels
+    first, second = channels if layer.transposed else channels[::-1]  # reading a parametrized weight would compute it
+    return why_never(layer.groups, (first, second // layer.groups)) if is_on_cpu else convolution.ONLY_ON_THE_CPU
 
 
 def _why_left(layer: nn.Module) -> str | None:

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastcore._ops.convolution import cpu, reference, winograd
+from fastcore._ops.convolution import cpu, depthwise, reference, winograd
 from fastcore._ops.convolution.spec import PASSES, Geometry, Layer
 from fastcore._ops.select import cpu_implementation, extension, threads
 
 # The fastest first. Each module has `forward` and `backward` as reference.py does, and `why_not(layer, pass)`, which
 # returns None to take a pass of a valid layer, or its reason to decline.
-KERNELS: dict[str, ModuleType] = {"Winograd": winograd, "direct": cpu}
+KERNELS: dict[str, ModuleType] = {"depthwise": depthwise, "Winograd": winograd, "direct": cpu}
 
 MIN_MULTIPLICATIONS = 1 << 21  # below this, the calls through Python cost more than any kernel saves
 SMALL = "its input is small, so torch's layer is faster"
@@ -44,14 +43,15 @@ def choose(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometr
 def choose_by_shape(
     layer: Layer, bias: tuple[int, ...] | None, input_strides: tuple[int, ...], weight_strides: tuple[int, ...]
 ) -> Choice:
-    if reason := why_never(layer.geometry.dilation, layer.geometry.groups):
-        return Choice((), reason)
     if not _is_valid(layer, bias):
         return Choice((), "its input is not a batch of 2-D or 3-D images that fits it")
+    groups = layer.geometry.groups
+    if groups > 1 and (reason := why_never(groups, layer.weight) or depthwise.why_not(layer, PASSES[0])):
+        return Choice((), reason)
     names = [next((name for name in KERNELS if not KERNELS[name].why_not(layer, each)), "torch's") for each in PASSES]
     if set(names) == {"torch's"}:
         return Choice((), [*KERNELS.values()][-1].why_not(layer, PASSES[0]))
-    if layer.positions * math.prod(layer.weight) < MIN_MULTIPLICATIONS:
+    if layer.positions * math.prod(layer.weight) < fewest_multiplications(groups):
         return Choice((), SMALL)
     if _may_be_channels_last(layer.input, input_strides) or _may_be_channels_last(layer.weight, weight_strides):
         return Choice((), "it is channels-last, which torch's output keeps")
@@ -59,21 +59,26 @@ def choose_by_shape(
     return Choice(tuple(KERNELS.get(name, reference) for name in names), ", ".join([f"{names[0]} kernel", *others]))
 
 
-def why_never(dilation: Sequence[int], groups: int) -> str | None:
+def fewest_multiplications(groups: int) -> int:
+    return MIN_MULTIPLICATIONS // depthwise.TORCH_COST if groups > 1 else MIN_MULTIPLICATIONS
+
+
+def why_never(groups: int, weight: tuple[int, ...]) -> str | None:
     """Why no kernel takes a layer with these options, whatever its input."""
-    return "it is grouped" if groups != 1 else None
+    return "it is grouped, and not depthwise" if groups != 1 and weight[:2] != (groups, 1) else None
 
 
 def _is_valid(layer: Layer, bias: tuple[int, ...] | None) -> bool:
     """Anything else is left to torch, which explains what is wrong."""
-    input, weight, (stride, padding, transposed, output_padding, dilation, _) = layer[:3]
+    input, weight, (stride, padding, transposed, output_padding, dilation, groups) = layer[:3]
     axes = len(input) - 2
     return (
         axes in (2, 3)
         and {len(weight) - 2, len(stride), len(padding), len(output_padding)} == {axes}
         and len(dilation) in (1, axes)
-        and input[1] == weight[0 if transposed else 1]
-        and bias in (None, (weight[1 if transposed else 0],))
+        and groups >= 1
+        and input[1] == (weight[0] if transposed else weight[1] * groups)
+        and bias in (None, (weight[1] * groups if transposed else weight[0],))
         and min(padding) >= 0
         and min(dilation) >= 1
         and all(0 <= extra < (s if transposed else min(s, 1)) for s, extra in zip(stride, output_padding, strict=True))

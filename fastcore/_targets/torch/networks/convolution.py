@@ -53,7 +53,8 @@ def _why_not(layer: Any, input: Any) -> str | None:
         return None
     if not input.is_cpu:
         return ONLY_ON_THE_CPU
-    return table.SMALL if input.numel() * layer.weight.numel() < table.MIN_MULTIPLICATIONS * layer.in_channels else None
+    fewest = table.fewest_multiplications(layer.groups)
+    return table.SMALL if input.numel() * layer.weight.numel() < fewest * layer.in_channels else None
 
 
 def run_convolution(input: Any, layer: Any, forward: Callable[[Tensor], Tensor] | None = None) -> Tensor:

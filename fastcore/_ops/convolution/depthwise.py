@@ -1,0 +1,72 @@
+"""Convolutions in which each channel has a kernel of its own, plain and transposed, and their gradients in C++."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fastcore._ops.axes import why_not_images, windows
+from fastcore._ops.buffers import new_empty
+from fastcore._ops.convolution import cpu
+from fastcore._ops.convolution.spec import Geometry, Layer, along_three_axes, as_volumes
+from fastcore._ops.memory import readable
+from fastcore._ops.select import extension, threads
+
+LARGEST_KERNEL = 7
+TORCH_COST = 8  # of one of its multiplications here, in those of an ungrouped layer. So smaller layers are worth taking
+
+
+def why_not(layer: Layer, computed: str) -> str | None:
+    """Why this kernel does not take one pass of the layer, or None."""
+    input, weight, geometry = layer[:3]
+    if geometry.groups == 1 or weight[1] != 1 or weight[0] != geometry.groups:
+        return "it is not depthwise"
+    pads_too_much = any(padding >= size for padding, size in zip(geometry.padding, weight[2:], strict=True))
+    if max(weight[2:]) > LARGEST_KERNEL or max(geometry.stride) > 2 or max(geometry.dilation) > 1 or pads_too_much:
+        return "it is depthwise and dilated, or its kernel, stride or padding is unusually large"
+    return why_not_images(input, geometry.output_shape(input, weight))
+
+
+def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    bias = None if bias is None else readable(bias).contiguous()
+    shape = geometry.output_shape(input.shape, weight.shape)
+    return _convolve(input, weight, bias, shape, geometry, geometry.transposed)
+
+
+def backward(
+    upstream: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, needed: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    upstream = readable(upstream).contiguous()
+    of_input = of_weight = None
+    if needed[0]:
+        of_input = _convolve(upstream, weight, None, input.shape, geometry, not geometry.transposed)
+    if needed[1]:
+        of_weight = weight.new_empty(weight.shape)
+        large, small = (upstream, input) if geometry.transposed else (input, upstream)
+        axes = _axes(large.shape[2:], small.shape[2:], weight.shape[2:], geometry, False)
+        extension().depthwise_weight_gradient(as_volumes(large), as_volumes(small), of_weight, *axes, threads())
+    return of_input, of_weight, cpu.backward(upstream, input, weight, geometry, (False, False, needed[2]))[2]
+
+
+def _convolve(
+    input: Tensor, weight: Tensor, bias: Tensor | None, shape: Sequence[int], geometry: Geometry, transposed: bool
+) -> Tensor:
+    output = new_empty(input, shape)
+    axes = _axes(input.shape[2:], shape[2:], weight.shape[2:], geometry, transposed)
+    extension().depthwise_convolve(as_volumes(input), as_volumes(weight), bias, output, *axes, transposed, threads())
+    return output
+
+
+@functools.lru_cache(maxsize=1024)
+def _axes(
+    input: tuple[int, ...], output: tuple[int, ...], kernel: tuple[int, ...], geometry: Geometry, transposed: bool
+) -> tuple[Any, ...]:
+    """The depth and the height, and then the stride and the padding along a row."""
+    sizes = (output, input) if transposed else (input, output)
+    options = [along_three_axes(each, 1) for each in (*sizes, kernel, geometry.stride)]
+    depth, height, width = zip(*options, along_three_axes(geometry.padding, 0), strict=True)
+    axes = windows(*depth), windows(*height)
+    return *((axis.transposed if transposed else axis).compiled for axis in axes), *width[3:]
