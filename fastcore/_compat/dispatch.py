@@ -38,7 +38,11 @@ def why_ops_are_not_taken() -> str | None:
                 others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
                 others.fallback(torch.library.fallthrough_kernel, _KEY)
                 for name, kernel in KERNELS.items():
-                    aten.impl(name, _or_torch(kernel, getattr(torch, name)), _KEY)
+                    aten.impl(
+                        name,
+                        _or_torch(kernel, getattr(torch, name, None) or getattr(torch.ops.aten, name).default),
+                        _KEY,
+                    )
                 _libraries.extend([others, aten])
     except (AttributeError, RuntimeError, TypeError) as error:
         return f"torch's dispatcher has changed: {error}"

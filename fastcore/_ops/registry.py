@@ -34,6 +34,7 @@ OPS = {
     "nms": Op("nms", CPU_AND_GPU, ("suppress",)),
     "normal": Op("normal", CPU_ONLY, ("draw",)),
     "norm": Op("norm", CPU_AND_GPU, ("measure", "normalize", "backward")),
+    "pooling": Op("pooling", CPU_ONLY, ("resample", "max_pool")),
     "sgd": Op("step", CPU_AND_GPU, ("step",)),
     "surface": Op("surface_distance", CPU_ONLY, ("distances",)),
     "vote": Op("vote", CPU_ONLY, ("vote",)),

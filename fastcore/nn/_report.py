@@ -19,6 +19,7 @@ from fastcore._targets.torch.networks.state import Call
 from fastcore.nn._accelerate import checked, is_accelerated
 
 _REPLACEABLE: tuple[type[nn.Module], ...] = (*CONVOLUTIONS, *NORMS)
+_RESAMPLING = (nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool2d, nn.AvgPool3d, nn.Upsample)
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,11 @@ def explain(model: nn.Module, *example_inputs: Any) -> ModelReport:
     Example:
         >>> import torch
         >>> from fastcore.nn import accelerate, explain
-        >>> model = torch.nn.Sequential(torch.nn.GroupNorm(2, 8), torch.nn.ReLU(), torch.nn.MaxPool3d(2))
+        >>> model = torch.nn.Sequential(torch.nn.GroupNorm(2, 8), torch.nn.ReLU(), torch.nn.Softmax(1))
         >>> print(explain(accelerate(model)))
         0  GroupNorm  replaced  fused with 1
         1  ReLU       replaced  fused with 0
-        2  MaxPool3d  left      fastcore has no faster version of it
+        2  Softmax    left      fastcore has no faster version of it
         2 of 3 layers are replaced
     """
     names = {module: name for name, module in checked(model).named_modules()}
@@ -85,6 +86,8 @@ def explain(model: nn.Module, *example_inputs: Any) -> ModelReport:
     observed = _Observer(model, example_inputs).found if example_inputs and any(map(is_accelerated, names)) else None
     # Any module may call an op itself, as TorchScript's do.
     verdicts = {module: observed[name] for module, name in names.items() if observed and name in observed}
+    if observed is None and is_accelerated(model):
+        verdicts |= {each: (True, "pooling and upsampling op") for each in names if isinstance(each, _RESAMPLING)}
     for layer in (layer for layer in names if isinstance(layer, _REPLACEABLE)):
         activation, is_convolution = activations.get(layer), isinstance(layer, CONVOLUTIONS)
         details = ["convolution op" if is_convolution else "without an activation"]
@@ -160,6 +163,8 @@ def _why_left(layer: nn.Module) -> str | None:
         return "it is compiled"
     if isinstance(layer, ACTIVATIONS):
         return "it does not directly follow a replaced norm, in a Sequential or a known block, or it has your own code"
+    if isinstance(layer, _RESAMPLING):
+        return "fastcore was not called for it, or has no faster version of its mode"
     if not isinstance(layer, _REPLACEABLE):
         return "fastcore has no faster version of it"
     return None if is_accelerated(layer) else "accelerate has not been called on it"
