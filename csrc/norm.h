@@ -6,7 +6,9 @@
 
 namespace fastcore {
 
-enum class NormActivation { none, relu, leaky };  // PReLU is leaky, with a slope that is learned
+// PReLU is leaky, with a slope that is learned. ELU's alpha takes the slope's place. The last four share their loops,
+// which are compiled as `smooth`.
+enum class NormActivation { none, relu, leaky, elu, silu, gelu, gelu_by_tanh, smooth };
 
 // The norm of x is (x - centre) * scale + shift. The input's gradient is the norm's gradient * scale, plus
 // (x - centre) * grad_scale + grad_shift if the statistics came from the input.

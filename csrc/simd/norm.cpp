@@ -4,6 +4,7 @@
 // strip, and fp64 across strips.
 #include "../norm.h"
 
+#include "smooth.h"
 #include "tile.h"
 
 namespace fastcore {
@@ -102,17 +103,31 @@ class Totals {
 template <NormActivation kActivation>
 struct Layer {
   Vec centre, scale, shift, slope;
+  NormActivation activation;
 
   FASTCORE_INLINE Layer(const NormChunk& chunk, const Strip& strip)
       : centre(coefficient(chunk, strip, kCentre)),
         scale(coefficient(chunk, strip, kScale)),
         shift(coefficient(chunk, strip, kShift)),
-        slope(coefficient(chunk, strip, kSlope)) {}
+        slope(coefficient(chunk, strip, kSlope)),
+        activation(chunk.activation) {}
 
   FASTCORE_INLINE Vec norm(Vec centred) const { return centred * scale + shift; }
 
-  // Multiplies by the activation's derivative at z. With z as the value, that is the activation. NaN passes.
+  FASTCORE_INLINE Activated smooth(Vec z) const {
+    if (activation == NormActivation::elu) return elu(z, slope);
+    if (activation == NormActivation::silu) return silu(z);
+    return activation == NormActivation::gelu ? gelu(z) : gelu_by_tanh(z);
+  }
+
+  FASTCORE_INLINE Vec activate(Vec z) const {
+    if constexpr (kActivation == NormActivation::smooth) return smooth(z).value;
+    return gate(z, z);
+  }
+
+  // Multiplies by the activation's derivative at z. NaN passes.
   FASTCORE_INLINE Vec gate(Vec z, Vec value) const {
+    if constexpr (kActivation == NormActivation::smooth) return value * smooth(z).slope;
     if (kActivation == NormActivation::relu) return unless(z <= 0.f, value);
     if (kActivation == NormActivation::leaky) return z > 0.f ? value : value * slope;
     return value;
@@ -155,7 +170,7 @@ struct Normalize {
       const Layer<kActivation> layer(chunk, strip);
       for (int64_t i = 0, at = strip.start; i < strip.length; ++i, at += strip.step) {
         const Vec z = layer.norm(access.read(input, at, strip.lanes) - layer.centre);
-        access.write(output, at, strip.lanes, layer.gate(z, z));
+        access.write(output, at, strip.lanes, layer.activate(z));
       }
     });
   }
@@ -210,7 +225,8 @@ template <template <class, NormActivation> class Loop>
 void by_activation(const NormChunk& chunk) {
   if (chunk.activation == NormActivation::relu) return by_dtype<Loop, NormActivation::relu>(chunk);
   if (chunk.activation == NormActivation::leaky) return by_dtype<Loop, NormActivation::leaky>(chunk);
-  by_dtype<Loop, NormActivation::none>(chunk);
+  if (chunk.activation == NormActivation::none) return by_dtype<Loop, NormActivation::none>(chunk);
+  by_dtype<Loop, NormActivation::smooth>(chunk);
 }
 
 }  // namespace

@@ -82,7 +82,7 @@ def output_shape(input: Sequence[int], axes: Sequence[Axis]) -> tuple[int, ...]:
 
 
 def resample(input: Tensor, axes: Sequence[Axis], saves_input: bool = False) -> Tensor:
-    """Apply a matrix along each spatial axis. torch's average pooling saves its input, and a checkpoint expects that."""
+    """Apply a matrix along each spatial axis. A checkpoint expects an average pooling to save its input."""
     if torch.is_grad_enabled() and input.requires_grad:
         return _Resample.apply(input, axes, saves_input)
     return _kernels(input).resample(input, axes)

@@ -14,7 +14,7 @@ from fastcore._compat.module_calls import WHY_HOOKS_ARE_HIDDEN, is_compiled
 from fastcore._ops.convolution.table import why_never
 from fastcore._targets.torch.networks import convolution, norm, plan
 from fastcore._targets.torch.networks.calls import run_network
-from fastcore._targets.torch.networks.known import ACTIVATIONS, CONVOLUTIONS, NORMS
+from fastcore._targets.torch.networks.known import ACTIVATIONS, CONVOLUTIONS, NORMS, activation_of
 from fastcore._targets.torch.networks.state import Call
 from fastcore.nn._accelerate import checked, is_accelerated
 
@@ -115,9 +115,10 @@ def _fused_activations(model: nn.Module, notes: set[str]) -> dict[nn.Module, nn.
     for _, module in model.named_modules():
         if is_accelerated(module) and not WHY_HOOKS_ARE_HIDDEN:
             found, modules, _ = plan.read(module, notes)
-            steps = found.chains[0].steps if found.chains[0] else []
+            steps = [step for part in found.chains[0].parts for step in part] if found.chains[0] else []
             pairs |= {modules[step.layers[0]]: modules[step.layers[1]] for step in steps if len(step.layers) == 2}
-    return pairs
+    is_on_cpu = all(parameter.is_cpu for parameter in model.parameters())
+    return {layer: activation for layer, activation in pairs.items() if norm.fusion_of(activation, is_on_cpu)}
 
 
 class _Observer(Call):
@@ -161,7 +162,7 @@ def _why_left(layer: nn.Module) -> str | None:
         return "it is lazy: run the model once"
     if is_compiled(layer):
         return "it is compiled"
-    if isinstance(layer, ACTIVATIONS):
+    if isinstance(layer, tuple(ACTIVATIONS)) or activation_of(type(layer)):
         return "it does not directly follow a replaced norm, in a Sequential or a known block, or it has your own code"
     if isinstance(layer, _RESAMPLING):
         return "fastcore was not called for it, or has no faster version of its mode"

@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from monai.networks import nets
+from monai.networks.nets.efficientnet import MBConvBlock
 from torch import nn
 
 from fastcore._ops.convolution import table
@@ -43,6 +44,26 @@ class HandWritten(nn.Module):
         return self.head(features.view(len(image), 6, -1).mT)
 
 
+class Denoiser(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nets.DiffusionModelUNet(2, 1, 1, 1, (4, 8), (False, False), 2, resblock_updown=True)
+        for parameter in self.net.parameters():  # MONAI starts some layers at zero
+            nn.init.normal_(parameter, std=0.3)
+
+    def forward(self, image):
+        return self.net(image, torch.arange(len(image)))
+
+
+def resnet(block, **options):
+    return nets.ResNet(block, [1, 2, 1, 1], [4, 4, 6, 6], 2, 1, num_classes=3, **options)
+
+
+def mobile_blocks():
+    blocks = (MBConvBlock(2, 4, 4, 3, stride, [18, 20], ratio, 0.25) for stride, ratio in ((1, 1), (1, 3), (2, 2)))
+    return nn.Sequential(*blocks)
+
+
 def dynunet(axes, **options):
     return nets.DynUNet(axes, 1, 2, [3] * 4, [1, 2, 2, 1], [2, 2, 1], (4, 6, 8, 8), **options)
 
@@ -60,6 +81,10 @@ NETWORKS = {
     "VNet": (lambda: nets.VNet(2, 1, 2, act="prelu"), (2, 1, 32, 32)),
     "UNETR": (lambda: nets.UNETR(1, 2, 32, 4, 8, 8, 2, spatial_dims=2), (2, 1, 32, 32)),
     "DenseNet121": (lambda: nets.DenseNet121(2, 1, 3, init_features=8, growth_rate=4), (3, 1, 70, 66)),
+    "ResNet": (lambda: resnet("basic", shortcut_type="A", no_max_pool=True), (3, 1, 30, 34)),
+    "ResNet bottleneck": (lambda: resnet("bottleneck"), (3, 1, 60, 66)),
+    "DiffusionModelUNet": (Denoiser, (2, 1, 12, 16)),
+    "EfficientNet blocks": (mobile_blocks, (4, 4, 18, 20)),
     "hand-written": (HandWritten, (2, 1, 7, 9, 11)),
 }
 

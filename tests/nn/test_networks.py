@@ -53,7 +53,8 @@ def test_every_norm_of_monais_networks_is_replaced(calls, name):
 def test_the_rewritten_blocks_are_those_of_this_monai():
     blocks = {type(module): module for make, _ in NETWORKS.values() for module in make().modules()}
     chains = [plan.read(module, set())[0].chains[0] for module in blocks.values()]
-    assert {chain.block for chain in chains if chain and chain.block} == {e for e in known._KNOWN.values() if e.forward}
+    rewritten = {entry for path, entry in known._KNOWN.items() if entry.forward and path.startswith("monai.")}
+    assert {chain.block for chain in chains if chain and chain.block} == rewritten
 
 
 @pytest.mark.parametrize("name", ["UNet", "DynUNet", "SegResNet"])

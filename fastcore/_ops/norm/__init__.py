@@ -1,4 +1,4 @@
-"""Instance, group and batch norm, fused with ReLU, LeakyReLU, PReLU or no activation.
+"""Instance, group and batch norm, fused with ReLU, LeakyReLU, PReLU, ELU, SiLU, GELU or no activation.
 
 Each backend has three functions on contiguous or channels-last (batch, channel, ...) tensors, which reference.py
 defines. `measure` finds the statistics, `normalize` applies them and the activation, and `backward` computes the

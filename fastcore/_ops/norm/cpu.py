@@ -21,8 +21,12 @@ def normalize(input: Tensor, statistics: Tensor, spec: NormSpec, parameters: Par
     if spec.dtype not in (None, input.dtype):
         return normalize(input.float(), statistics, spec._replace(dtype=None), parameters).to(spec.dtype)
     output = input if spec.may_overwrite_input else empty_like(input)
-    extension().norm_normalize(input, statistics, spec, parameters, output, threads())
+    normalize_into(output, input, statistics, spec, parameters)
     return output
+
+
+def normalize_into(output: Tensor, input: Tensor, statistics: Tensor, spec: NormSpec, parameters: Parameters) -> None:
+    extension().norm_normalize(input, statistics, spec, parameters, output, threads())
 
 
 def backward(

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fastcore._ops.norm.spec import LEAKY, RELU, NormSpec, Parameters, Running
+from fastcore._ops.norm.spec import ELU, GELU, GELU_BY_TANH, LEAKY, RELU, SILU, NormSpec, Parameters, Running
 
 
 def measure(input: Tensor, spec: NormSpec, running: Running) -> Tensor:
@@ -85,8 +86,16 @@ def _activated(input: Tensor, mean: Tensor, inverse_std: Tensor, spec: NormSpec,
     z = ((_grouped(input, spec) - mean[..., None]) * inverse_std[..., None]).reshape(*input.shape[:2], -1)
     z = z if weight is None else z * weight[:, None]
     z = z if bias is None else z + bias[:, None]
-    if spec.activation == RELU:
-        z = z.relu()
-    elif spec.activation == LEAKY:
-        z = torch.where(z > 0, z, z * (spec.negative_slope if slope is None else slope[:, None]))
-    return torch.empty_like(input, dtype=spec.dtype).copy_(z.view(input.shape))
+    return torch.empty_like(input, dtype=spec.dtype).copy_(activate(z, spec, slope).view(input.shape))
+
+
+def activate(z: Tensor, spec: NormSpec, slope: Tensor | None) -> Tensor:
+    if spec.activation == LEAKY:
+        return torch.where(
+            z > 0, z, z * (spec.negative_slope if slope is None else slope.view(-1, *[1] * (z.dim() - 2)))
+        )
+    if spec.activation == ELU:
+        return F.elu(z, spec.negative_slope)
+    if spec.activation in (GELU, GELU_BY_TANH):
+        return F.gelu(z, approximate="none" if spec.activation == GELU else "tanh")
+    return z.relu() if spec.activation == RELU else F.silu(z) if spec.activation == SILU else z

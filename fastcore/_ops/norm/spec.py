@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-NO_ACTIVATION, RELU, LEAKY = range(3)  # PReLU is LEAKY with a `slope` among the parameters
+# PReLU is LEAKY with a `slope` among the parameters. The cuda backend has none of those from ELU on.
+NO_ACTIVATION, RELU, LEAKY, ELU, SILU, GELU, GELU_BY_TANH = range(7)
 
 
 class NormSpec(NamedTuple):
@@ -18,7 +19,7 @@ class NormSpec(NamedTuple):
     fixed: bool = False  # whether they are the running statistics, and not the input's. It implies `over_batch`
     eps: float = 1e-5
     activation: int = NO_ACTIVATION
-    negative_slope: float = 0.0
+    negative_slope: float = 0.0  # or the alpha of ELU
     dtype: torch.dtype | None = None  # of the output, if it is not the input's
     # Writing over a tensor that nothing else reads spares the CPU a new one's page faults and cache misses.
     may_overwrite_input: bool = False  # with the output

@@ -1,16 +1,19 @@
-"""MONAI's networks and blocks whose data flow is known. Nothing here imports MONAI.
+"""MONAI's networks and blocks whose data flow is known, and torchvision's twins of them. Nothing here imports either.
 
 A block that calls a norm and then an activation from its own `forward` is rewritten around that chain.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastcore._compat import efficientnet
+from fastcore._ops.norm.spec import SILU
 from fastcore._targets.torch.networks.known import WRAPPERS, Wrapper, declare
 from fastcore._targets.upstream import Upstream
 
@@ -32,6 +35,29 @@ def _projected_residual(block: Any, chain: Chain, input: Tensor) -> Tensor:
     return block.lrelu(output.add_(input))
 
 
+def _resnet_block(activation: str, block: Any, chain: Chain, input: Tensor) -> Tensor:
+    output = chain(input)
+    output += input if block.downsample is None else block.downsample(input)
+    return getattr(block, activation)(output)
+
+
+def _resnet(network: Any, stem: Chain, input: Tensor) -> Tensor:
+    features = stem(input)
+    for name in ("maxpool", "layer1", "layer2", "layer3", "layer4", "avgpool")[bool(network.no_max_pool) :]:
+        features = getattr(network, name)(features)
+    features = features.view(len(features), -1)
+    return features if network.fc is None else network.fc(features)
+
+
+def _diffusion_block(block: Any, first: Chain, second: Chain, input: Tensor, embedding: Tensor) -> Tensor:
+    hidden, resize = first(input), block.downsample if block.upsample is None else block.upsample
+    if resize is not None:
+        input, hidden = resize(input), resize(hidden)
+    hidden, shift = block.conv1(hidden), block.time_emb_proj(block.nonlinearity(embedding))
+    hidden = second(hidden + shift[(slice(None),) * 2 + (None,) * (2 if block.spatial_dims == 2 else 3)])
+    return block.skip_connection(input) + hidden
+
+
 def _vnet_down(block: Any, chain: Chain, input: Tensor) -> Tensor:
     smaller = chain(input)
     return block.act_function2(block.ops(_dropped(block, smaller)) + smaller)
@@ -45,6 +71,10 @@ def _vnet_up(block: Any, chain: Chain, input: Tensor, skip: Tensor) -> Tensor:
 
 def _dropped(block: Any, input: Tensor) -> Tensor:
     return input if block.dropout is None else block.dropout(input)
+
+
+def _swish(layer: Any) -> tuple[int, float] | None:
+    return (SILU, 0.0) if type(layer.alpha) in (int, float) and layer.alpha == 1 else None
 
 
 def _with_metadata(output: Tensor, input: Any) -> Tensor:
@@ -63,6 +93,24 @@ declare("monai.networks.nets.vnet:LUConv", "conv_block act_function", _only_chai
 declare("monai.networks.nets.vnet:DownTransition", "down_conv bn1 act_function1", _vnet_down)
 declare("monai.networks.nets.vnet:UpTransition", "up_conv bn1 act_function1", _vnet_up, inputs=2)
 declare("monai.networks.nets.vnet:OutputTransition", "conv_block act_function1 conv2", _only_chain)
+_BASIC, _BOTTLENECK = "conv1 bn1 {0} conv2 bn2", "conv1 bn1 {0} conv2 bn2 {0} conv3 bn3"
+for _path, _chain, _name in (
+    ("monai.networks.nets.resnet:ResNetBlock", _BASIC, "act"),
+    ("monai.networks.nets.resnet:ResNetBottleneck", _BOTTLENECK, "act"),
+    ("torchvision.models.resnet:BasicBlock", _BASIC, "relu"),
+    ("torchvision.models.resnet:Bottleneck", _BOTTLENECK, "relu"),
+):
+    declare(_path, _chain.format(_name), functools.partial(_resnet_block, _name))
+declare("monai.networks.nets.resnet:ResNet", "conv1 bn1 act", _resnet)
+declare(
+    "monai.networks.nets.diffusion_model_unet:DiffusionUNetResnetBlock",
+    "norm1 nonlinearity, norm2 nonlinearity conv2",
+    _diffusion_block,
+    inputs=2,
+)
+declare("monai.networks.nets.efficientnet:MBConvBlock", efficientnet.CHAINS, efficientnet.run_block)
+declare("monai.networks.blocks.activation:MemoryEfficientSwish", activation=lambda layer: (SILU, 0.0))
+declare("monai.networks.blocks.activation:Swish", activation=_swish)
 # It also hands its deep supervision's outputs to the network, through a list.
 declare("monai.networks.nets.dynunet:DynUNetSkipLayer", may_start_region=False)
 

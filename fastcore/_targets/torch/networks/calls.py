@@ -109,8 +109,9 @@ def _run(plan: plans.Plan, modules: list[Any], place: int, /, *inputs: Any) -> A
     if not chain or len(inputs) != (chain.block.inputs if chain.block else 1):
         return modules[place].forward(*inputs)
     if chain.block and chain.block.forward:
-        return chain.block.forward(modules[place], functools.partial(_run_steps, chain.steps, modules), *inputs)
-    return _run_steps(chain.steps, modules, *inputs)
+        parts = [functools.partial(_run_steps, steps, modules) for steps in chain.parts]
+        return chain.block.forward(modules[place], *parts, *inputs)
+    return _run_steps(chain.parts[0], modules, *inputs)
 
 
 def _run_steps(steps: list[plans.Step], modules: list[Any], input: Any) -> Any:

@@ -6,14 +6,15 @@ No known module reads a tensor's metadata, keeps a tensor, or changes one throug
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from fastcore._compat.module_calls import METHODS
+from fastcore._ops.norm.spec import ELU, GELU, GELU_BY_TANH, LEAKY, RELU, SILU
 from fastcore._targets.upstream import Upstream
 
 CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -21,20 +22,29 @@ NORMS: dict[type, tuple[str, int | None]] = {  # with their family, and their in
     **{getattr(nn, f"{name}Norm{n}d"): (name.lower(), n) for name in ("Instance", "Batch") for n in (1, 2, 3)},
     nn.GroupNorm: ("group", None),
 }
-ACTIVATIONS = (nn.ReLU, nn.LeakyReLU, nn.PReLU)
+_GELUS = {"none": (GELU, 0.0), "tanh": (GELU_BY_TANH, 0.0)}
+ACTIVATIONS: dict[type, Callable[[Any], tuple[int, float] | None]] = {
+    nn.ReLU: lambda layer: (RELU, 0.0),
+    nn.LeakyReLU: lambda layer: (LEAKY, layer.negative_slope),
+    nn.PReLU: lambda layer: (LEAKY, 0.0),
+    nn.ELU: lambda layer: (ELU, layer.alpha),
+    nn.SiLU: lambda layer: (SILU, 0.0),
+    nn.GELU: lambda layer: _GELUS.get(layer.approximate),
+}
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _POOLS = [f"{name}Pool{n}d" for name in ("Max", "Avg", "AdaptiveMax", "AdaptiveAvg") for n in (1, 2, 3)]
 _OTHERS = "Sequential ModuleList ModuleDict Identity Flatten Linear LayerNorm Upsample Conv1d ConvTranspose1d"
-_OTHERS += " ELU GELU Mish ReLU6 SiLU Sigmoid Softmax Tanh"
+_OTHERS += " Mish ReLU6 Sigmoid Softmax Tanh"
 
 
 class Known(NamedTuple):
     upstream: Upstream
-    chain: str = ""  # the names of children that feed each other and nothing else
-    forward: Callable[..., Any] | None = None  # the module's, rewritten: it takes the module, the chain and the inputs
+    chain: str = ""  # the names of children that feed each other and nothing else. A comma starts another chain
+    forward: Callable[..., Any] | None = None  # the module's, rewritten: it takes the module, the chains and the inputs
     inputs: int = 1
     shortcut: str = ""  # if its result is the sum of two children's: the name of the main one, and then the other
     may_start_region: bool = True
+    activation: Callable[[Any], tuple[int, float] | None] | None = None  # gives a layer's fields of `NormSpec`, if any
 
 
 class Wrapper(NamedTuple):
@@ -58,13 +68,19 @@ def path_of(kind: type) -> str:
 
 
 for _kind in (*CONVOLUTIONS, *NORMS, *ACTIVATIONS, *DROPOUTS, *(getattr(nn, n) for n in _POOLS + _OTHERS.split())):
-    declare(path_of(_kind))
+    declare(path_of(_kind), activation=ACTIVATIONS.get(_kind))
 
 
 def known(kind: type) -> Known | None:
     """The class's entry, unless the program has replaced one of its methods. Its upstream code may still be unknown."""
     entry, methods = _entry(kind)
     return entry if entry and _are_stock(kind, methods(kind)) else None
+
+
+def activation_of(kind: Any) -> Any:
+    """`Known.activation`, for a class that a plan has found to be known, or for None."""
+    entry = kind and _entry(kind)[0]
+    return entry and entry.activation
 
 
 @functools.lru_cache(maxsize=4096)
@@ -80,7 +96,19 @@ def _are_stock(kind: Any, methods: tuple[Any, ...]) -> bool:
     return all(getattr(method, "__globals__", {}).get("__name__") in homes for method in methods)
 
 
-_functions = operator.attrgetter("relu", "leaky_relu", "prelu", "batch_norm", "instance_norm", "group_norm", "dropout")
+_FUNCTIONS = (
+    "relu",
+    "leaky_relu",
+    "prelu",
+    "elu",
+    "silu",
+    "gelu",
+    "batch_norm",
+    "instance_norm",
+    "group_norm",
+    "dropout",
+)
+_functions = operator.attrgetter(*_FUNCTIONS)
 
 
 def are_functions_stock() -> bool:
@@ -90,4 +118,7 @@ def are_functions_stock() -> bool:
 
 @functools.lru_cache(maxsize=16)
 def _are_functional(functions: tuple[Any, ...]) -> bool:
-    return all(getattr(each, "__globals__", None) is vars(nn.functional) or each is torch.prelu for each in functions)
+    return all(
+        each.__name__ == name if inspect.isbuiltin(each) else getattr(each, "__globals__", None) is vars(nn.functional)
+        for name, each in zip(_FUNCTIONS, functions, strict=True)
+    )

@@ -15,12 +15,12 @@ from fastcore._compat.dispatch import call_taking_ops
 from fastcore._compat.saved_tensors import version
 from fastcore._ops.convolution.table import SMALL
 from fastcore._ops.memory import is_unreadable
-from fastcore._ops.norm import native_norm, norm
-from fastcore._ops.norm.spec import LEAKY, NO_ACTIVATION, RELU, NormSpec, Parameters, Running
-from fastcore._ops.select import select_if_compiled
+from fastcore._ops.norm import native_norm, norm, reference
+from fastcore._ops.norm.spec import ELU, NO_ACTIVATION, NormSpec, Parameters, Running
+from fastcore._ops.select import cpu_implementation, select_if_compiled
 from fastcore._ops.volume import FLOATS
 from fastcore._targets.torch.networks.check import checked
-from fastcore._targets.torch.networks.known import NORMS
+from fastcore._targets.torch.networks.known import NORMS, activation_of
 from fastcore._targets.torch.networks.state import current, is_plain, takes
 from fastcore._tree import as_plain_tensor
 
@@ -28,13 +28,12 @@ from fastcore._tree import as_plain_tensor
 # has the fewest elements on the CPU, the fewest on a CUDA device, and the fewest voxels in an image.
 MIN_SIZES = {
     "instance": (1 << 15, 1 << 20, 128),
-    "batch": (1 << 17, 1 << 22, 256),
-    "group": (1 << 18, 1 << 20, 1024),
+    "batch": (1 << 16, 1 << 22, 64),
+    "group": (1 << 17, 1 << 20, 256),
     "running statistics": (1 << 20, 1 << 22, 1024),
+    "running statistics, activated": (1 << 17, 1 << 22, 256),
 }
 _LANES = 16  # of the widest vectors, which channels-last input fills with channels
-
-_ACTIVATIONS = {type(None): NO_ACTIVATION, nn.ReLU: RELU, nn.LeakyReLU: LEAKY, nn.PReLU: LEAKY}
 
 
 class Neighbours(NamedTuple):
@@ -122,9 +121,7 @@ def _run(
             output = function(input, mean, var, weight, bias, not spec.fixed, running.momentum, spec.eps)
         else:
             output = F.group_norm(input, spec.groups, weight, bias, spec.eps)
-        if spec.activation == LEAKY:
-            return F.leaky_relu(output, spec.negative_slope) if slope is None else F.prelu(output, slope)
-        return output.relu() if spec.activation == RELU else output
+        return reference.activate(output, spec, slope)
 
     # In float32, torch's own output for a constant input is amplified rounding error.
     run = functools.partial(op, input, spec, parameters, running, backend)
@@ -140,19 +137,28 @@ def state_of(layer: Any, activation: Any) -> tuple[int, Parameters, Running, flo
     return layer.num_features, parameters, running, layer.eps
 
 
+def fusion_of(activation: Any, is_on_cpu: bool) -> tuple[int, float] | None:
+    """An activation layer's fields of `NormSpec`, or None if the norm's kernels do not have it."""
+    fields = (NO_ACTIVATION, 0.0) if activation is None else activation_of(type(activation))(activation)
+    return fields if fields and (fields[0] < ELU or (is_on_cpu and cpu_implementation("norm"))) else None
+
+
 def run_norm(neighbours: Neighbours, input: Any, layer: Any, activation: Any = None) -> Tensor:
     """Run a norm layer, and the activation unless it is None."""
     (family, spatial_axes), reason = NORMS[type(layer)], None
     if not is_plain(input):
         return _run_stock(True, input, layer, activation)
+    if not (fusion := fusion_of(activation, input.is_cpu)):
+        return activation.forward(run_norm(Neighbours(neighbours.owns_input, False, False), input, layer))
     # torch's other norms give channels-last input a contiguous output, which the caller may view.
     keeps_layout = family == "batch" or (family == "group" and input.is_cpu)
     is_fixed = family == "batch" and not layer.training and layer.track_running_stats
+    sizes = family if not is_fixed else "running statistics" if activation is None else "running statistics, activated"
     if input.dtype not in FLOATS or not (input.is_cpu or input.is_cuda):
         reason = "its input is not a float32, float16 or bfloat16 tensor on the CPU or a CUDA device"
     elif input.dim() != (spatial_axes or max(input.dim() - 2, 1)) + 2:
         reason = "its input is not a batch of images"
-    elif not (reason := _why_not_input("running statistics" if is_fixed else family, input, keeps_layout)):
+    elif not (reason := _why_not_input(sizes, input, keeps_layout)):
         channels, parameters, running, eps = state_of(layer, activation)
         reason = why_not_state(channels, parameters, running, eps, input)
         if channels != input.shape[1] or (running.mean is None and getattr(layer, "track_running_stats", False)):
@@ -163,17 +169,17 @@ def run_norm(neighbours: Neighbours, input: Any, layer: Any, activation: Any = N
     spec = NormSpec(
         *grouping,
         eps,
-        _ACTIVATIONS[type(activation)],
-        getattr(activation, "negative_slope", 0.0),
+        *fusion,
         _output_dtype(family, activation, neighbours.feeds_convolution, input.device.type),
         may_overwrite_input=neighbours.owns_input and not torch.is_grad_enabled(),
         may_overwrite_gradient=neighbours.owns_gradient,
         saves_weight=family != "instance",
     )
     output = _run(norm, input if keeps_layout else input.contiguous(), spec, parameters, running, backend)
-    # For these torch saves one more tensor. Fusing alone then saves memory, so nothing is recomputed.
+    # For these torch saves one more tensor. Fusing alone then saves memory, so nothing is recomputed. Nor is an
+    # exponential, which costs too much.
     keeps_input = type(activation) is nn.PReLU or (type(activation) is nn.LeakyReLU and not activation.inplace)
-    if current.call.region and output.requires_grad and not keeps_input:
+    if current.call.region and output.requires_grad and not keeps_input and spec.activation < ELU:
         current.call.norm_output = output, version(output)
     return output
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fastcore._compat.module_calls import children_unless_customized
-from fastcore._targets.torch.networks import pooling  # noqa: F401
+from fastcore._targets.torch.networks import elementwise, pooling  # noqa: F401
 from fastcore._targets.torch.networks.convolution import run_convolution, run_with_shortcut
-from fastcore._targets.torch.networks.known import ACTIVATIONS, CONVOLUTIONS, DROPOUTS, NORMS, Known, known
+from fastcore._targets.torch.networks.known import CONVOLUTIONS, DROPOUTS, NORMS, Known, activation_of, known
 from fastcore._targets.torch.networks.norm import Neighbours, run_norm
 
 
@@ -26,8 +26,8 @@ class Step(NamedTuple):
 
 
 class Chain(NamedTuple):
-    steps: list[Step]
-    block: Known | None = None  # whose `forward` calls the chain. Without one, the chain is all that the module does
+    parts: list[list[Step]]
+    block: Known | None = None  # whose `forward` calls each part. Without one, a single part is all that it does
 
 
 def _call(input: Any, layer: Any) -> Any:
@@ -83,10 +83,11 @@ class Plan:
         block = kind and known(kind)
         if not block:
             return None
-        if block.forward and children.keys() >= set(names := block.chain.split()):
-            return Chain(self._steps([children[name] for name in names]), block)
+        if block.forward and children.keys() >= set(block.chain.replace(",", " ").split()):
+            parts = ([children[name] for name in part.split()] for part in block.chain.split(","))
+            return Chain([*map(self._steps, parts)], block)
         steps = self._steps([place])
-        return None if [step.layers for step in steps if not step.is_ours] == [(place,)] else Chain(steps)
+        return None if [step.layers for step in steps if not step.is_ours] == [(place,)] else Chain([steps])
 
     def _flatten(self, places: Sequence[int]) -> Iterator[Step]:
         """The layers inside any Sequentials, without those that return their input."""
@@ -114,7 +115,7 @@ class Plan:
         steps: list[Step] = []
         for step in self._flatten(places):
             follows_norm = steps and steps[-1].run is run_norm and len(steps[-1].layers) == 1
-            if follows_norm and self.kinds[step.layers[0]] in ACTIVATIONS:
+            if follows_norm and activation_of(self.kinds[step.layers[0]]):
                 steps[-1] = Step(run_norm, steps[-1].layers + step.layers)
             else:
                 steps.append(step)

@@ -1,0 +1,46 @@
+// ELU, SiLU and GELU, with their derivatives. The compiler drops whichever of the two is not used.
+#pragma once
+
+#include "vec.h"
+
+namespace fastcore {
+namespace {
+
+struct Activated {
+  Vec value, slope;
+};
+
+FASTCORE_INLINE Activated elu(Vec z, Vec alpha) {
+  const Vec e = exp_neg(abs(z));
+  // Near zero, e - 1 would cancel.
+  const Vec series = z + z * z * (1.f / 2 + z * (1.f / 6 + z * (1.f / 24 + z * (1.f / 120 + z * (1.f / 720)))));
+  return {z > 0.f ? z : alpha * (z > -0.25f ? series : e - 1.f), z > 0.f ? splat(1.f) : alpha * e};
+}
+
+// z * sigmoid(u), where `rate` is the derivative of u by z.
+FASTCORE_INLINE Activated gated(Vec z, Vec u, Vec rate) {
+  const Vec e = exp_neg(abs(u)), large = 1.f / (1.f + e), small = e * large, gate = u < 0.f ? small : large;
+  return {z * gate, gate + z * (large * small) * rate};
+}
+
+FASTCORE_INLINE Activated silu(Vec z) { return gated(z, z, splat(1.f)); }
+
+// (1 + tanh(u)) / 2 is sigmoid(2 u).
+FASTCORE_INLINE Activated gelu_by_tanh(Vec z) {
+  constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
+  return gated(z, z * (kLinear + kCubic * z * z), kLinear + 3 * kCubic * z * z);
+}
+
+// The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, which is within 7.5e-8.
+FASTCORE_INLINE Activated gelu(Vec z) {
+  const Vec density = 0.39894228f * exp_neg(0.5f * z * z), t = 1.f / (1.f + 0.2316419f * abs(z));
+  const Vec tail =
+      density * t * (0.31938153f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
+  // Near zero, that takes more roundings than the series does.
+  const Vec s = z * z, series = 1.f + s * (-1.f / 6 + s * (1.f / 40 + s * (-1.f / 336 + s * (1.f / 3456))));
+  const Vec below = s < 0.25f ? 0.5f + 0.39894228f * z * series : z < 0.f ? tail : 1.f - tail;
+  return {z * below, below + z * density};
+}
+
+}  // namespace
+}  // namespace fastcore
