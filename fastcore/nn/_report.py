@@ -92,7 +92,9 @@ def explain(model: nn.Module, *example_inputs: Any) -> ModelReport:
         activation, is_convolution = activations.get(layer), isinstance(layer, CONVOLUTIONS)
         details = ["convolution op" if is_convolution else "without an activation"]
         details = details if activation is None else [f"fused with {names[activation]}"]
-        reason = _why_left(layer) or _unsupported_options(layer, activation)
+        # Under autocast, even a grouped convolution may be replaced.
+        was_replaced = layer in verdicts and verdicts[layer][0] and is_convolution
+        reason = _why_left(layer) or (None if was_replaced else _unsupported_options(layer, activation))
         if not reason and observed is not None:
             replaced, detail = observed.get(names[layer], (False, "fastcore was not called for it with these inputs"))
             reason = None if replaced else detail

@@ -266,10 +266,9 @@ def test_threads_may_share_a_model(calls):
     ("change", "input"),
     [
         (nn.Module.double, lambda: image().double()),
-        (nn.Module.bfloat16, lambda: image().bfloat16()),
         (lambda model: model.to("meta"), lambda: image().to("meta")),
     ],
-    ids=["float64", "bfloat16", "meta"],
+    ids=["float64", "meta"],
 )
 def test_other_input_is_left_to_torch(calls, change, input):
     stock, input = change(chain()), input()

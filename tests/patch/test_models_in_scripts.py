@@ -251,7 +251,7 @@ def test_a_plan_is_made_once_and_a_small_network_is_soon_left_alone(calls, monke
     ("run", "words"),
     [
         (lambda: network()(torch.rand(2, 3, 4, 4)), "small"),
-        (lambda: torch.autocast("cpu")(nn.Sequential(nn.Conv3d(1, 16, 3)))(torch.rand(1, 1, 32, 32, 32)), "autocast"),
+        (lambda: nn.Sequential(nn.Conv3d(1, 16, 3)).double()(torch.rand(1, 1, 32, 32, 32).double()), "float64"),
         (lambda: torch.compile(network(), backend="eager")(images()), "compiled"),
     ],
 )

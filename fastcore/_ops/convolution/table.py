@@ -5,38 +5,61 @@ from __future__ import annotations
 import functools
 import math
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastcore._ops.convolution import cpu, depthwise, reference, winograd
 from fastcore._ops.convolution.spec import PASSES, Geometry, Layer
+from fastcore._ops.convolution.widened import HALVES, Widened, instructions_for
 from fastcore._ops.select import cpu_implementation, extension, threads
 
 # The fastest first. Each module has `forward` and `backward` as reference.py does, and `why_not(layer, pass)`, which
 # returns None to take a pass of a valid layer, or its reason to decline.
 KERNELS: dict[str, ModuleType] = {"depthwise": depthwise, "Winograd": winograd, "direct": cpu}
+# Those that, in float32, beat torch's bfloat16 and float16 kernels on a CPU with such instructions for them.
+FASTER_THAN_HALVES: dict[str, tuple[ModuleType, ...]] = {"vector": (depthwise, winograd), "matrix": ()}
 
 MIN_MULTIPLICATIONS = 1 << 21  # below this, the calls through Python cost more than any kernel saves
 SMALL = "its input is small, so torch's layer is faster"
 
 
 class Choice(NamedTuple):
-    kernels: tuple[ModuleType, ...]  # one for each of `PASSES`, or none if torch runs them all
+    kernels: tuple[Any, ...]  # one for each of `PASSES`, or none if torch runs them all
     text: str  # which they are, or why there are none
 
 
 def choose(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Choice:
     """For dense CPU tensors in eager mode."""
-    if input.dtype != torch.float32:
-        return Choice((), f"it is in {input.dtype}" + ", as under autocast" * (input.itemsize == 2))
+    if input.dtype != torch.float32 and input.dtype not in HALVES:
+        return Choice((), f"it is in {input.dtype}")
     if not cpu_implementation("convolution"):
         return Choice((), "the cpp backend is not in use")
     if weight.dtype != input.dtype or (bias is not None and bias.dtype != input.dtype):
         return Choice((), "its tensors differ in dtype")
     layer = Layer(input.shape, weight.shape, geometry, extension().isa(), threads() > 1)
-    return choose_by_shape(layer, None if bias is None else bias.shape, input.stride(), weight.stride())
+    shapes = layer, None if bias is None else bias.shape, input.stride(), weight.stride()
+    return choose_by_shape(*shapes) if input.dtype == torch.float32 else _widened(input.dtype, *shapes)
+
+
+def _widened(dtype: torch.dtype, layer: Layer, bias: tuple[int, ...] | None, *strides: tuple[int, ...]) -> Choice:
+    """Without instructions for the dtype, torch's own float32 kernels also beat its narrow ones."""
+    instructions, (kernels, text) = instructions_for(dtype), choose_by_shape(layer, bias, *strides)
+    if instructions:
+        kernels = tuple(Widened(each) if each in FASTER_THAN_HALVES[instructions] else reference for each in kernels)
+        if set(kernels) <= {reference}:
+            return Choice((), f"it is in {dtype}, as under autocast, and this CPU has instructions for that")
+    elif kernels:
+        kernels = tuple(map(Widened, kernels))
+    elif _is_large_and_usual(layer, bias, *strides):
+        kernels, text = (Widened(reference),) * len(PASSES), "torch's kernel"
+    return Choice(kernels, f"{text}, in float32" if kernels else text)
+
+
+def _is_large_and_usual(layer: Layer, bias: tuple[int, ...] | None, *strides: tuple[int, ...]) -> bool:
+    is_large = _is_valid(layer, bias) and layer.positions * math.prod(layer.weight) >= MIN_MULTIPLICATIONS
+    return is_large and not any(map(_may_be_channels_last, layer[:2], strides))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,0 +1,44 @@
+"""`--check` compares depthwise and narrow convolutions, pooling, upsampling and smooth activations with torch's."""
+
+import pytest
+import torch
+from monai.data import MetaTensor
+from torch import nn
+
+from fastcore._ops import select
+from tests.patch.comparing import patched
+
+CASES = {
+    "depthwise_convolve": lambda: nn.Conv2d(8, 8, 5, groups=8),
+    "max_pool": lambda: nn.Sequential(nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 1, 1)),
+    "resample_axes": lambda: nn.Sequential(
+        nn.AvgPool2d(2), nn.Upsample(scale_factor=2, mode="bilinear"), nn.Conv2d(8, 1, 1)
+    ),
+    "norm_normalize": lambda: nn.Sequential(nn.BatchNorm2d(8), nn.SiLU(), nn.ELU(inplace=True)),
+}
+
+
+@pytest.mark.parametrize("kernel", CASES)
+@pytest.mark.parametrize("kind", [torch.as_tensor, MetaTensor])
+def test_a_check_finds_only_a_wrong_kernel(calls, monkeypatch, kernel, kind):
+    def program():
+        image = kind(torch.randn(2, 8, 64, 66)).requires_grad_()
+        output = CASES[kernel]()(image)
+        assert type(output) is type(image)
+        output.square().sum().backward()
+
+    def spoiled(input, *rest, real=getattr(select.extension(), kernel)):  # noqa: B008
+        real(input + 0.1, *rest)
+
+    report = patched(program, check=True)[1]
+    assert len(report.differences) == 1
+    assert not report.beyond_rounding
+    monkeypatch.setattr(select.extension(), kernel, spoiled)
+    assert len(patched(program, check=True)[1].beyond_rounding) == 1
+
+
+def test_a_check_under_autocast_raises_no_alarm(calls):
+    model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16), nn.GELU(), nn.Conv2d(16, 16, 3, groups=16))
+    report = patched(lambda: torch.autocast("cpu")(model)(torch.randn(2, 8, 64, 66)), check=True)[1]
+    assert len(report.differences) == 1
+    assert not report.beyond_rounding
