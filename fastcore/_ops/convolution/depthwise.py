@@ -27,7 +27,8 @@ def why_not(layer: Layer, computed: str) -> str | None:
     pads_too_much = any(padding >= size for padding, size in zip(geometry.padding, weight[2:], strict=True))
     if max(weight[2:]) > LARGEST_KERNEL or max(geometry.stride) > 2 or max(geometry.dilation) > 1 or pads_too_much:
         return "it is depthwise and dilated, or its kernel, stride or padding is unusually large"
-    return why_not_images(input, geometry.output_shape(input, weight))
+    reason = why_not_images(input, geometry.output_shape(input, weight))
+    return reason and f"it is grouped by channel, but {reason}"
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
