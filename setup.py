@@ -71,7 +71,7 @@ def extensions() -> list[Extension]:
         Extension(
             "fastcore._C",
             sources=["csrc/bindings.cpp"],
-            depends=files("**/*.h") + files("**/*.cpp") + ["kernels/_gather.h"],
+            depends=files("**/*.h") + files("**/*.cpp") + ["kernels/_gather.h", "kernels/_gather_thread.h"],
             include_dirs=[pybind11.get_include()],
             define_macros=[("FASTCORE_HAS_AVX", str(int("avx2" in INSTRUCTION_SETS)))],
             extra_compile_args=FLAGS,

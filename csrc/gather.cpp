@@ -158,17 +158,6 @@ void write_outputs(const py::tuple& packed, const py::list& outs, bool labels, i
   Blocks(tables, labels ? GatherGoal::labels : GatherGoal::store).run(threads, [](auto&...) {});
 }
 
-// Runs the GPU kernel's code instead of the vector loops, so that it can be tested without a GPU.
-void write_outputs_as_gpu(const py::tuple& packed, const py::list& outs) {
-  const GatherTables tables(packed);
-  tables.check_outputs(outs, false);
-  for (const gather::Plan& plan : tables.plans) {
-    require(plan.mode != gather::kSeparable, "the GPU kernel has no separable mode");
-    for (int voxel = 0; voxel < voxels_of(plan); ++voxel)
-      gather::gather_voxel(plan, tables.instructions.data(), tables.numbers.data(), voxel);
-  }
-}
-
 // Fills a float64 tensor with five numbers for each channel of each plan.
 void statistics(const py::tuple& packed, bool nonzero, py::handle output, int threads) {
   GatherTables tables(packed);
@@ -213,7 +202,6 @@ py::object bounding_box(const py::tuple& packed, int threads) {
 
 const Binding binding([](py::module_& m) {
   m.def("gather", write_outputs);
-  m.def("gather_as_gpu", write_outputs_as_gpu);
   m.def("gather_statistics", statistics);
   m.def("gather_bounding_box", bounding_box);
 });

@@ -38,22 +38,7 @@ static inline void extend(VoxelBox& box, int axis, int start, int stop) {
   if (stop > box.stop[axis]) box.stop[axis] = stop;
 }
 
-// One axis of a separable plan. Without indices it stays as it is, and without weights each weight is 1.
-struct AxisTaps {
-  const int* indices;
-  const float* weights;
-  int64_t count;  // for each output index
-};
-
-static inline AxisTaps taps_of(const gather::Plan& plan, const float* numbers, int axis) {
-  numbers += plan.numbers;
-  for (int before = 0; before < axis; ++before)
-    numbers += plan.size[before] * (plan.taps[before] < 0 ? 1 : 2 * plan.taps[before]);
-  const int64_t count = plan.taps[axis];
-  if (!count) return {nullptr, nullptr, 1};
-  return {reinterpret_cast<const int*>(numbers), count < 0 ? nullptr : numbers + plan.size[axis] * count,
-          count < 0 ? 1 : count};
-}
+using gather::AxisTaps;
 
 struct Span {
   int start, count;

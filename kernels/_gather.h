@@ -67,6 +67,23 @@ FASTCORE_VOXEL const float* steps_of(const Plan& plan, const float* numbers, int
   return numbers + plan.numbers + 3 * before + to * plan.size[axis];
 }
 
+// One axis of a separable plan. Without indices it stays as it is, and without weights each weight is 1.
+struct AxisTaps {
+  const int* indices;
+  const float* weights;
+  long long count;  // for each output index
+};
+
+FASTCORE_VOXEL AxisTaps taps_of(const Plan& plan, const float* numbers, int axis) {
+  numbers += plan.numbers;
+  for (int before = 0; before < axis; ++before)
+    numbers += plan.size[before] * (plan.taps[before] < 0 ? 1 : 2 * plan.taps[before]);
+  const long long count = plan.taps[axis];
+  if (!count) return {nullptr, nullptr, 1};
+  return {reinterpret_cast<const int*>(numbers), count < 0 ? nullptr : numbers + plan.size[axis] * count,
+          count < 0 ? 1 : count};
+}
+
 FASTCORE_VOXEL long long voxels_of(const Plan& plan) { return plan.size[0] * plan.size[1] * plan.size[2]; }
 
 // Whether its values must not pass through float32, which could change them.
@@ -213,62 +230,6 @@ FASTCORE_VOXEL float apply(int opcode, float v, float a, float b) {
   if (a != a || b != b) return a + b;  // torch.clamp passes on a bound that is NaN
   v = v < a ? a : v;
   return v > b ? b : v;
-}
-
-FASTCORE_VOXEL float run_program(const Plan& plan, const Instruction* instructions, const float* numbers, int channel,
-                                 const int (&at)[3], int voxel, float v) {
-  for (int index = 0; index < plan.length; ++index) {
-    const Instruction& step = instructions[plan.program + index];
-    const int opcode = step.opcode;
-    if (opcode == kCast) {
-      v = cast(v, step.a.stride);
-      continue;
-    }
-    const float *a = floats_of(step.a, numbers, channel), b = *floats_of(step.b, numbers, channel);
-    if (opcode < kAddBuffer) v = apply(opcode, v, *a, b);
-    if (opcode == kAddBuffer) v += a[voxel];
-    if (opcode > kAddBuffer) {
-      bool inside = true;
-      for (int axis = 0; axis < 3; ++axis) inside &= at[axis] >= a[axis] && at[axis] < a[3 + axis];
-      if (inside == (opcode == kFillBox)) v = b;
-    }
-  }
-  return v;
-}
-
-// All channels of output voxel number `voxel`, in any mode but kSeparable: the work of one GPU thread.
-FASTCORE_VOXEL void gather_voxel(const Plan& plan, const Instruction* instructions, const float* numbers, int voxel) {
-  const int height = plan.size[1], width = plan.size[2], mode = plan.mode, padding = plan.padding;
-  const int at[3] = {voxel / width / height, voxel / width % height, voxel % width};
-  const long long voxels = voxels_of(plan);
-  Tap lower[3], upper[3];
-  for (int to = 0; to < 3; ++to) {
-    float x = 0;
-    for (int axis = 0; axis < 3 && mode != kCopy; ++axis) x += steps_of(plan, numbers, axis, to)[at[axis]];
-    if (plan.displacement) x += reinterpret_cast<const float*>(plan.displacement)[to * voxels + voxel];
-    const int size = plan.window[to];
-    lower[to] = mode == kCopy      ? tap(at[to] + plan.origin[to], 1.f, size)
-                : mode == kNearest ? nearest(x, size, padding)
-                                   : linear(x, size, padding, 0);
-    upper[to] = linear(x, size, padding, 1);
-  }
-  const bool wide = moves_wide_items(plan);
-  for (int c = 0; c < plan.channels; ++c) {
-    float value = -0.f;  // adding to +0 would change a -0
-    for (int corner = 0; corner < (mode == kLinear ? 8 : 1); ++corner) {
-      const Tap a = corner & 4 ? upper[0] : lower[0], b = corner & 2 ? upper[1] : lower[1];
-      const Tap d = corner & 1 ? upper[2] : lower[2];
-      const bool inside = a.inside && b.inside && d.inside;
-      const long long i =
-          c * plan.channel_stride + a.index * plan.stride[0] + b.index * plan.stride[1] + d.index * plan.stride[2];
-      if (wide)
-        move(plan.source, plan.type, i, inside, plan.out, plan.out_type, c * voxels + voxel);
-      else
-        value += inside ? read(plan.source, plan.type, i) * (a.weight * b.weight * d.weight) : 0.f;
-    }
-    if (!wide)
-      write(plan.out, plan.out_type, c * voxels + voxel, run_program(plan, instructions, numbers, c, at, voxel, value));
-  }
 }
 
 }  // namespace gather

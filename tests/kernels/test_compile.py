@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from fastcore._ops.gather.cuda import KERNELS as GATHER_KERNELS
 from tests.support import ROOT, run
 
 triton = pytest.importorskip("triton")
@@ -36,7 +37,7 @@ NARROW_KERNELS = {
     "step_scalars_kernel",
     "all_pairs_overlap_kernel",
     "all_pairs_overlap_backward_kernel",
-    "gather_batch",
+    *GATHER_KERNELS,
     "norm_statistics_kernel",
     "norm_fixed_statistics_kernel",
     "norm_gradient_means_kernel",
@@ -55,12 +56,14 @@ def rows(report, request):
     return [row for row in report if row["architecture"] == request.param]
 
 
-def test_every_kernel_compiles(rows):
+@pytest.mark.parametrize("architecture", [80, 90, "gfx942"])
+def test_every_kernel_compiles(report, architecture):
     modules = [importlib.import_module(f"fastcore.kernels.{path.stem}") for path in (ROOT / "kernels").glob("_*.py")]
     functions = [f.fn for m in modules for f in vars(m).values() if isinstance(f, triton.runtime.KernelInterface)]
     launches = "".join(path.read_text() for path in (ROOT / "fastcore/_ops").rglob("*.py"))
     launched = {function.__name__ for function in functions if re.search(rf"kernels\.{function.__name__}\b", launches)}
-    assert {row["kernel"] for row in rows} == launched | {"gather_batch"}
+    compiled = {row["kernel"] for row in report if row["architecture"] == architecture}
+    assert compiled == launched.union(() if architecture == "gfx942" else GATHER_KERNELS)
 
 
 def test_nothing_spills(rows):
@@ -104,8 +107,9 @@ def test_the_table_has_a_line_for_each_kernel_of_each_case(report):
     from tools.kernel_report.__main__ import table
 
     lines = [[cell.strip() for cell in line.strip("|").split("|")] for line in table(report).splitlines()[2:]]
-    assert 2 * len(lines) == len(report)
-    registers = " / ".join(str(row["registers"]) for row in report if row["case"] == "convert: 2D, odd length")
+    rows = [row for row in report if row["architecture"] != "gfx942"]
+    assert 2 * len(lines) == len(rows)
+    registers = " / ".join(str(row["registers"]) for row in rows if row["case"] == "convert: 2D, odd length")
     assert ["convert: 2D, odd length", "box_convert_kernel", registers, "0", "128", "128"] in lines
 
 
@@ -114,5 +118,5 @@ def test_a_spill_would_show():
 from fastcore._ops.gather import cuda as gather
 from tools.kernel_report import compilers, usage
 gather.OPTIONS += ("--maxrregcount=24",)
-print(usage.usage(compilers.gather_kernel(80)).spilled)"""
+print(usage.usage(compilers.gather_kernels(80)[0]).spilled)"""
     assert int(run(sys.executable, "-c", code).stdout) > 0

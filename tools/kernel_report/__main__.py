@@ -8,27 +8,33 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-ARCHITECTURES = (80, 90)
+ARCHITECTURES, ROCM = (80, 90), "gfx942"
 
 
 def measure(words: str) -> Iterator[dict[str, Any]]:
-    """One row for each case, kernel and architecture."""
+    """One row for each case, kernel and NVIDIA architecture; and for ROCm, one for each Triton kernel's first case."""
     os.environ.pop("TRITON_INTERPRET", None)  # Triton reads it on import, and then compiles nothing
     from tools.kernel_report.cases import CASES
-    from tools.kernel_report.compilers import gather_kernel, launched_by
-    from tools.kernel_report.usage import usage
+    from tools.kernel_report.compilers import gather_kernels, launched_by, launched_on_rocm
+    from tools.kernel_report.usage import rocm_usage, usage
 
+    on_rocm: set[str] = set()
     for case in (*CASES, "gather"):
         for architecture in ARCHITECTURES if words in case else ():
-            for binary in launched_by(CASES[case], architecture) if case in CASES else [gather_kernel(architecture)]:
+            for binary in launched_by(CASES[case], architecture) if case in CASES else gather_kernels(architecture):
                 yield {"case": case, "kernel": binary.kernel, "architecture": architecture} | usage(binary)._asdict()
+        if words in case and case in CASES:
+            for kernel, assembly in launched_on_rocm(CASES[case], ROCM, on_rocm).items():
+                on_rocm.add(kernel)
+                yield {"case": case, "kernel": kernel, "architecture": ROCM} | rocm_usage(assembly)
 
 
 def table(rows: list[dict[str, Any]]) -> str:
-    """In Markdown, with the architectures side by side."""
+    """In Markdown, with NVIDIA's architectures side by side."""
     builds: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for row in rows:
-        builds.setdefault((row["case"], row["kernel"]), []).append(row)
+        if row["architecture"] != ROCM:
+            builds.setdefault((row["case"], row["kernel"]), []).append(row)
     targets = " / ".join(f"sm_{architecture}" for architecture in ARCHITECTURES)
     lines = [["Case", "Kernel", f"Registers, {targets}", "Spilled bytes", "Load bits", "Store bits"]]
     for (case, kernel), each in builds.items():
@@ -47,7 +53,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if not (rows := list(measure(arguments.words))):
         parser.error(f"no case has {arguments.words!r} in its name; tools/kernel_report/cases.py lists them")
-    print(json.dumps(rows) if arguments.json else table(rows))
+    on_rocm = ", ".join(row["kernel"] for row in rows if row["architecture"] == ROCM) or "none"
+    print(json.dumps(rows) if arguments.json else f"{table(rows)}\n\nCompiled for {ROCM}: {on_rocm}")
 
 
 if __name__ == "__main__":

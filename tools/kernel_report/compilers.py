@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -24,35 +25,47 @@ class Binary(NamedTuple):
 class _Driver:
     """A mock of Triton's GPU driver, with only what compiling needs."""
 
-    def __init__(self, architecture: int) -> None:
-        self.architecture = architecture
+    def __init__(self, target: GPUTarget) -> None:
+        self.target = target
 
-    def get_current_device(self) -> int:
-        return self.architecture  # Triton keeps one target and one cache for each device
+    def get_current_device(self) -> int | str:
+        return self.target.arch  # Triton keeps one target and one cache for each device
 
     def get_current_stream(self, device: int) -> int:
         return 0
 
     def get_current_target(self) -> GPUTarget:
-        return GPUTarget("cuda", self.architecture, 32)
+        return self.target
 
 
 def launched_by(call: Callable[[], object], architecture: int) -> list[Binary]:
     """The Triton kernels that `call` launches. They are compiled, and not run."""
-    binaries, run = [], triton.JITFunction.run
+    compiled = _compile(call, GPUTarget("cuda", architecture, 32), ())
+    return [Binary(kernel.name, kernel.asm["ptx"], kernel.asm["cubin"]) for kernel in compiled]
+
+
+def launched_on_rocm(call: Callable[[], object], architecture: str, skipped: Container[str]) -> dict[str, str]:
+    """The assembly of each Triton kernel that `call` launches on one of AMD's GPUs, unless its name is `skipped`."""
+    with mock.patch.object(torch.version, "hip", "7"):
+        compiled = _compile(call, GPUTarget("hip", architecture, 64), skipped)
+    return {kernel.name: kernel.asm["amdgcn"] for kernel in compiled}
+
+
+def _compile(call: Callable[[], object], target: GPUTarget, skipped: Container[str]) -> list[Any]:
+    kernels, run = [], triton.JITFunction.run
 
     def compile_only(self: Any, *args: Any, warmup: bool, **options: Any) -> None:
-        kernel = run(self, *args, warmup=True, **options)
-        binaries.append(Binary(kernel.name, kernel.asm["ptx"], kernel.asm["cubin"]))
+        if self.fn.__name__ not in skipped:
+            kernels.append(run(self, *args, warmup=True, **options))
 
-    triton.runtime.driver.set_active(_Driver(architecture))
+    triton.runtime.driver.set_active(_Driver(target))
     with mock.patch.object(triton.JITFunction, "run", compile_only):
         call()
-    return binaries
+    return kernels
 
 
-def gather_kernel(architecture: int) -> Binary:
-    """Compile the gather kernel with NVRTC, as CuPy would. CuPy itself is not needed."""
+def gather_kernels(architecture: int) -> list[Binary]:
+    """Compile the gather's kernels with NVRTC, as CuPy would. CuPy itself is not needed."""
     nvrtc, program = _nvrtc(), ctypes.c_void_p()
 
     def output(name: str) -> bytes:
@@ -65,7 +78,8 @@ def gather_kernel(architecture: int) -> Binary:
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), gather.source().encode(), b"gather.cu", 0, None, None)
     if nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
         raise RuntimeError(f"NVRTC cannot compile the gather:\n{output('ProgramLog').decode()}")
-    return Binary(gather.KERNEL, output("PTX").decode(), output("CUBIN"))
+    entries = {entry.partition("(")[0]: entry for entry in output("PTX").decode().split(".entry ")}
+    return [Binary(kernel, entries[kernel], output("CUBIN")) for kernel in gather.KERNELS]
 
 
 def _nvrtc() -> ctypes.CDLL:

@@ -27,12 +27,19 @@ def usage(binary: Binary) -> Usage:
         file.write(binary.cubin)
         file.flush()
         text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    found = {name: int(number) for name, number in re.findall(r"(REG|STACK):(\d+)", text)}
+    line = text.partition(f"Function {binary.kernel}:")[2].strip().splitlines()[0]
+    found = {name: int(number) for name, number in re.findall(r"(REG|STACK):(\d+)", line)}
     # The stack also holds any array that the code itself declares, as the fp64 cosine does.
     declared = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", binary.ptx)))
     loads, stores = _widths("ld", binary.ptx), _widths("st", binary.ptx)
     exchanges = re.findall(r"\b(?:shfl|bar|redux)\.sync", binary.ptx)
     return Usage(found["REG"], found["STACK"] - declared, loads, stores, len(exchanges))
+
+
+def rocm_usage(assembly: str) -> dict[str, int]:
+    """A thread's vector registers, and the bytes that it spills."""
+    found = {name: int(number) for name, number in re.findall(r"\.(vgpr_count|vgpr_spill_count):\s+(\d+)", assembly)}
+    return {"registers": found["vgpr_count"], "spilled": 4 * found["vgpr_spill_count"]}
 
 
 def _widths(instruction: str, ptx: str) -> list[int]:
