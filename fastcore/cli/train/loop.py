@@ -27,6 +27,7 @@ from fastcore.nn import accelerate
 from fastcore.training import create_checkpoint, load_checkpoint, write_checkpoint
 
 CHECKPOINT_SECONDS = 60.0  # between checkpoints within an epoch, which limits the work that a kill loses
+UNREAD_LOSSES = 16  # on a GPU, the most steps between readings of the loss, each of which waits for it
 IGNORED_LOGIT = -100.0  # given to ignored voxels: with a target of 0, it adds nothing to Dice or cross-entropy
 
 
@@ -123,22 +124,30 @@ class Trainer:
 
     def _epoch(self, epoch: int, bar: tqdm) -> None:
         job, due = self.job, time.monotonic() + CHECKPOINT_SECONDS
+        unread: list[torch.Tensor] = []
+        most_unread = UNREAD_LOSSES if self.device.type == "cuda" else 1
         with closing(iter(self.loader)) as batches:
             for batch in batches:
-                loss, saving = job.all_reduce_sum(
-                    [self._step(batch) / job.world_size, job.stop_signal or time.monotonic() >= due]
-                )
-                if not math.isfinite(loss):
-                    raise Ending(f"error: the loss became {loss} at step {len(self.losses) + 1}; try a lower --lr")
-                self.losses.append(loss)
-                bar.set_postfix(epoch=epoch, loss=f"{loss:.3f}", refresh=False)
+                unread.append(self._step(batch))
+                (saving,) = job.all_reduce_sum([job.stop_signal or time.monotonic() >= due])
+                is_last = (len(self.losses) + len(unread)) % len(self.loader) == 0
+                if saving or is_last or len(unread) == most_unread:
+                    self._record(unread)
+                    unread.clear()
+                    bar.set_postfix(epoch=epoch, loss=f"{self.losses[-1]:.3f}", refresh=False)
                 bar.update()
-                if saving and len(self.losses) % len(self.loader):  # the last step is saved with its epoch
+                if saving and not is_last:  # the last step is saved with its epoch
                     self._save()
                     due = time.monotonic() + CHECKPOINT_SECONDS
                 self.stopwatch.lap("other")
 
-    def _step(self, batch: dict[str, torch.Tensor]) -> float:
+    def _record(self, losses: list[torch.Tensor]) -> None:
+        for loss in self.job.all_reduce_sum([each / self.job.world_size for each in torch.stack(losses).tolist()]):
+            if not math.isfinite(loss):
+                raise Ending(f"error: the loss became {loss} at step {len(self.losses) + 1}; try a lower --lr")
+            self.losses.append(loss)
+
+    def _step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         parts, scaler, lap = self.parts, self._scaler, self.stopwatch.lap
         images = batch["image"].to(self.device)
         target, ignored = self._target(batch["label"].to(self.device))
@@ -153,14 +162,15 @@ class Trainer:
         lap("loss")
         logits.backward(cut.grad)
         lap("model")
-        scale = scaler.get_scale()
+        # No schedule counts a step that the scaler skips. torch's must be told, and reading the scale waits for a GPU.
+        scale = scaler.get_scale() if self.config["stock"] else None
         scaler.step(parts.optimizer)
         scaler.update()
-        if scaler.get_scale() >= scale:  # a lower scale means a skipped step, which no schedule counts
+        if scale is None or scaler.get_scale() >= scale:
             parts.scheduler.step()
         parts.optimizer.zero_grad()
         lap("optimizer")
-        return loss.item()
+        return loss.detach()
 
     def _target(self, label: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         """What the loss compares the logits with, and the mask of any ignored voxels, where that is the background."""
@@ -185,7 +195,7 @@ class Trainer:
         epoch, scaler = done // len(self.loader), self._scaler if self._scaler.is_enabled() else None
         # The loss comes before the update, so it cannot show that the last update made the weights non-finite.
         tensors = itertools.chain(self.model.parameters(), self.model.buffers())
-        if job.all_reduce_sum([not all(tensor.isfinite().all() for tensor in tensors)])[0]:
+        if job.all_reduce_sum([not torch.stack([tensor.isfinite().all() for tensor in tensors]).all()])[0]:
             raise Ending(f"error: the weights are not finite after step {done}; try a lower --lr")
         states = create_checkpoint(self.model, parts.optimizer, epoch, parts.scheduler, scaler, loader=self.loader)
         progress = {
