@@ -19,8 +19,8 @@ from fastcore.nn import accelerate
 def replacing_small_layers():
     """They are otherwise left to torch, which is faster on them."""
     table.choose_by_shape.cache_clear()
-    sizes = dict.fromkeys(norm.MIN_SIZES, (1, 1, 2))
-    with mock.patch.object(table, "MIN_MULTIPLICATIONS", 1), mock.patch.multiple(norm, MIN_SIZES=sizes, _LANES=1):
+    limits = {"MIN_SIZES": dict.fromkeys(norm.MIN_SIZES, (1, 2)), "MIN_CUDA_BYTES": 0, "_LANES": 1}
+    with mock.patch.object(table, "MIN_MULTIPLICATIONS", 1), mock.patch.multiple(norm, **limits):
         yield
     table.choose_by_shape.cache_clear()
 

@@ -69,7 +69,9 @@ def run_network(call: Call, stock: Callable[..., Any], module: nn.Module, args: 
             call.notes.add(f"convolutions and lone norms are left to torch, as {reason}")
         if reason := WHY_HOOKS_ARE_HIDDEN or WHY_SAVING_IS_HIDDEN:
             call.notes.add(f"no layers are fused, as {reason}")
-        result = call_taking_ops(True, run_module, stock, module, args, kwargs)
+        # No op is replaced on a GPU, where the trip through the dispatcher would only cost the host time.
+        is_on_gpu = any(isinstance(each, Tensor) and as_plain_tensor(each).is_cuda for each in args[:1])
+        result = call_taking_ops(not is_on_gpu, run_module, stock, module, args, kwargs)
         call.is_idle = not call.is_replaced
         return result
     finally:

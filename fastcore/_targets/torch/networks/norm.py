@@ -25,14 +25,17 @@ from fastcore._targets.torch.networks.state import current, is_plain, takes
 from fastcore._tree import as_plain_tensor
 
 # Below these sizes torch's layers are faster, since a call from Python costs more than the passes that it saves. Each
-# has the fewest elements on the CPU, the fewest on a CUDA device, and the fewest voxels in an image.
+# has the fewest elements on the CPU, and the fewest voxels in an image.
 MIN_SIZES = {
-    "instance": (1 << 15, 1 << 20, 128),
-    "batch": (1 << 16, 1 << 22, 64),
-    "group": (1 << 17, 1 << 20, 256),
-    "running statistics": (1 << 20, 1 << 22, 1024),
-    "running statistics, activated": (1 << 17, 1 << 22, 256),
+    "instance": (1 << 15, 128),
+    "batch": (1 << 16, 64),
+    "group": (1 << 17, 256),
+    "running statistics": (1 << 20, 1024),
+    "running statistics, activated": (1 << 17, 256),
 }
+# On a GPU, fusing saves the activation's five passes, forward and backward, and costs the host about 0.15 ms more than
+# torch's layers. At 2 TB/s the two are equal for an activation's input of this many bytes.
+MIN_CUDA_BYTES = 1 << 26
 _LANES = 16  # of the widest vectors, which channels-last input fills with channels
 
 
@@ -74,8 +77,8 @@ def _run_op(family: str, input: Tensor, spec: NormSpec, parameters: Parameters, 
 
 
 def _why_not_input(family: str, input: Tensor, keeps_layout: bool) -> str | None:
-    on_cpu, on_cuda, voxels = MIN_SIZES[family]
-    if input.numel() < (on_cpu if input.is_cpu else on_cuda) or math.prod(input.shape[2:]) < voxels:
+    elements, voxels = MIN_SIZES[family]
+    if (input.is_cpu and input.numel() < elements) or math.prod(input.shape[2:]) < voxels:
         return SMALL
     if input.shape[1] == input.stride(1) == 1:
         return "its input has one channel and is channels-last, so only torch knows its output's strides"
@@ -148,6 +151,9 @@ def run_norm(neighbours: Neighbours, input: Any, layer: Any, activation: Any = N
     (family, spatial_axes), reason = NORMS[type(layer)], None
     if not is_plain(input):
         return _run_stock(True, input, layer, activation)
+    if input.is_cuda and (0 if activation is None else input.nbytes) < MIN_CUDA_BYTES:
+        _backend("on a GPU, it has no activation to fuse with" if activation is None else SMALL, input)
+        return _run_stock(False, input, layer, activation)
     if not (fusion := fusion_of(activation, input.is_cpu)):
         return activation.forward(run_norm(Neighbours(neighbours.owns_input, False, False), input, layer))
     # torch's other norms give channels-last input a contiguous output, which the caller may view.
