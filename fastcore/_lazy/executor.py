@@ -38,7 +38,7 @@ def materialize(images: Sequence[LazyImage]) -> list[Any]:
 
 
 def write_batch(images: Sequence[LazyImage], out: Tensor | Sequence[Tensor]) -> None:
-    """Write images of one shape, dtype and device to a contiguous tensor one after another, or each to its own."""
+    """Write images of one dtype and device each to its own contiguous tensor or, if of one shape, all to one."""
     passes = [image.open_pass(out[0].dtype if isinstance(out, Sequence) else out.dtype) for image in images]
     _run_inputs(passes)
     op.gather(images[0].backend, [each.plan() for each in passes], out)

@@ -217,8 +217,8 @@ class LazyImage:
         self.program, self.is_identity = (*self.program, *before, *instructions, *after), False
 
     def add_buffer(self, buffer: Tensor) -> None:
-        """Add a contiguous float32 tensor of the image's shape, on its device."""
-        self.apply(Instruction(ADD_BUFFER, buffer.view(self.channels, *self.resample.size)))
+        """Add a contiguous float32 tensor on the image's device, of its shape or with one channel."""
+        self.apply(Instruction(ADD_BUFFER, buffer.view(len(buffer), *self.resample.size)))
 
     def fill_box(self, starts: Sequence[int], stops: Sequence[int], value: Any) -> None:
         """`value` is a number that the image's dtype holds, or one for each channel."""
@@ -249,6 +249,8 @@ class LazyImage:
         """Replace the channels by the index of the largest. The channels are never written to memory."""
         labels = self.open_pass(torch.float32)
         self.channels, self.dtype = 1, torch.uint8 if self.channels <= 256 else torch.int32
+        if self.device.type != "cpu":
+            self.dtype = dtype  # there, a pass that widens them would cost a launch
         labels.argmax, labels.shape, labels.dtype = True, self.shape, self.dtype
         self.start_pass(labels)
         self.cast(dtype)

@@ -79,7 +79,7 @@ class Runs:
 def fill_voxels(image: Tensor, voxels: tuple[np.ndarray, ...], value: float) -> None:
     """Set those voxels in place. Only their coordinates travel to the image's device."""
     if len(voxels[0]):
-        image[tuple(map(torch.from_numpy, voxels))] = value
+        image[tuple(torch.from_numpy(along).to(image.device, non_blocking=image.is_cuda) for along in voxels)] = value
 
 
 def outside_largest(labels: np.ndarray, connectivity: int, count: int) -> tuple[np.ndarray, ...]:

@@ -147,6 +147,7 @@ CALLS = {
         lambda: T.RandFlipd(KEYS, 0.5),
         lambda: T.RandAffined(KEYS, prob=1.0, rotate_range=np.pi / 9, padding_mode="border"),
         lambda: T.RandStdShiftIntensityd("image", 0.5, prob=1.0),
+        lambda: T.NormalizeIntensityd("image"),
         cached=[lambda: T.Spacingd(KEYS, (1.0, 1.0, 1.3), mode=("bilinear", "nearest"))],
     ),
     "iou": lambda library, device: library.metrics.MeanIoU()(*masks(device)),
@@ -167,5 +168,5 @@ CALLS = {
 def results(op, device, library=fastcore):
     torch.manual_seed(0)
     # Small inputs are otherwise left to torch.
-    with mock.patch.multiple(norm, MIN_SIZES=dict.fromkeys(norm.MIN_SIZES, (1, 1, 2)), _LANES=1):
+    with mock.patch.multiple(norm, MIN_SIZES=dict.fromkeys(norm.MIN_SIZES, (1, 2)), MIN_CUDA_BYTES=0, _LANES=1):
         return CALLS[op](library, device)

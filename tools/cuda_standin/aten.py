@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from tools.cuda_standin import launches
+from tools.cuda_standin import launches, traffic
 
 # These launch no kernel.
 UNCHANGED = {"empty", "empty_strided", "resize_", "set_", "is_set_to", "is_pinned", "record_stream"}
@@ -26,6 +26,7 @@ ALSO_REPLACED = ["aten::convolution"]
 # The host waits for these, to learn the result or its size.
 WAITING = {"nonzero", "masked_select", "equal", "bincount", "repeat_interleave"}
 WAITING |= {"_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"}
+OVERWRITING = {"fill_", "zero_", "normal_", "uniform_"}  # which do not read their first argument
 INDEXING = {"index", "_index_put_impl_"}
 CPU = torch.device("cpu")
 
@@ -95,7 +96,16 @@ def run_on_host(op: Any, name: str, *args: Any, **kwargs: Any) -> Any:
             launches.count(stream.cuda_stream)
             if name in WAITING and not (name == "repeat_interleave" and kwargs.get("output_size") is not None):
                 stream.synchronize()
-            return _launch(op, args, kwargs, stream)
+            results = _launch(op, args, kwargs, stream)
+            _count_traffic(op._schema, name, args, kwargs, results)
+            return results
+
+
+def _count_traffic(schema: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], results: Any) -> None:
+    named = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+    read = [named.get(each.name) for each in schema.arguments[name in OVERWRITING :] if not each.is_out]
+    changed = [named[each.name] for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+    traffic.add_tensors(tensors_in([read, changed or results]))
 
 
 def _launch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stream: torch.cuda.Stream) -> Any:
@@ -123,7 +133,7 @@ def _launch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stream: torc
             return op(*host_args, **host_kwargs)
 
     captured = launches.capturing(stream.cuda_stream)
-    if written and all(each.alias_info for each in schema.returns) and all(out.numel() for out in outs):
+    if all(each.alias_info for each in schema.returns) and all(out.numel() for out in outs):
         launches.enqueue(stream.cuda_stream, compute)
         return None if not schema.returns else written[0] if len(schema.returns) == 1 else tuple(written)
 
@@ -164,6 +174,7 @@ def copy(real: Any, keys: Any, target: Tensor, source: Any, non_blocking: bool =
     with plain_tensors():
         source = source if isinstance(source, Tensor) else torch.tensor(source, dtype=target.dtype, device=CPU)
         stream = torch.cuda.current_stream(target.device if target.is_cuda else source.device).cuda_stream
+        traffic.add_tensors([target, source])
         if crosses := target.device != source.device:
             real.call_boxed(keys, target, source, non_blocking)
         else:

@@ -23,7 +23,7 @@ from triton.language import core  # noqa: F401 (the interpreter adapts the modul
 from triton.runtime import interpreter
 from triton.runtime.jit import mangle_type
 
-from tools.cuda_standin import KERNELS_VARIABLE, launches
+from tools.cuda_standin import KERNELS_VARIABLE, launches, traffic
 
 LAUNCH_OPTIONS = 8  # the launcher's arguments between the function and the kernel's own
 
@@ -70,6 +70,7 @@ def interpret(kernel: Any, grid: tuple[int, ...], arguments: list[Any]) -> None:
                 kernel(*arguments)
         finally:
             swapped.restore()
+            traffic.end_kernel()
 
 
 def call_interpreted(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -126,3 +127,18 @@ def install(_: object) -> None:
     # A GPU's `minimum` and `maximum` pass over a NaN. This version of the interpreter's would return it.
     builder.create_minnumf = lambda left, right: builder.binary_op(left, right, np.fmin)
     builder.create_maxnumf = lambda left, right: builder.binary_op(left, right, np.fmax)
+    load, store = builder.create_masked_load, builder.create_masked_store
+
+    def counted_load(pointers: Any, mask: Any, *rest: Any) -> Any:
+        _touch("load", pointers, mask)
+        return load(pointers, mask, *rest)
+
+    def counted_store(pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        _touch("store", pointers, mask)
+        return store(pointers, value, mask, *rest)
+
+    builder.create_masked_load, builder.create_masked_store = counted_load, counted_store
+
+
+def _touch(access: str, pointers: Any, mask: Any) -> None:
+    traffic.touch(access, pointers.data, mask.data, max(pointers.get_element_ty().primitive_bitwidth // 8, 1))

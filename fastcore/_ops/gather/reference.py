@@ -177,7 +177,7 @@ def _run(program: Sequence[Instruction], values: Tensor, working: torch.dtype, c
             kept = values > operand(a) if opcode == spec.KEEP_ABOVE else values < operand(a)
             values = torch.where(kept, values, operand(b))
         elif opcode == spec.ADD_BUFFER:
-            values = values + a.reshape(len(a), *values.shape[1:])[channels]
+            values = values + a.reshape(len(a), *values.shape[1:])[channels if len(a) > 1 else _ALL]
         elif opcode in (spec.FILL_BOX, spec.FILL_OUTSIDE_BOX):
             inside = values.new_zeros(values.shape[1:], dtype=torch.bool)
             inside[tuple(slice(max(start, 0), max(stop, 0)) for start, stop in zip(a, b, strict=True))].fill_(True)

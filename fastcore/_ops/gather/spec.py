@@ -25,7 +25,7 @@ CLAMP = 5  # v within [a, b]. None is no bound, and NaN stays
 NORMALIZE_NONZERO = 6  # (v - a) / b where v != 0
 KEEP_ABOVE = 7  # v if v > a, else b
 KEEP_BELOW = 8  # v if v < a, else b
-ADD_BUFFER = 9  # v + a[channel, voxel], for a float32 tensor of shape (C, *size)
+ADD_BUFFER = 9  # v + a[channel, voxel], for a float32 tensor of shape (C or 1, *size)
 FILL_BOX = 10  # c at the output indices from the 3-tuple a up to the 3-tuple b, else v
 FILL_OUTSIDE_BOX = 11  # v at those indices, else c
 CAST = 12  # the value that `.to(a)` would give, for a torch dtype

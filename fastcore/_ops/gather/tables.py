@@ -179,7 +179,7 @@ class _Writer:
             first = (0, TYPES[a])
         elif opcode == spec.ADD_BUFFER:
             voxels = math.prod(plan.size)
-            first = (self._add_tensor(a, plan, channels * voxels), voxels)
+            first = (self._add_tensor(a, plan, voxels, channels * voxels), voxels if a.numel() > voxels else 0)
         elif opcode in (spec.FILL_BOX, spec.FILL_OUTSIDE_BOX):
             if len(a) != 3 or len(b) != 3:
                 raise ValueError(f"a box's corners must have three indices each; got {a} and {b}")

@@ -86,6 +86,8 @@ class Step(Target):
                 first = param if first is None else first
         if first is not None and select(self.op, first.device) == "reference":
             raise Unsupported(f"no compiled kernel runs on {first.device.type}")
+        if first is not None and first.is_cuda and self.kind is SGD and optimizer.defaults["fused"]:
+            raise Unsupported("torch's fused SGD launches one kernel, where fastcore's launches two")
 
 
 class _Adam(Step):

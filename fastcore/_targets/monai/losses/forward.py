@@ -15,7 +15,7 @@ from torch import Tensor
 from fastcore._compat.loss_modules import has_global_hooks
 from fastcore._ops.dice import why_no_kernel
 from fastcore._ops.dice.modules import run_loss, syncs_batch
-from fastcore._ops.select import select
+from fastcore._ops.select import select, select_if_compiled
 from fastcore._targets.compare import compare, isolated, value_and_gradient
 from fastcore._targets.monai.losses.options import checked_tensors
 from fastcore._targets.monai.meta_tensors import with_metadata_of
@@ -77,7 +77,10 @@ class Forward(Target):
         if unknown_code and is_synced:  # MONAI has no code for this that could run
             warnings.warn(f"sync_batch=True may differ from this MONAI's {self.title}, as {unknown_code}", stacklevel=2)
             unknown_code = None
-        if not (reason := unknown_code or self._why_not(loss, input, is_synced)):
+        reason = unknown_code or self._why_not(loss, input, is_synced)
+        if not reason and not input.is_cpu and not is_synced:
+            reason = _why_no_gpu_kernel(input)
+        if not reason:
             return self.fused(loss, input, target, functools.partial(run_loss, loss, is_synced))
         if is_synced:
             raise ValueError(f"sync_batch=True does not cover {reason}")
@@ -95,3 +98,10 @@ class Forward(Target):
         if not is_synced and self.has_submodules and has_global_hooks():
             return "global module hooks, which must see the loss's parts"
         return self.why_not(loss, input.shape[1])
+
+
+def _why_no_gpu_kernel(input: Tensor) -> str | None:
+    """On a GPU, MONAI's code moves a quarter of the bytes that `reference` does."""
+    if input.is_meta or torch.compiler.is_compiling() or select_if_compiled("dice", input.device):
+        return None
+    return f"{input.device.type} tensors without a compiled kernel"

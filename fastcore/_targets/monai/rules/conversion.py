@@ -65,17 +65,19 @@ def to_device(transform: Any, images: Images, sample: Sample) -> None:
     is_usual = all(name == "non_blocking" and type(value) is bool for name, value in converter.kwargs.items())
     for key in present_keys(transform, sample):
         is_tensor = is_usual and (image := sample.image(key)) and image.metadata.kind is not np.ndarray
-        if not (is_tensor and _keeping_kind(sample, key, None, converter.device)):
+        if not (is_tensor and _keeping_kind(sample, key, None, converter.device, **converter.kwargs)):
             apply_to_value(converter, sample, key)
 
 
-def _keeping_kind(sample: Sample, key: Any, dtype: Any, device: Any) -> LazyImage | None:
+def _keeping_kind(sample: Sample, key: Any, dtype: Any, device: Any, non_blocking: bool = False) -> LazyImage | None:
     if (image := sample.image(key)) and image.metadata.kind is np.ndarray:
         return _to_numpy(sample, key, dtype)
-    return image and _to_tensor(sample, key, dtype, device, image.metadata.is_tracked)
+    return image and _to_tensor(sample, key, dtype, device, image.metadata.is_tracked, non_blocking)
 
 
-def _to_tensor(sample: Sample, key: Any, dtype: Any, device: Any, tracked: bool) -> LazyImage | None:
+def _to_tensor(
+    sample: Sample, key: Any, dtype: Any, device: Any, tracked: bool, non_blocking: bool = False
+) -> LazyImage | None:
     """The converted image, or None if MONAI's code must do it."""
     image = sample.image(key)
     if not image or (tracked and not get_track_meta()) or (dtype := dtypes.of(dtype, image.dtype)) not in OUTPUTS:
@@ -83,7 +85,8 @@ def _to_tensor(sample: Sample, key: Any, dtype: Any, device: Any, tracked: bool)
     if device is not None and (device := torch.empty(0, device=device).device) != image.device:
         if not sample.backends[device]:
             return None
-        moved = read_values(image).to(device)  # in the narrow dtype
+        # It moves in the narrow dtype. The host must wait for a download, which later steps may read at once.
+        moved = read_values(image).to(device, non_blocking=non_blocking and device.type != "cpu")
         image = sample.values[key] = LazyImage(moved, image.dtype, image.metadata, sample.backends[device], True)
     if tracked != image.metadata.is_tracked or image.metadata.kind is np.ndarray:
         image.metadata = Metadata.default(tracked, image.ndim)

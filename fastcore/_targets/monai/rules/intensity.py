@@ -87,6 +87,8 @@ def std_shift_intensity(transform: Any, images: Images, sample: Sample) -> None:
     shifter = array_form(transform)
     for image in images.values():
         dtypes.require(dtypes.of(shifter.dtype, image.dtype))
+        if image.device.type != "cpu" and not shifter.nonzero:
+            raise UnsupportedSample("on a GPU, MONAI's finds the deviation without waiting for it")
     fires = not isinstance(transform, T.Randomizable) or draw_both(transform)
     for image in images.values() if fires or shifter is transform else ():  # the array form casts even so
         dtypes.compute_in(image, dtypes.of(shifter.dtype, image.dtype))
@@ -202,7 +204,7 @@ def _stretch(image: LazyImage, low: float | None, high: float | None, channel_wi
     factor_if_constant = 1.0 if low is None else float(low)
 
     def derive(found: Statistics) -> Sequence[Instruction]:
-        constant, where = found.is_constant, found.where
+        constant, where = found.is_constant, np.where
         return (
             Instruction(SUBTRACT, where(constant, 0.0, found.minimum)),
             Instruction(DIVIDE, where(constant, 1.0, found.maximum - found.minimum)),

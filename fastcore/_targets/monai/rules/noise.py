@@ -41,7 +41,7 @@ def rand_gaussian_noise(transform: Any, images: Images, sample: Sample) -> None:
     inner.noise = noise = draw_normal(inner.R, inner.mean, std, shape)
     for image in images.values():
         dtypes.compute_in(image, torch.float32)
-        image.add_buffer(upload(noise, image.device).expand(image.shape).contiguous())
+        image.add_buffer(upload(noise, image.device))
 
 
 def _unsupported_sigmas(transform: Any) -> str | None:

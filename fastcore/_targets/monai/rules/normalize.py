@@ -92,7 +92,7 @@ class _Normalization:
 
     def _derive(self, found: Statistics) -> Sequence[Instruction]:
         deviation = found.deviation()
-        self.found, self.deviation = found, found.where(deviation == 0, 1.0, deviation)
+        self.found, self.deviation = found, np.where(deviation == 0, 1.0, deviation)
         subtrahend = _operand(self.subtrahends) if self.subtrahends else found.mean
         return self._instructions(subtrahend, _operand(self.divisors) if self.divisors else self.deviation)
 

@@ -89,6 +89,8 @@ def _foreground_box(cropper: Any, source: LazyImage) -> tuple[np.ndarray, np.nda
     margins = ensure_tuple_rep(cropper.margin, rank)
     is_usual = cropper.select_fn is is_positive and cropper.channel_indices is None
     if not is_usual or not all(type(margin) is int and margin >= 0 for margin in margins):
+        if source.device.type != "cpu":
+            raise UnsupportedSample("on a GPU, a select_fn of your own or channel_indices would cost a copy")
         return cropper.compute_bounding_box(executor.materialize([source.copy()])[0])
     if (box := executor.foreground_box(source)) is None:
         raise UnsupportedSample("its source has no foreground")

@@ -59,8 +59,7 @@ def concat_items(transform: Any, images: Images, sample: Sample) -> None:
     channels = [part.channels for part in parts]
     dtype = first.narrow_dtype if len({part.narrow_dtype for part in parts}) == 1 else first.dtype
     joined = executor.allocate((sum(channels), *first.spatial_shape), dtype, first.device)
-    for part, out in zip(parts, joined.split(channels), strict=True):
-        executor.write_batch([part], out[None])
+    executor.write_batch(parts, joined.split(channels))
     sample.set(transform.name, LazyImage(joined, first.dtype, _own_metadata(first), first.backend, False))
 
 
@@ -69,8 +68,9 @@ def repeat_channel(transform: Any, images: Images, sample: Sample) -> None:
     repeats = array_form(transform).repeats
     for key, image in images.items():
         values = executor.read_values(image)
-        values = values.expand(repeats, *values.shape[1:]) if len(values) == 1 else values.repeat_interleave(repeats, 0)
-        sample.values[key] = LazyImage(values, image.dtype, image.metadata, image.backend, True)
+        is_view = len(values) == 1
+        values = values.expand(repeats, *values.shape[1:]) if is_view else values.repeat_interleave(repeats, 0)
+        sample.values[key] = LazyImage(values, image.dtype, image.metadata, image.backend, is_view)
 
 
 @rule(T.Transpose, T.Transposed)

@@ -30,33 +30,28 @@ def writable_values(image: LazyImage) -> Tensor:
 
 
 class Statistics:
-    """Of each channel, or of all together. Each is a 1-D array in the image's dtype, float32 or float64.
+    """Of each channel, or of all together. Each is a 1-D NumPy array in the image's dtype, float32 or float64."""
 
-    The arrays are NumPy's on a CPU, where small torch ops are slow, and torch's on a GPU, so that nothing waits for it.
-    """
-
-    def __init__(self, table: Any, dtype: torch.dtype, channel_wise: bool) -> None:
-        library: Any = torch if isinstance(table, Tensor) else np
-        self.where, self._library = library.where, library
-        self._dtype = library.float32 if dtype == torch.float32 else library.float64
+    def __init__(self, table: np.ndarray, dtype: torch.dtype, channel_wise: bool) -> None:
+        self._dtype = np.float32 if dtype == torch.float32 else np.float64
         count, low, high, mean, squares = table.T
         if not channel_wise and len(table) > 1:
             total = count.sum()[None]
-            overall = (count * mean).sum() / self.where(total > 0, total, 1.0)
+            overall = (count * mean).sum() / np.where(total > 0, total, 1.0)
             squares = (squares + count * (mean - overall) ** 2).sum()[None]
             count, low, high, mean = total, low.min()[None], high.max()[None], overall
         self.count, self.minimum, self.maximum = count, self._rounded(low), self._rounded(high)
         # Rounding must not give a constant image a deviation, by which it would then be divided.
         self.is_constant = low == high
-        self.mean = self._rounded(self.where(self.is_constant, low, mean))
-        self._squares = self.where(self.is_constant, squares * 0, squares)
+        self.mean = self._rounded(np.where(self.is_constant, low, mean))
+        self._squares = np.where(self.is_constant, squares * 0, squares)
 
     def deviation(self, correction: int = 0) -> Any:
         """As `torch.std`. It is NaN where no voxel was counted."""
         return self._rounded((self._squares / (self.count - correction)) ** 0.5)
 
     def _rounded(self, values: Any) -> Any:
-        return self._library.asarray(values, dtype=self._dtype)
+        return np.asarray(values, dtype=self._dtype)
 
 
 def measure(
@@ -67,13 +62,14 @@ def measure(
 ) -> Reduce:
     """For `image.apply`: what `derive` makes of the image's statistics, or of those of its nonzero voxels.
 
+    It waits for a GPU, as MONAI's transforms do: deriving there would launch some twenty kernels for each image.
     MONAI asks only whether a flag is truthy, and configuration files often give one as text.
     """
     dtype = image.dtype
 
     def from_table(table: Tensor) -> Sequence[Instruction]:
         with np.errstate(all="ignore"):  # torch does not warn of infinities either
-            return derive(Statistics(numpy_on_cpu(table), dtype, channel_wise))
+            return derive(Statistics(table.cpu().numpy(), dtype, channel_wise))
 
     return image.reduce(from_table, bool(nonzero))
 
