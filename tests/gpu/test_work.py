@@ -1,6 +1,7 @@
 """On CUDA tensors, no replacement launches more kernels than stock, moves 1.2 times its bytes, or syncs more often."""
 
 import copy
+import sys
 from functools import partial
 
 import monai
@@ -9,9 +10,11 @@ import torch
 from monai import transforms as T
 from monai.data import box_utils
 
+import fastcore.losses
 from fastcore import backend as backends
 from fastcore import patch
 from fastcore._targets.target import TARGETS, Observer
+from fastcore._targets.torch.networks import norm
 from fastcore._tree import map_leaves
 from tests.boxes.samples import corners
 from tests.gpu.work import measured, with_patch
@@ -23,7 +26,7 @@ DEVICE, CLASSES = "cuda:0", 14
 
 
 @pytest.fixture(autouse=True)
-def chosen_as_for_a_user(counters):
+def chosen_as_for_a_user(gpu, counters):
     with backends.use("auto"):
         yield
 
@@ -121,8 +124,12 @@ def export():
     return T.Invertd("pred", forth, "image", nearest_interp=False), item
 
 
+def small_unet():
+    return monai.networks.nets.UNet(3, 1, 2, (4, 8, 8), (2, 2), num_res_units=2)
+
+
 def unet(wrap):
-    model = monai.networks.nets.UNet(3, 1, 2, (4, 8, 8), (2, 2), num_res_units=2).to(DEVICE)
+    model = small_unet().to(DEVICE)
     image = wrap(torch.randn(2, 1, 16, 16, 16).to(DEVICE))
     return lambda: model(image).sum().backward()
 
@@ -193,3 +200,62 @@ def test_an_export_stores_the_labels_and_not_the_resampled_channels():
     (result, peak), (expected, _), _ = compare(prepare)
     assert_matches(result, expected, ties=1e-3)
     assert peak < 3 * result.nbytes
+
+
+def test_a_fused_norm_moves_less_and_waits_no_more(monkeypatch):
+    """It launches more kernels, which is why only a large one is fused."""
+    monkeypatch.setattr(norm, "MIN_CUDA_BYTES", 0)
+
+    def prepare():
+        block = torch.nn.Sequential(torch.nn.InstanceNorm3d(CLASSES, affine=True), torch.nn.PReLU()).to(DEVICE)
+        image = logits().requires_grad_()
+        return lambda: torch.autograd.grad(block(image), [image, *block.parameters()], image)
+
+    (ours, *_), (stock, _) = with_patch(prepare), measured(prepare)
+    assert (ours.moved < 0.85 * stock.moved, ours.syncs) == (True, 0), f"{ours} against stock's {stock}"
+
+
+def test_a_drop_in_loss_without_its_kernel_does_stocks_work(monkeypatch):
+    monkeypatch.setattr("fastcore._ops.select._load_errors", {("dice", "cuda", torch.device(DEVICE)): "no Triton"})
+    monkeypatch.setattr("fastcore._ops.select._warned", {"no Triton"})
+    ours, stock = (measured(partial(loss, package.DiceCELoss))[0] for package in (fastcore.losses, monai.losses))
+    assert ours.is_within(stock), f"{ours} against stock's {stock}"
+
+
+def python_calls(wrap):
+    """In a third pass of a UNet. Those that stand in for CUDA's kernels do not count."""
+    call, count, depth = unet(wrap), 0, 0
+
+    def profile(frame, event, _):
+        nonlocal count, depth
+        if event == "call" and (depth or "cuda_standin" in frame.f_code.co_filename):
+            depth += 1
+        elif event == "call":
+            count += 1
+        elif event == "return" and depth:
+            depth -= 1
+
+    call(), call()
+    sys.setprofile(profile)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+def python_calls_with_patch(wrap):
+    patch.install(quiet=True)
+    try:
+        return python_calls(wrap)
+    finally:
+        patch.uninstall()
+
+
+def test_a_network_of_small_layers_costs_one_more_python_call_for_each_module():
+    modules, once = len(list(small_unet().modules())), 64
+    assert python_calls_with_patch(torch.as_tensor) <= python_calls(torch.as_tensor) + modules + once
+
+
+def test_a_network_on_a_meta_tensor_takes_under_half_of_stocks_python_calls():
+    assert python_calls_with_patch(monai.data.MetaTensor) < python_calls(monai.data.MetaTensor) / 2

@@ -22,10 +22,10 @@ class Work(NamedTuple):
     downloaded: int  # bytes
 
     def is_within(self, stock):
-        if stock.downloaded > TABLE_BYTES:  # stock takes the volume to the host, which costs more than any kernel
-            return self.downloaded <= stock.downloaded and self.syncs <= stock.syncs
-        is_lean = self.moved <= 1.2 * stock.moved + TABLE_BYTES
-        return is_lean and self.launches <= stock.launches and self.syncs <= stock.syncs
+        is_lean = self.launches <= stock.launches and self.moved <= 1.2 * stock.moved + TABLE_BYTES
+        # Where stock takes the volume to the host, that costs more than any kernel.
+        spares_a_trip = stock.downloaded > TABLE_BYTES and self.downloaded <= stock.downloaded
+        return self.syncs <= stock.syncs and (is_lean or spares_a_trip)
 
 
 def bytes_read(plan):

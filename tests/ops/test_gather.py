@@ -245,7 +245,7 @@ def test_an_empty_window_or_output_is_no_error(calls):
         ({"mode": spec.SEPARABLE, "size": (3, 4, 6)}, "without taps"),
         ({"mode": spec.LINEAR}, "steps must be"),
         ({"program": (Instruction(spec.ADD, np.ones(3)),)}, "one for each channel"),
-        ({"program": (Instruction(spec.ADD_BUFFER, torch.ones(7)),)}, "must have 120 elements"),
+        ({"program": (Instruction(spec.ADD_BUFFER, torch.ones(7)),)}, "must have 60 or 120 elements"),
         ({"program": (Instruction(99),)}, "opcode"),
     ],
 )

@@ -129,8 +129,8 @@ def _launch_plans(name: str, plans: Sequence[Plan], packed: Tables, threads_each
     uploaded = torch.frombuffer(joined, dtype=torch.uint8).pin_memory().to(device, non_blocking=True)
     starts = (0, len(packed.plans), len(packed.plans) + len(packed.instructions))
     blocks_each = -(-threads_each // THREADS)
-    arguments = (*(_address(uploaded, start) for start in starts), np.int32(blocks_each), *more)
-    _launch(name, device, len(plans) * blocks_each, *arguments)
+    addresses = [_address(uploaded, start) for start in starts]
+    _launch(name, device, len(plans) * blocks_each, *addresses, np.int32(blocks_each), *more)
 
 
 def _launch(name: str, device: torch.device, blocks: int, *arguments: np.generic) -> None:

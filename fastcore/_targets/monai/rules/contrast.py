@@ -34,6 +34,8 @@ def adjust_contrast(transform: Any, images: Images, sample: Sample) -> None:
         # MONAI's first steps are in the image's own dtype, in which a signed range or a negated uint8 can wrap around.
         if image.dtype != torch.uint8 or adjuster.invert_image or adjuster.retain_stats:
             dtypes.require(image.dtype)
+        if adjuster.retain_stats and image.device.type != "cpu":
+            raise UnsupportedSample("on a GPU, retain_stats would wait for the device once more than MONAI's does")
     if adjuster is inner or draw_both(transform):
         for image in images.values():
             _apply_gamma(image, adjuster, float(inner.gamma if adjuster is inner else inner.gamma_value))
