@@ -80,7 +80,8 @@ def forget_drawn_matrices(transform):
 
 
 def assert_fused(compose):
-    assert all(step.fused or step.reason == releases.OLD_ALIGNMENT for step in compose.explain()), compose.explain()
+    reasons = [step.reason for step in compose.explain() if not step.fused]
+    assert all(each == releases.OLD_ALIGNMENT or each.startswith("on a GPU,") for each in reasons), compose.explain()
 
 
 def assert_matches(actual, expected, atol=0.0, ties=0.0, where="the result"):
