@@ -9,6 +9,7 @@ import torch
 from monai.losses import dice as stock_losses
 from monai.metrics import meandice as stock_metrics
 from torch import Tensor, nn
+from torch.optim.adam import Adam  # a program may have rebound torch.optim.Adam
 
 from fastcore import losses, metrics, optim
 from fastcore.cli.scans.labels import Labels
@@ -22,7 +23,7 @@ _SOFTMAX |= {"lambda_dice": 0.5, "lambda_ce": 0.5}
 class Parts:
     def __init__(self, model: nn.Module, config: dict[str, Any], labels: Labels, steps: int) -> None:
         is_softmax, is_stock = config["activation"] == "softmax", config["stock"]
-        adam: Any = torch.optim.Adam if is_stock else optim.Adam
+        adam: Any = Adam if is_stock else optim.Adam
         self.optimizer = adam(model.parameters(), lr=config["lr"], fused=True)  # with --amp, the step also unscales
         self.metric = (stock_metrics if is_stock else metrics).DiceMetric(**metric_options(labels))
         if is_stock:
