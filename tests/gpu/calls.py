@@ -157,6 +157,7 @@ CALLS = {
         lambda: torch.nn.InstanceNorm3d(3, affine=True), torch.nn.PReLU, lambda: torch.nn.BatchNorm3d(3), torch.nn.ReLU
     ),
     "normal": batches(lambda: T.RandGaussianNoised("image", 1.0)),
+    "pooling": layers(lambda: torch.nn.Conv3d(3, 4, 1), lambda: torch.nn.MaxPool3d(2)),
     "sgd": steps("SGD", momentum=0.9),
     "surface": surface,
     "vote": voted,
