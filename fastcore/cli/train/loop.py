@@ -149,8 +149,8 @@ class Trainer:
 
     def _step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         parts, scaler, lap = self.parts, self._scaler, self.stopwatch.lap
-        images = batch["image"].to(self.device)
-        target, ignored = self._target(batch["label"].to(self.device))
+        images = batch["image"].to(self.device, non_blocking=True)
+        target, ignored = self._target(batch["label"].to(self.device, non_blocking=True))
         lap("data")
         with torch.autocast(self.device.type, self._precision, enabled=self.config["amp"]):
             logits = self._network(images)
