@@ -1,8 +1,11 @@
 """Prepares tensors for kernels, which read raw memory."""
 
+import torch
 from torch import Tensor
 
+from fastcore._compat.tracing import is_plain_eager
 from fastcore._compat.zero_tensors import is_zero_tensor
+from fastcore._tree import as_plain_tensor
 
 
 def is_unreadable(tensor: Tensor) -> bool:
@@ -23,3 +26,13 @@ def readable(tensor: Tensor) -> Tensor:
 def in_memory(tensor: Tensor) -> Tensor:
     """For GPU kernels: the tensor itself, or a copy if it is lazily negated or is a zero gradient without memory."""
     return tensor.clone() if is_zero_tensor(tensor) or tensor.is_neg() else tensor
+
+
+def kernel_gradient(upstream: Tensor) -> Tensor | None:
+    """In a backward pass: the gradient as a plain tensor, or None if only torch's ops may take it.
+
+    That is so under `create_graph`, since autograd must differentiate them again, and for batched gradients.
+    """
+    if type(upstream).__torch_dispatch__ is Tensor.__torch_dispatch__:  # a MetaTensor's memory is ordinary
+        upstream = as_plain_tensor(upstream)
+    return upstream if not torch.is_grad_enabled() and is_plain_eager(upstream) else None

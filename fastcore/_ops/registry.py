@@ -21,6 +21,7 @@ class Op(NamedTuple):
 
 OPS = {
     "adam": Op("step", CPU_AND_GPU, ("step",)),
+    "attention": Op("attention", CPU_ONLY, ("attend",)),
     "blend": Op("blend", CPU_ONLY, ("add_windows", "add_half_window")),
     "box_convert": Op("box_convert", CPU_AND_GPU, ("convert",)),
     "box_overlap": Op("box_overlap", CPU_AND_GPU, ("overlap", "gradient")),

@@ -135,6 +135,7 @@ def zoomed(library, device):
 
 CALLS = {
     "adam": steps("AdamW"),
+    "attention": layers(lambda: torch.nn.Flatten(1, 3), lambda: monai.networks.blocks.SABlock(9, 3)),
     "blend": blend,
     "box_convert": box_convert,
     "box_overlap": box_overlap,
@@ -169,5 +170,6 @@ CALLS = {
 def results(op, device, library=fastcore):
     torch.manual_seed(0)
     # Small inputs are otherwise left to torch.
-    with mock.patch.multiple(norm, MIN_SIZES=dict.fromkeys(norm.MIN_SIZES, (1, 2)), MIN_CUDA_BYTES=0, _LANES=1):
+    limits = {"MIN_SIZES": dict.fromkeys(norm.MIN_SIZES, (1, 2)), "MIN_CUDA_BYTES": 0, "_LANES": 1}
+    with mock.patch.multiple(norm, **limits):
         return CALLS[op](library, device)
