@@ -36,6 +36,7 @@ OPS = {
     "normal": Op("normal", CPU_ONLY, ("draw",)),
     "norm": Op("norm", CPU_AND_GPU, ("measure", "normalize", "backward")),
     "pooling": Op("pooling", CPU_ONLY, ("resample", "max_pool")),
+    "product": Op("product", CPU_ONLY, ("multiply",)),
     "sgd": Op("step", CPU_AND_GPU, ("step",)),
     "surface": Op("surface_distance", CPU_ONLY, ("distances",)),
     "vote": Op("vote", CPU_ONLY, ("vote",)),

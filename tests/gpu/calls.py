@@ -159,6 +159,7 @@ CALLS = {
     ),
     "normal": batches(lambda: T.RandGaussianNoised("image", 1.0)),
     "pooling": layers(lambda: torch.nn.Conv3d(3, 4, 1), lambda: torch.nn.MaxPool3d(2)),
+    "product": layers(lambda: torch.nn.Linear(9, 20)),
     "sgd": steps("SGD", momentum=0.9),
     "surface": surface,
     "vote": voted,

@@ -10,14 +10,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastcore._ops.convolution import cpu, depthwise, reference, winograd
+from fastcore._ops.convolution import cpu, depthwise, products, reference, winograd
 from fastcore._ops.convolution.spec import PASSES, Geometry, Layer
 from fastcore._ops.convolution.widened import HALVES, Widened, instructions_for
 from fastcore._ops.select import cpu_implementation, extension, threads
 
 # The fastest first. Each module has `forward` and `backward` as reference.py does, and `why_not(layer, pass)`, which
 # returns None to take a pass of a valid layer, or its reason to decline.
-KERNELS: dict[str, ModuleType] = {"depthwise": depthwise, "Winograd": winograd, "direct": cpu}
+KERNELS: dict[str, ModuleType] = {
+    "depthwise": depthwise,
+    "Winograd": winograd,
+    "matrix product": products,
+    "direct": cpu,
+}
 # Those that, in float32, beat torch's bfloat16 and float16 kernels on a CPU with such instructions for them.
 FASTER_THAN_HALVES: dict[str, tuple[ModuleType, ...]] = {"vector": (depthwise, winograd), "matrix": ()}
 
