@@ -31,6 +31,7 @@ OPS = {
     "dice_metric": Op("dice_metric", CPU_AND_GPU, ("count",)),
     "gather": Op("gather", CPU_AND_GPU, ("gather", "statistics", "bounding_box", "gather_labels")),
     "iou": Op("iou", CPU_ONLY, ("count",)),
+    "layer_norm": Op("layer_norm", CPU_ONLY, ("normalize",)),
     "narrow": Op("narrow", CPU_ONLY, ("cast",)),
     "nms": Op("nms", CPU_AND_GPU, ("suppress",)),
     "normal": Op("normal", CPU_ONLY, ("draw",)),

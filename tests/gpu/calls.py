@@ -152,6 +152,7 @@ CALLS = {
         cached=[lambda: T.Spacingd(KEYS, (1.0, 1.0, 1.3), mode=("bilinear", "nearest"))],
     ),
     "iou": lambda library, device: library.metrics.MeanIoU()(*masks(device)),
+    "layer_norm": layers(lambda: torch.nn.LayerNorm(9)),
     "narrow": batches(lambda: T.RandFlipd(KEYS, 0.5), cached=[lambda: T.Flipd(KEYS, 0)]),
     "nms": nms,
     "norm": layers(
