@@ -61,12 +61,12 @@ def call_taking_ops(is_on: bool, function: Callable[..., Any], /, *args: Any, **
 
 
 def _or_torch(kernel: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*args: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:  # only options that are not at their defaults come as keywords
         torch._C._dispatch_tls_set_dispatch_key_included(_key, False)
         try:
             with torch._C.DisableTorchFunction():  # a subclass or a mode has had its turn, above the dispatcher
-                result = None if is_compiler_active() else kernel(*args)
-                return stock(*args) if result is None else result
+                result = None if kwargs or is_compiler_active() else kernel(*args)
+                return stock(*args, **kwargs) if result is None else result
         finally:
             torch._C._dispatch_tls_set_dispatch_key_included(_key, True)
 

@@ -11,7 +11,7 @@ from torch import nn
 from fastcore._compat.dispatch import call_taking_ops
 from fastcore._compat.module_calls import Override, override_of, set_override
 from fastcore._ops import buffers
-from fastcore._targets.monai import blocks  # noqa: F401
+from fastcore._targets.monai import attention, blocks  # noqa: F401
 from fastcore._targets.torch.networks.calls import Network, run_module, run_network
 from fastcore._targets.torch.networks.state import current
 

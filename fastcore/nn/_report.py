@@ -12,9 +12,9 @@ from torch import nn
 
 from fastcore._compat.module_calls import WHY_HOOKS_ARE_HIDDEN, is_compiled
 from fastcore._ops.convolution.table import why_never
-from fastcore._targets.torch.networks import convolution, norm, plan
+from fastcore._targets.torch.networks import convolution, norm, plan, tokens
 from fastcore._targets.torch.networks.calls import run_network
-from fastcore._targets.torch.networks.known import ACTIVATIONS, CONVOLUTIONS, NORMS, activation_of
+from fastcore._targets.torch.networks.known import ACTIVATIONS, CONVOLUTIONS, NORMS, activation_of, known
 from fastcore._targets.torch.networks.state import Call
 from fastcore.nn._accelerate import checked, is_accelerated
 
@@ -100,6 +100,8 @@ def explain(model: nn.Module, *example_inputs: Any) -> ModelReport:
             reason = None if replaced else detail
             details = [detail] if is_convolution else [*details, detail]
         verdicts[layer] = (not reason, reason or ", ".join(details))
+    if observed is None and is_accelerated(model):
+        verdicts |= {layer: verdict for layer in names if (verdict := _transformer_verdict(layer))}
     for activation in dict.fromkeys(activations.values()):
         if norms := [names[each] for each in activations if activations[each] is activation and verdicts[each][0]]:
             verdicts[activation] = (True, f"fused with {', '.join(norms)}")
@@ -157,6 +159,20 @@ def _unsupported_options(layer: Any, activation: nn.Module | None) -> str | None
     channels = layer.in_channels, layer.out_channels
     first, second = channels if layer.transposed else channels[::-1]  # reading a parametrized weight would compute it
     return why_never(layer.groups, (first, second // layer.groups)) if is_on_cpu else convolution.ONLY_ON_THE_CPU
+
+
+def _transformer_verdict(layer: nn.Module) -> tuple[bool, str] | None:
+    """What is known of an attention block, a linear layer or a layer norm without its input."""
+    if (entry := known(type(layer))) and entry.replacement:
+        reason, text = entry.upstream.reason, "attention that stores no scores, if its options allow"
+    elif isinstance(layer, nn.Linear):
+        reason, text = tokens.why_no_products(), "matrix product"
+    elif isinstance(layer, nn.LayerNorm):
+        reason, text = tokens.why_not_normalized(layer.normalized_shape), "layer norm op"
+    else:
+        return None
+    reason = reason if all(parameter.is_cpu for parameter in layer.parameters()) else tokens.ONLY_FLOAT32_ON_THE_CPU
+    return not reason, reason or text
 
 
 def _why_left(layer: nn.Module) -> str | None:

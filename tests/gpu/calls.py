@@ -21,6 +21,7 @@ from fastcore._ops import zoom
 from fastcore._ops.vote import Ballot, vote
 from fastcore._targets.torch.networks import norm
 from tests.boxes.samples import corners
+from tests.nn.networks import replacing_small_transformers
 
 KEYS = ("image", "label")
 STOCK = SimpleNamespace(
@@ -173,5 +174,5 @@ def results(op, device, library=fastcore):
     torch.manual_seed(0)
     # Small inputs are otherwise left to torch.
     limits = {"MIN_SIZES": dict.fromkeys(norm.MIN_SIZES, (1, 2)), "MIN_CUDA_BYTES": 0, "_LANES": 1}
-    with mock.patch.multiple(norm, **limits):
+    with mock.patch.multiple(norm, **limits), replacing_small_transformers():
         return CALLS[op](library, device)

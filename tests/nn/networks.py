@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from unittest import mock
 
 import torch
@@ -11,7 +12,8 @@ from monai.networks.nets.efficientnet import MBConvBlock
 from torch import nn
 
 from fastcore._ops.convolution import table
-from fastcore._targets.torch.networks import norm
+from fastcore._targets.monai import attention
+from fastcore._targets.torch.networks import norm, tokens
 from fastcore.nn import accelerate
 
 
@@ -20,9 +22,22 @@ def replacing_small_layers():
     """They are otherwise left to torch, which is faster on them."""
     table.choose_by_shape.cache_clear()
     limits = {"MIN_SIZES": dict.fromkeys(norm.MIN_SIZES, (1, 2)), "MIN_CUDA_BYTES": 0, "_LANES": 1}
-    with mock.patch.object(table, "MIN_MULTIPLICATIONS", 1), mock.patch.multiple(norm, **limits):
+    with (
+        mock.patch.object(table, "MIN_MULTIPLICATIONS", 1),
+        mock.patch.multiple(norm, **limits),
+        replacing_small_transformers(),
+    ):
         yield
     table.choose_by_shape.cache_clear()
+
+
+@contextlib.contextmanager
+def replacing_small_transformers():
+    """Their linear layers too, on any CPU with AVX2."""
+    cpus = set(itertools.product([False, True], ["avx2", "avx512"]))
+    sizes = {"MIN_MULTIPLICATIONS": 1, "MIN_SIDE": 2, "MIN_NORM_SIZE": 1}
+    with mock.patch.multiple(tokens, PRODUCT_CPUS=cpus, **sizes), mock.patch.object(attention, "MIN_SCORES", 1):
+        yield
 
 
 class HandWritten(nn.Module):

@@ -9,15 +9,17 @@ import torch.nn.functional as F
 from monai.data import MetaTensor
 from monai.networks.blocks import ResidualUnit
 from monai.networks.nets import UNet
+from monai.networks.nets.swin_unetr import BasicLayer
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fastcore import patch
 from fastcore._compat import dispatch
+from fastcore._ops import select
 from fastcore._targets.torch.networks import calls as network_calls
 from fastcore._targets.torch.networks import known, plan
 from fastcore.nn import accelerate, explain, restore
-from tests.nn.networks import norms_run
+from tests.nn.networks import norms_run, replacing_small_transformers
 from tests.patch.comparing import patched
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -305,3 +307,22 @@ def test_a_check_finds_a_wrong_gradient(monkeypatch, op, build):
     real = cpu.backward
     monkeypatch.setattr(cpu, "backward", lambda *args: [each if each is None else 1.01 * each for each in real(*args)])
     assert len(patched(lambda: build()(images()), check=True)[1].beyond_rounding) == 1
+
+
+@pytest.mark.parametrize("kernel", [None, "attention_gradients", "layer_norm_gradients", "multiply"])
+def test_a_check_covers_a_transformers_ops(monkeypatch, kernel):
+    if not select.extension() or select.extension().isa() == "baseline":
+        pytest.skip("they are replaced only with AVX2")
+    real = kernel and getattr(select.extension(), kernel)
+
+    def spoiled(*args):
+        real(*args)
+        result = args[5 if kernel == "layer_norm_gradients" else 2]
+        (result[2] if kernel == "attention_gradients" else result).mul_(1.01)
+
+    if kernel:
+        monkeypatch.setattr(select.extension(), kernel, spoiled)
+    model, image = BasicLayer(12, 2, 3, (3, 3, 3), [0.0, 0.0], qkv_bias=True), torch.randn(1, 12, 5, 6, 7)
+    with replacing_small_transformers():
+        report = patched(lambda: model(image), check=True)[1]
+    assert (report.beyond_rounding, list(report.differences)) == (["BasicLayer"] * bool(kernel), ["BasicLayer"])

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from fastcore._compat.dispatch import call_taking_ops, why_ops_are_not_taken
-from fastcore._compat.module_calls import WHY_HOOKS_ARE_HIDDEN, are_modules_watched
+from fastcore._compat.module_calls import WHY_HOOKS_ARE_HIDDEN, are_modules_watched, children_unless_customized
 from fastcore._compat.saved_tensors import WHY_SAVING_IS_HIDDEN, is_in_checkpoint
 from fastcore._compat.tracing import is_recording, is_transforming
 from fastcore._ops.select import cpu_implementation
 from fastcore._targets.torch.networks import plan as plans
-from fastcore._targets.torch.networks.known import WRAPPERS, are_functions_stock, known, path_of
+from fastcore._targets.torch.networks.known import WRAPPERS, Known, are_functions_stock, known, path_of
 from fastcore._targets.torch.networks.state import Call, current, is_plain
 from fastcore._tree import as_plain_tensor
 
@@ -81,19 +81,25 @@ def run_network(call: Call, stock: Callable[..., Any], module: nn.Module, args: 
 def run_module(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
     """Run a module inside a network: by its plan, or else as it is written."""
     call = current.call
-    if call is None or call.is_idle or kwargs:
+    if call is None or call.is_idle:
+        return stock(*args, **kwargs)
+    entry = None if call.region else known(type(module))
+    if entry and entry.replacement:
+        result = entry.replacement(module, *args, **kwargs) if _may_replace(module, entry) else None
+        return stock(*args, **kwargs) if result is None else result
+    if kwargs:
         return stock(*args, **kwargs)
     if call.region:
         plan, modules, places = call.region
         return _run(plan, modules, places[id(module)], *args) if id(module) in places else stock(*args)
-    if not known(type(module)) or not _may_fuse():
+    if not entry or not _may_fuse():
         return stock(*args)
     region = plan, modules, _ = plans.read(module, call.notes)
     # Any other subclass of Tensor runs code of its own on each tensor.
     if plan.is_region and len(modules) > 1 and len(args) == 1 and (is_plain(args[0]) or _wrapper(type(args[0]))):
         call.region = region
         try:
-            return _on_plain_tensor(functools.partial(_run, plan, modules, 0), args[0])
+            return on_plain_tensor(functools.partial(_run, plan, modules, 0), args[0])
         finally:
             call.region = call.norm_output = None
     return _run(plan, modules, 0, *args) if plan.chains[0] else stock(*args)
@@ -104,6 +110,15 @@ def _may_fuse() -> bool:
     if WHY_HOOKS_ARE_HIDDEN or WHY_SAVING_IS_HIDDEN or is_in_checkpoint() or are_modules_watched():
         return False
     return not (is_recording() or is_transforming()) and are_functions_stock()
+
+
+def _may_replace(layer: nn.Module, entry: Known) -> bool:
+    reason = entry.upstream.reason
+    if not reason and not (_may_fuse() and children_unless_customized(layer) is not None):
+        reason = "it has hooks or a method of its own, or runs in a checkpoint"
+    if reason:
+        current.call.note(f"{type(layer).__name__} module", False, reason)
+    return not reason
 
 
 def _run(plan: plans.Plan, modules: list[Any], place: int, /, *inputs: Any) -> Any:
@@ -121,7 +136,7 @@ def _run_steps(steps: list[plans.Step], modules: list[Any], input: Any) -> Any:
         if type(input) is Tensor or not is_ours:
             input = run(input, *map(modules.__getitem__, layers))
         else:
-            input = _on_plain_tensor(run, input, *map(modules.__getitem__, layers))
+            input = on_plain_tensor(run, input, *map(modules.__getitem__, layers))
     return input
 
 
@@ -130,7 +145,7 @@ def _wrapper(kind: type) -> Any:
     return wrapper if wrapper and not wrapper.upstream.reason else None
 
 
-def _on_plain_tensor(function: Callable[..., Any], input: Any, *rest: Any) -> Any:
+def on_plain_tensor(function: Callable[..., Any], input: Any, *rest: Any) -> Any:
     """A known module's result is a tensor, or a list or tuple of them."""
     if not (wrapper := _wrapper(type(input))):
         return function(input, *rest)

@@ -1,0 +1,101 @@
+"""Takes a transformer's ops in the dispatcher: the matrix products of linear layers, and layer norm."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastcore._ops import layer_norm, product
+from fastcore._ops.convolution.table import SMALL
+from fastcore._ops.select import cpu_implementation, extension
+from fastcore._targets.torch.networks.check import checked
+from fastcore._targets.torch.networks.state import current, is_dense, is_plain, takes
+from fastcore._tree import as_plain_tensor
+
+# Whether the CPU is AMD's, and its instruction set. torch's library, MKL, does not use AVX-512 on those.
+PRODUCT_CPUS = {(True, "avx512")}
+MIN_MULTIPLICATIONS = 1 << 22
+MIN_SIDE = 16  # of each matrix. A thinner product is bound by memory, and packing it would only add a pass
+MIN_NORM_SIZE = 1 << 15
+MAX_NORM_CHANNELS = 256
+
+ONLY_FLOAT32_ON_THE_CPU = "it is replaced only for float32 on the CPU"
+
+
+def why_not_compiled(op: str, tensors: Sequence[Any]) -> str | None:
+    """Why the op's C++ cannot take these tensors, of which some may be None."""
+    if not all(t is None or (is_dense(t) and t.is_cpu and t.dtype == torch.float32) for t in tensors):
+        return ONLY_FLOAT32_ON_THE_CPU
+    if not cpu_implementation(op):
+        return "the cpp backend is not in use"
+    return None if extension().isa() in ("avx2", "avx512") else "this CPU has no AVX2"
+
+
+def why_no_products() -> str | None:
+    is_slow = extension() and (extension().is_amd(), extension().isa()) in PRODUCT_CPUS
+    return None if is_slow else "torch's matrix product is as fast on this CPU"
+
+
+def why_not_normalized(shape: Sequence[int]) -> str | None:
+    if len(shape) != 1:
+        return "it is not over the last axis alone"
+    return "torch's kernel is as fast with so many channels" if shape[0] > MAX_NORM_CHANNELS else None
+
+
+@takes("mm")
+def _product(left: Tensor, right: Tensor) -> Tensor | None:
+    return _multiply(left, right, None)
+
+
+@takes("addmm")
+def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor) -> Tensor | None:
+    is_linear = is_dense(left) and is_dense(right) and bias.shape == right.shape[1:]
+    return _multiply(left, right, bias) if is_linear else None
+
+
+def _multiply(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor | None:
+    call, tensors = current.call, (left, right, bias)
+    if not is_dense(right) or (left.dim(), right.dim()) != (2, 2) or left.shape[1] != right.shape[0]:
+        return None
+    if left.numel() * right.shape[1] < MIN_MULTIPLICATIONS or min(*left.shape, right.shape[1]) < MIN_SIDE:
+        return call.note("linear layer", False, SMALL)
+    reason = why_not_compiled("product", tensors) or why_no_products()
+    reason = reason or ("autocast is on" if torch.is_autocast_enabled("cpu") else None)
+    call.note("linear layer", not reason, reason or "matrix product")
+    if reason:
+        return None
+    run = functools.partial(product.multiply, *_plain(tensors))
+    if not call.checker:
+        return run()
+    return checked(call, run, product.reference_multiply, tensors, left.dtype, largest(left) * largest(right))
+
+
+@takes("native_layer_norm")
+def _layer_norm(input: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+    call, tensors = current.call, (input, weight, bias)
+    reason = SMALL if input.numel() < MIN_NORM_SIZE else why_not_compiled("layer_norm", tensors)
+    reason = reason or why_not_normalized(shape)
+    if not reason and {tuple(shape), *(t.shape for t in (weight, bias) if t is not None)} != {input.shape[-1:]}:
+        return None  # torch explains what is wrong
+    call.note("layer norm", not reason, reason or "layer norm op")
+    if reason:
+        return None
+    plain, weight, bias = _plain(tensors)
+    run = functools.partial(layer_norm.layer_norm, plain, weight, bias, eps)
+    if not call.checker:
+        return run()
+    stock = functools.partial(layer_norm.reference_normalize, eps=eps)
+    return checked(call, run, lambda *t: stock(*t)[0], tensors, torch.float64, 1)
+
+
+def _plain(tensors: Sequence[Any]) -> list[Any]:
+    return [tensor if tensor is None or is_plain(tensor) else as_plain_tensor(tensor) for tensor in tensors]
+
+
+def largest(tensor: Tensor) -> float:
+    """A value of the usual size, for `checked`."""
+    return tensor.detach().abs().max().nan_to_num(0, 0).item()
