@@ -38,9 +38,12 @@ class Upstream:
     def reason(self) -> str | None:
         """Why the stock code must run, in words that can follow "as". None if the code is known."""
         for root in self.roots:
-            if not (library := installed(library_of(root))).was_compared(root):
-                name = root.partition(":")[2]
-                return f"{name} in {library.name} {library.version} is not code that fastcore was compared with"
+            name = root.partition(":")[2]
+            try:
+                if not (library := installed(library_of(root))).was_compared(root):
+                    return f"{name} in {library.name} {library.version} is not code that fastcore was compared with"
+            except (ImportError, OSError, SyntaxError, ValueError) as error:
+                return f"the source or the version of {name} cannot be read ({error})"
         return None
 
 
@@ -59,8 +62,6 @@ class Library:
         self._has_same_files = bool(record) and self.source.hash_of_files(record[MODULES].split()) == record[FILES]
 
     def was_compared(self, root: str) -> bool:
-        if self._has_same_files:
-            return True  # INTERIM
         fingerprint = self._recorded.get(root)
         return bool(fingerprint) and (self._has_same_files or self.source.fingerprint(root)[0] == fingerprint)
 

@@ -12,6 +12,7 @@ import pytest
 
 from fastcore._targets import upstream
 from tests.support import ROOT, run
+from tools.upstream import declared_roots
 
 LATER_MONAI = {
     "losses/dice.py": ("= 2 * tp + self", "= 3 * tp + self"),
@@ -59,6 +60,20 @@ def test_unchanged_code_is_known_in_any_later_release(monkeypatch, version, is_k
     library = upstream.Library("monai")
     assert library.was_compared("monai.data.box_utils:box_iou") == is_known
     assert not library.was_compared("monai.data.box_utils:box_centers")
+
+
+def test_a_version_that_cannot_be_read_runs_stock(monkeypatch):
+    monkeypatch.setattr(upstream, "installed", upstream.Library)
+    monkeypatch.setattr(upstream, "DECLARED", [])
+    monkeypatch.setattr(monai, "__version__", "my fork")
+    assert "my fork" in upstream.Upstream("monai.data.box_utils:box_iou").reason
+
+
+@pytest.mark.parametrize("library", ["monai", "torch"])
+def test_every_declared_root_is_recorded_for_every_release(library):
+    roots = declared_roots()[library]
+    for release, column in upstream.recorded(library).items():
+        assert [root for root in roots if not column.get(root)] == [], release
 
 
 def test_the_manual_lists_the_recorded_releases():
