@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import importlib.util
+import itertools
 import os
 import sys
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ os.environ.pop("FASTCORE_BACKEND", None)
 
 from fastcore import backend as backends
 from fastcore._ops import select
+from fastcore._ops.convolution import table
 from fastcore._ops.registry import OPS
 from tests import selection
 from tools import cuda_standin
@@ -70,8 +72,10 @@ def record(request, monkeypatch, name, calls):
     left_out = () if request.node.get_closest_marker("records_all") else ("narrow", "voxel_bits")
     for op_name, op in {op.module: (op_name, op) for op_name, op in OPS.items() if op_name not in left_out}.values():
         for served_by in {name, "reference"} & set(op.backends):
-            target = select.implementation(op_name, served_by)
-            for function in op.entry_points:
+            # A convolution's table has several compiled kernels.
+            has_table = (op_name, served_by) == ("convolution", "cpp")
+            targets = table.KERNELS.values() if has_table else [select.implementation(op_name, served_by)]
+            for target, function in itertools.product(targets, op.entry_points):
                 # Where an op lacks the backend, `reference` is the right one to run, and counts as that backend.
                 entry = (served_by if name in op.backends else name, function)
 
