@@ -61,7 +61,21 @@ void pack(Panels to, const float* from, Offsets rows, int64_t height, Offsets co
     bool is_whole[kWidth / kLanes];
     for (int j = 0; j < vectors * kLanes; ++j) offsets[j] = columns[least(left + j, width - 1)];
     for (int v = 0; v < vectors; ++v) is_whole[v] = is_run(offsets, v * kLanes, kLanes);
-    for (int64_t top = 0; top < height; top += kBand) {
+    bool are_all_whole = true;
+    for (int v = 0; v < vectors; ++v) are_all_whole &= is_whole[v];
+    // Rows that lie far apart come from memory, and may compete for one set of the cache. So few are read at a time.
+    const int64_t copied = are_all_whole ? height / 4 * 4 : 0;
+    for (int64_t top = 0; top < copied; top += 4)
+      for (int v = 0; v < vectors; ++v) {
+        const float* const first = from + offsets[v * kLanes];
+        float* const out = to.at(top, left / kLanes + v);
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) {
+          __builtin_prefetch(first + rows[least(top + i + 4, height - 1)]);
+          store(out + i * to.pitch, load<Vec>(first + rows[top + i]));
+        }
+      }
+    for (int64_t top = copied; top < height; top += kBand) {
       const int64_t end = least(top + kBand, height);
       bool is_quad[kBand / 4];
       for (int i = 0; i < kBand; i += 4) is_quad[i / 4] = top + i + 4 <= end && is_run(rows, top + i, 4);

@@ -31,6 +31,11 @@ class Writer {
     zeros_ = zeros;
   }
 
+  void prefetch(int64_t row) const {
+    for (int64_t j = 0; j < tile_.columns; j += 16)
+      __builtin_prefetch(tile_.out.data + tile_.out.rows[row] + tile_.out.columns[j], 1);
+  }
+
   bool is_finite() const { return !any(zeros_ != 0); }
 
  private:
@@ -51,7 +56,10 @@ bool accumulate(const Tile& tile, Matrix left, Matrix right, int64_t terms, bool
     // Sums that are complete at once need not leave the nearest cache.
     const Panels sums{tile.sums + (is_first && is_last ? 0 : top * tile.pitch), tile.pitch};
     multiply<kTerms>({band.data, 1, packed, sums, rows, vectors_in(tile.columns), terms, !is_first});
-    for (int64_t row = 0; is_last && row < rows; ++row) writer.write(top + row, sums.at(row));
+    for (int64_t row = 0; is_last && row < rows; ++row) {
+      if (top + row + 2 < tile.rows) writer.prefetch(top + row + 2);
+      writer.write(top + row, sums.at(row));
+    }
   }
   return writer.is_finite();
 }
