@@ -10,11 +10,8 @@ from monai.inferers import inferer as stock
 from monai.utils import BlendMode, PytorchPadMode
 from torch import Tensor
 
-from fastcore._targets.monai.sliding_window import SLIDING_WINDOWS
+from fastcore._targets.monai.sliding_window import INFERER, SLIDING_WINDOWS
 from fastcore._targets.monai.sliding_window.windows import Outputs, Predictor
-from fastcore._targets.upstream import Upstream
-
-_INFERER = Upstream("monai.inferers.inferer:SlidingWindowInferer")
 
 
 def sliding_window_inference(
@@ -116,7 +113,7 @@ class SlidingWindowInferer(stock.SlidingWindowInferer):
         Returns:
             The network's outputs for the whole images, each of shape (batch, class, ...).
         """
-        if _INFERER.reason:
+        if INFERER.reason:
             return super().__call__(inputs, network, *args, **kwargs)
         if (condition := kwargs.get("condition")) is not None and condition.shape != inputs.shape:
             raise ValueError(

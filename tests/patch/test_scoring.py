@@ -120,7 +120,7 @@ def test_switching_post_processing_off_reaches_into_a_compose(calls):
         lambda: T.Compose([T.Activations(softmax=True)])(torch.rand(2, 4, 4)), 0, disable="postprocessing"
     )
     assert calls == []
-    assert report.fallbacks == {"Compose(Activations)": ["none of its transforms has a rule"]}
+    assert report.fallbacks == {"Compose(Activations)": ["Activations is not fused, as postprocessing is switched off"]}
 
 
 @pytest.mark.parametrize(

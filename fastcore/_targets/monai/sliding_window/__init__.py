@@ -20,6 +20,7 @@ from fastcore._targets.compare import compare, copies
 from fastcore._targets.monai.sliding_window.stitching import ValueStitcher, add_outputs, output_grids
 from fastcore._targets.monai.sliding_window.windows import Grid, Outputs, WindowPredictor, pack, unpack
 from fastcore._targets.target import Reporter, Target, Unsupported, summary
+from fastcore._targets.upstream import Upstream
 from fastcore._tree import map_leaves
 
 _CPU = torch.device("cpu")
@@ -109,3 +110,4 @@ def _first_channels(outputs: Any) -> Any:
 
 
 SLIDING_WINDOWS = _SlidingWindows("monai.inferers.utils:sliding_window_inference")
+INFERER = Upstream("monai.inferers.inferer:SlidingWindowInferer")  # whose drop-in imitates its call
