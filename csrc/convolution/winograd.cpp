@@ -9,15 +9,12 @@ namespace fastcore::winograd {
 namespace {
 
 constexpr int64_t kSteps = 64;  // channels in one running sum. Longer sums would round more
-
-int64_t tuned(const char* name, int64_t value) {
-  const char* text = getenv(name);
-  return text ? atoi(text) : value;
-}
+constexpr int64_t kCachedWeights =
+    1 << 20;  // floats. More of them are read from further away, so each serves more tiles
 
 struct Layer {
   const Tiling& tiling;
-  const Batch &input, &output;
+  const Image input, output;
   Weights weights;
   Epilogue epilogue;
   const py::function& allocate;
@@ -47,7 +44,7 @@ struct Layer {
     bool is_finite = true;
     tiling.each_run(first, end, [&](const Run& run, int64_t tile) {
       for (int64_t i = 0; i < vectors; ++i)
-        is_finite &= loops.output_from_points(tiling.axes, image_of(output), run, (vector + i) * lanes,
+        is_finite &= loops.output_from_points(tiling.axes, output, run, (vector + i) * lanes,
                                               sums.data + i * sums.vector_pitch + tile * lanes, sums.point_pitch,
                                               epilogue, scratch);
     });
@@ -57,7 +54,7 @@ struct Layer {
   // For a large image. The weights are transformed once, and a task is a block of tiles.
   bool sharing_weights() const {
     const int64_t pair_pitch = inputs * 2 * lanes, weights_pitch = point_pitch(pairs * pair_pitch);
-    const int64_t wanted = tuned("WT", tiling.points * weights_pitch > (1 << 20) ? 48 : 24);
+    const int64_t wanted = tiling.points * weights_pitch > kCachedWeights ? 48 : 24;
     const int64_t block = tiling.block_of(std::min(wanted, ceil_div(tiling.tiles(), threads)));
     const int64_t blocks = ceil_div(tiling.groups, block), vector_pitch = block * tiling.tiles_per_group * lanes;
     const int64_t pitch = point_pitch(std::max(input_vectors, output_vectors) * vector_pitch);
@@ -90,10 +87,9 @@ struct Layer {
 
   // For a small image. It is transformed once, and a task is a pair, whose weights never leave the cache.
   bool sharing_input() const {
-    const int64_t tiles = tiling.tiles(), vector_pitch = tiles * lanes,
-                  steps = tuned("WS", tiling.points > 64 ? 32 : kSteps);
+    const int64_t tiles = tiling.tiles(), vector_pitch = tiles * lanes;
     const int64_t input_pitch = point_pitch(input_vectors * vector_pitch), sums_pitch = point_pitch(2 * vector_pitch);
-    const int64_t weights_pitch = point_pitch(steps * 2 * lanes);
+    const int64_t weights_pitch = point_pitch(kSteps * 2 * lanes);
     const int64_t block = even_part(tiling.groups, std::max(tiling.groups * pairs / threads, tiling.block_of(24)));
     const int64_t blocks = ceil_div(tiling.groups, block);
     const Workspace space(allocate, tiling.points * input_pitch,
@@ -109,8 +105,8 @@ struct Layer {
       const Points points{space.shared + first * tiling.tiles_per_group * lanes, input_pitch, vector_pitch};
       const Points sums{scratch + tiling.scratch(), sums_pitch, vector_pitch};
       float* const by = sums.data + tiling.points * sums_pitch;
-      for (int64_t c = 0; c < inputs; c += steps) {
-        const int64_t count = std::min(steps, inputs - c);
+      for (int64_t c = 0; c < inputs; c += kSteps) {
+        const int64_t count = std::min(kSteps, inputs - c);
         transform_weights(pair, c, count, by, weights_pitch, scratch);
         for (int64_t point = 0; point < tiling.points; ++point)
           multiply(point, pair, c, count, (end - first) * tiling.tiles_per_group, points, by + point * weights_pitch,
@@ -122,7 +118,7 @@ struct Layer {
 };
 
 bool convolve(py::handle input_in, py::handle weights_in, py::handle bias, py::handle output_in, bool is_flipped,
-              Triple tile, Triple dilation, const py::function& allocate, int threads) {
+              bool centres, Triple tile, Triple dilation, const py::function& allocate, int threads) {
   const Batch input(input_in, "the input"), output(output_in, "the output"), kernel(weights_in, "the weight");
   require(kernel.size[0] == (is_flipped ? input : output).channels &&
               kernel.channels == (is_flipped ? output : input).channels,
@@ -130,11 +126,20 @@ bool convolve(py::handle input_in, py::handle weights_in, py::handle bias, py::h
   const Tiling tiling(input, output, kernel, tile, dilation);
   Weights weights{kernel.data, input.channels, output.channels, tiling.taps, kernel.channels * tiling.taps, is_flipped};
   if (is_flipped) std::swap(weights.input_pitch, weights.output_pitch);
-  const Epilogue epilogue{bias.is_none() ? nullptr : floats(bias, output.channels, "the bias"),
-                          largest_output(input, kernel)};
+  Epilogue epilogue{bias.is_none() ? nullptr : floats(bias, output.channels, "the bias"),
+                    largest_output(input, kernel)};
+  require(!(centres && is_flipped), "only a layer's input can be centred");
+  std::optional<Centring> centring;
+  if (centres) epilogue.bias = centring.emplace(input, kernel, epilogue.bias, threads).bias.data();
   prepare_output(Tensor(output_in));
-  const Layer layer{tiling, input, output, weights, epilogue, allocate, std::max(threads, 1)};
-  return tiling.tiles() * 4 <= output.channels * tuned("WR", 2) ? layer.sharing_input() : layer.sharing_weights();
+  const Layer layer{tiling,
+                    image_of(input, centring ? centring->means.data() : nullptr),
+                    image_of(output),
+                    weights,
+                    epilogue,
+                    allocate,
+                    std::max(threads, 1)};
+  return tiling.tiles() * 2 <= output.channels ? layer.sharing_input() : layer.sharing_weights();
 }
 
 // A task is a slab of the tiles, for a block of the input's channels and one of the output's.
@@ -146,11 +151,11 @@ bool weight_gradient(py::handle input_in, py::handle upstream_in, py::handle gra
           "a convolution's weight must match the channels of its input and output");
   const Tiling tiling(input, upstream, gradient, tile, dilation);
   const Loops& loops = tiling.loops;
-  const int64_t lanes = loops.lanes, most_vectors = tuned("WC", tiling.points > 64 ? 64 : 128) / lanes;
+  const int64_t lanes = loops.lanes, most_vectors = (tiling.points > 64 ? 64 : 128) / lanes;
   const int64_t input_vectors = ceil_div(input.channels, lanes), output_vectors = ceil_div(upstream.channels, lanes);
   const int64_t rows = even_part(input_vectors, most_vectors), columns = even_part(output_vectors, most_vectors);
   const int64_t row_blocks = ceil_div(input_vectors, rows), column_blocks = ceil_div(output_vectors, columns);
-  const int64_t block = tiling.block_of(tuned("WG", 32)), vector_pitch = block * tiling.tiles_per_group * lanes;
+  const int64_t block = tiling.block_of(48), vector_pitch = block * tiling.tiles_per_group * lanes;
   // Enough tasks for 64 threads, unless the slabs would be so thin that restoring each one's gradient would show.
   const int64_t wanted_slabs = std::min(ceil_div(128, row_blocks * column_blocks), ceil_div(tiling.tiles(), 96));
   const int64_t slab = round_up(ceil_div(tiling.groups, wanted_slabs), block), slabs = ceil_div(tiling.groups, slab);
@@ -170,8 +175,8 @@ bool weight_gradient(py::handle input_in, py::handle upstream_in, py::handle gra
     float* const sums = left.data + tiling.points * pitch;
     for (int64_t first = part * slab; first < slab_end; first += block) {
       const int64_t end = std::min(first + block, slab_end);
-      tiling.to_points(loops.input_to_points, input, first, end, c, ceil_div(inputs, lanes), left, scratch);
-      tiling.to_points(loops.upstream_to_points, upstream, first, end, k, vectors, right, scratch);
+      tiling.to_points(loops.input_to_points, image_of(input), first, end, c, ceil_div(inputs, lanes), left, scratch);
+      tiling.to_points(loops.upstream_to_points, image_of(upstream), first, end, k, vectors, right, scratch);
       for (int64_t point = 0; point < tiling.points; ++point)
         loops.correlate({left.data + point * pitch, right.data + point * pitch, sums + point * sums_pitch, vector_pitch,
                          vector_pitch, vectors * lanes, inputs, int((end - first) * tiling.tiles_per_group), vectors,
@@ -203,8 +208,10 @@ bool weight_gradient(py::handle input_in, py::handle upstream_in, py::handle gra
 }
 
 const Binding binding([](py::module_& m) {
-  m.def("is_dense_and_centred",
-        [](py::handle image) { return Sample(Batch(image, "the image")).is_dense_and_centred(); });
+  m.def("is_dense_and_centred", [](py::handle image) {
+    const Sample sample(Batch(image, "the image"));
+    return std::pair(sample.is_dense(), sample.is_centred());
+  });
   m.def("looks_learned", [](py::handle weights) { return Sample(Batch(weights, "the weight")).looks_learned(); });
   m.def("winograd_convolve", convolve);
   m.def("winograd_weight_gradient", weight_gradient);

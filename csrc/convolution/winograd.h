@@ -27,6 +27,7 @@ using Axes = Axis[3];  // depth, height, width
 struct Image {
   float* data;
   int64_t channels, size[3];
+  const float* means;  // to subtract from each channel and its padding, or null
 };
 
 // Consecutive groups of tiles along the width.

@@ -4,9 +4,13 @@
 // reach. That is harmless for a learned layer on dense features.
 #pragma once
 
+#include <numeric>
+
 #include "tiles.h"
 
 namespace fastcore::winograd {
+
+constexpr int64_t kScatter = 2654435761;  // a prime, whose multiples spread over any image
 
 struct Sample {
   static constexpr int64_t kChannels = 16, kEach = 16, kSize = kChannels * kEach;
@@ -16,7 +20,7 @@ struct Sample {
   explicit Sample(const convolution::Batch& batch) {
     const int64_t channels = batch.size[0] * batch.channels;
     for (int64_t i = 0; i < kSize; ++i)
-      values[i] = batch.channel(i / kEach * channels / kChannels)[i * 2654435761 % batch.voxels()];
+      values[i] = batch.channel(i / kEach * channels / kChannels)[i * kScatter % batch.voxels()];
     for (int64_t i = 0; i < kSize; i += kEach) {
       double mean = 0;
       for (int64_t j = i; j < i + kEach; ++j)
@@ -25,11 +29,11 @@ struct Sample {
     }
   }
 
-  // If the weights cancel means of over twice the spread, the error is several times that of a direct sum. And around
-  // the few values of a sparse image, such as one output's gradient, zeros should stay zeros.
-  bool is_dense_and_centred() const {
-    return squared_means <= 4 * (squares - squared_means) && std::count(values, values + kSize, 0.f) < kSize * 31 / 32;
-  }
+  // If the weights cancel means of over twice the spread, the error is several times that of a direct sum.
+  bool is_centred() const { return squared_means <= 4 * (squares - squared_means); }
+
+  // Around the few values of a sparse image, such as one output's gradient, zeros should stay zeros.
+  bool is_dense() const { return std::count(values, values + kSize, 0.f) < kSize * 31 / 32; }
 
   // A filter that was written by hand, such as the ones that dilate a mask, has few values. Its result is often
   // compared with zero.
@@ -40,6 +44,29 @@ struct Sample {
     for (int64_t i = 0; i < kSize && count < kMostValues; ++i)
       if (std::find(seen, seen + count, values[i]) == seen + count) seen[count++] = values[i];
     return count == kMostValues;
+  }
+};
+
+// Takes a rough mean out of each of the input's channels, and puts its share of the output into the bias. The padding
+// then holds minus the mean, and a layer without padding would have that in the tiles that overhang the image.
+struct Centring {
+  std::vector<float> means, bias;
+
+  Centring(const convolution::Batch& input, const convolution::Batch& weights, const float* given, int threads)
+      : means(input.channels), bias(weights.size[0]) {
+    for (int64_t c = 0; c < input.channels; ++c)
+      for (int64_t i = 1; i <= Sample::kEach; ++i)
+        means[c] +=
+            input.channel(i % input.size[0] * input.channels + c)[i * kScatter % input.voxels()] / Sample::kEach;
+    const int64_t taps = weights.voxels();
+    parallel_for(weights.size[0], weights.numel(), threads, [&](int64_t k) {
+      double total = given ? given[k] : 0;
+      for (int64_t c = 0; c < input.channels; ++c) {
+        const float* const kernel = weights.channel(k * input.channels + c);
+        total += double(means[c]) * std::accumulate(kernel, kernel + taps, 0.f);
+      }
+      bias[k] = total;
+    });
   }
 };
 

@@ -14,8 +14,8 @@ using convolution::even_part;
 using convolution::round_up;
 using convolution::Triple;
 
-inline Image image_of(const Batch& batch) {
-  return {batch.data, batch.channels, {batch.size[1], batch.size[2], batch.size[3]}};
+inline Image image_of(const Batch& batch, const float* means = nullptr) {
+  return {batch.data, batch.channels, {batch.size[1], batch.size[2], batch.size[3]}, means};
 }
 
 // Consecutive points do not compete for the same sets of the cache.
@@ -75,12 +75,12 @@ class Tiling {
 
   // Takes some vectors of channels of those groups to the points.
   template <class Transform>
-  void to_points(Transform transform, const Batch& batch, int64_t first, int64_t end, int64_t channel, int64_t vectors,
+  void to_points(Transform transform, const Image& image, int64_t first, int64_t end, int64_t channel, int64_t vectors,
                  const Points& to, float* scratch) const {
     each_run(first, end, [&](const Run& run, int64_t tile) {
       for (int64_t i = 0; i < vectors; ++i)
-        transform(axes, image_of(batch), run, channel + i * loops.lanes,
-                  to.data + i * to.vector_pitch + tile * loops.lanes, to.point_pitch, scratch);
+        transform(axes, image, run, channel + i * loops.lanes, to.data + i * to.vector_pitch + tile * loops.lanes,
+                  to.point_pitch, scratch);
     });
   }
 

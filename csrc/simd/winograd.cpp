@@ -109,6 +109,8 @@ void to_points(const Axes& axes, const Image& image, const Run& run, int64_t cha
       continue;
     }
     box.read(image.data + (run.sample * image.channels + channel + lane) * box.voxels, copy);
+    for (int x = 0; image.means && x < box.size[0] * box.plane; x += kLanes)
+      store(copy + x, load<Vec>(copy + x) - image.means[channel + lane]);
     if (height.points > 1)
       along(height)({copy, box.row, box.plane}, {copy, box.row, box.plane}, box.size[0], box.row / kLanes);
     if (depth.points > 1) along(depth)({copy, box.plane, 0}, {copy, box.plane, 0}, 1, box.plane / kLanes);

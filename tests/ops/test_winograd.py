@@ -59,8 +59,9 @@ def layers(draw):
 def test_any_layer_and_tile_equals_torch_in_float64(backend, monkeypatch, trusted, layer, lay, seed):
     torch.manual_seed(seed)
     *layer, tile = layer
-    for name in ("is_dense_and_centred", "looks_learned"):  # which a few values may not seem to be
-        monkeypatch.setattr(select.extension(), name, lambda tensor: True)
+    # A few values may not seem so.
+    monkeypatch.setattr(select.extension(), "is_dense_and_centred", lambda image: (True, True))
+    monkeypatch.setattr(select.extension(), "looks_learned", lambda weight: True)
     monkeypatch.setattr(winograd, "_plan", lambda *_: (0, tile))
     tensors, geometry = sample(*layer), layer[3]
     trusted.clear()
@@ -105,6 +106,23 @@ def test_a_mean_that_the_weights_and_the_gradient_cancel(backend, trusted, mean)
     ours, stock = (errors(with_gradients(each, tensors, geometry)[:3], exact) for each in (by_winograd, by_torch))
     assert trusted == [True] * (3 if mean < 2 else 1)
     assert all(error <= max(BOUND, 3 * stocks) for error, stocks in zip(ours, stock, strict=True))
+
+
+@on_each_isa
+@pytest.mark.parametrize("mean", [3, 100])
+def test_a_padded_layer_takes_the_mean_out_of_its_input(backend, trusted, mean):
+    input, weight, bias, _ = sample((2, 19, 10, 13, 14), 32, (3, 3, 3), SAME)
+    tensors = input + mean * torch.randn(19, 1, 1, 1), weight - weight.mean((2, 3, 4), keepdim=True), bias
+    exact, ours, stock = (
+        by_torch(*(t.double() for t in tensors), SAME),
+        by_winograd(*tensors, SAME),
+        by_torch(*tensors, SAME),
+    )
+    assert trusted == [True]
+    assert errors([ours], [exact])[0] < BOUND
+    inner = (..., slice(4, 8), slice(4, 8), slice(4, 12))  # tiles that read no padding, where the mean cancels
+    our_error, stock_error = errors([ours[inner], stock[inner]], [exact[inner]] * 2)
+    assert our_error <= max(BOUND, 3 * stock_error)
 
 
 @on_each_isa

@@ -75,11 +75,12 @@ def _plan(layer: Layer, computed: str) -> tuple[float, tuple[int, ...]]:
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     layer, volumes, kernel = _layer(input, weight, geometry), as_volumes(input), as_volumes(weight)
-    if not (extension().is_dense_and_centred(volumes) and extension().looks_learned(kernel)):
+    is_dense, is_centred = extension().is_dense_and_centred(volumes)
+    if not (is_dense and (is_centred or any(geometry.padding)) and extension().looks_learned(kernel)):
         return _direct(layer, OUTPUT).forward(input, weight, bias, geometry)
     output = new_empty(input, geometry.output_shape(input.shape, weight.shape))
     tensors = volumes, kernel, bias if bias is None else readable(bias).contiguous(), as_volumes(output)
-    is_sound = extension().winograd_convolve(*tensors, False, *_options(layer, OUTPUT, output))
+    is_sound = extension().winograd_convolve(*tensors, False, not is_centred, *_options(layer, OUTPUT, output))
     return output if is_sound else reference.forward(input, weight, bias, geometry)
 
 
@@ -87,18 +88,18 @@ def backward(
     upstream: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, needed: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
     layer, volumes, cpp = _layer(input, weight, geometry), as_volumes(upstream), extension()
-    suits, of_input, of_weight = cpp.is_dense_and_centred(volumes), None, None
+    suits, of_input, of_weight = all(cpp.is_dense_and_centred(volumes)), None, None
 
     def by(kernel: ModuleType, index: int) -> Tensor:
         return kernel.backward(upstream, input, weight, geometry, [i == index for i in range(3)])[index]
 
     if needed[0] and suits and cpp.looks_learned(kernel := as_volumes(weight)):
         of_input, options = new_empty(input, input.shape), _options(layer, INPUT_GRADIENT, volumes)
-        if not cpp.winograd_convolve(volumes, kernel, None, as_volumes(of_input), True, *options):
+        if not cpp.winograd_convolve(volumes, kernel, None, as_volumes(of_input), True, False, *options):
             of_input = by(reference, 0)
     elif needed[0]:
         of_input = by(_direct(layer, INPUT_GRADIENT), 0)
-    if needed[1] and suits and cpp.is_dense_and_centred(image := as_volumes(input)):
+    if needed[1] and suits and all(cpp.is_dense_and_centred(image := as_volumes(input))):
         of_weight, options = new_empty(weight, weight.shape), _options(layer, WEIGHT_GRADIENT, volumes)
         if not cpp.winograd_weight_gradient(image, volumes, as_volumes(of_weight), *options):
             of_weight = by(reference, 1)
