@@ -14,6 +14,7 @@ NMS_SORTS_STABLY = SINCE_1_6_0
 FOCAL_LOSS_WEIGHS_A_LONE_CLASS = SINCE_1_6_1
 NORMALIZATION_IS_INVERTIBLE = SINCE_1_6_2  # so it writes a record
 SKIPPED_DISTORTION_KEEPS_OTHER_KEYS = SINCE_1_6_2  # before, RandGridDistortiond made tensors of them
+IOU_IGNORES_VOXELS = SINCE_1_6_2  # of the class `ignore_index`; before, it only cleared that class's channel
 HAUSDORFF_TAKES_EVERY_PERCENTILE = SINCE_1_6_2  # before, 0 meant the maximum, and infinite distances gave NaN
 
 OLD_ALIGNMENT = "it has align_corners=True on a MONAI older than 1.6"

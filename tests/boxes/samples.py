@@ -1,5 +1,10 @@
 import numpy as np
+import pytest
 import torch
+
+from fastcore._targets.monai.boxes import HAS_TORCHS_GRADIENT_AT_TIES
+
+needs_older_clamp = pytest.mark.skipif(not HAS_TORCHS_GRADIENT_AT_TIES, reason="torch 2.14 differs at ties")
 
 
 def corners(*shape, axes=2, dtype=torch.float32, extent=100, side=30):

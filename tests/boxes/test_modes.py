@@ -10,7 +10,7 @@ from monai.utils import BoxModeName
 from torch.testing import assert_close
 
 from fastcore import boxes as fast
-from tests.boxes.samples import corners
+from tests.boxes.samples import corners, needs_older_clamp
 
 MODES = {2: ["xyxy", "xxyy", "xywh", "ccwh"], 3: ["xyzxyz", "xxyyzz", "xyxyzz", "xyzwhd", "cccwhd"]}
 
@@ -49,6 +49,7 @@ def test_a_users_own_mode():
     assert_close(fast.convert_box_mode(boxes, None, Mirrored), boxes.flip(-1))
 
 
+@needs_older_clamp
 @pytest.mark.parametrize("mode", ["xywh", "ccwh"])
 def test_a_negative_size_is_zero(backend, mode):
     boxes = torch.tensor([[5.0, 6, -2, 3], [1, 2, 0, 4]] * 4, device=backend.device, requires_grad=True)

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from fastcore import boxes as fast
 from fastcore._compat import releases
-from tests.boxes.samples import array_layouts, corners, layouts
+from tests.boxes.samples import array_layouts, corners, layouts, needs_older_clamp
 
 NAMES = ["box_iou", "box_giou", "box_pair_giou"]
 
@@ -47,6 +47,7 @@ def test_values_and_gradients(backend, exact, name, axes, dtype):
     assert backend.ran() == ["overlap"] + ["gradient"] * len(counts)
 
 
+@needs_older_clamp
 @given(n=st.integers(1, 12), m=st.integers(1, 18), axes=st.integers(2, 3), name=st.sampled_from(NAMES))
 def test_ties_touching_and_flat_boxes(backend, exact, n, m, axes, name):
     lows = [torch.randint(3, (count, axes)) for count in (n, n if name == "box_pair_giou" else m)]

@@ -26,7 +26,7 @@ from fastcore.data._caching.entry import Entry
 from tests.data.samples import KEYS, assert_same
 from tests.support import run, save
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:NvImgCodec")  # MONAI 1.6.1 warns of that
 
 
 @pytest.fixture

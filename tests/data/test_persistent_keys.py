@@ -19,7 +19,7 @@ from fastcore.data import PersistentDataset
 from fastcore.data._caching.fingerprint import fingerprint
 from fastcore.data._caching.source_files import Sources, Stamper, file_status
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:NvImgCodec")  # MONAI 1.6.1 warns of that
 
 
 def scaled(factor):

@@ -1,6 +1,5 @@
 """Label maps to score, and the comparison with MONAI."""
 
-import inspect
 import warnings
 
 import monai.metrics
@@ -8,8 +7,9 @@ import pytest
 import torch
 
 import fastcore.metrics
+from fastcore._compat import releases
 
-HAS_IGNORE_INDEX = "ignore_index" in inspect.signature(monai.metrics.HausdorffDistanceMetric).parameters
+HAS_IGNORE_INDEX = releases.IOU_IGNORES_VOXELS  # 1.6.1 has the option, with another meaning
 needs_recent_monai = pytest.mark.skipif(not HAS_IGNORE_INDEX, reason="the values are those of MONAI 1.6.2")
 
 

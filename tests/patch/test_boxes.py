@@ -13,6 +13,7 @@ from monai.losses import BoxGIoULoss
 
 from fastcore import patch
 from fastcore._compat import releases
+from fastcore._targets.monai.boxes import HAS_TORCHS_GRADIENT_AT_TIES
 from tests.patch.comparing import patched, same_as_stock
 
 CALLS = {
@@ -121,10 +122,20 @@ def test_monais_own_uses_are_reached_through_default_arguments_and_imports():
         selected = BoxSelector().select_boxes_per_image([boxes()], [torch.randn(20, 2)], (12, 12, 12))
         return torch.autograd.grad(loss, found), selected, ATSSMatcher()(boxes()[:2], boxes(), [20], 1)
 
-    assert {"box_pair_giou", "batched_nms", "box_iou"} <= same_as_stock(program).replaced.keys()
+    losses = ["box_pair_giou"] * HAS_TORCHS_GRADIENT_AT_TIES
+    assert {*losses, "batched_nms", "box_iou"} <= same_as_stock(program).replaced.keys()
 
 
 def test_a_function_pickles_as_before():
     before = pickle.dumps(BoxSelector())
     patch.install()
     assert pickle.dumps(BoxSelector()) == before
+
+
+def test_the_gradient_of_boxes_that_just_touch_is_this_torchs():
+    def program():
+        boxes = torch.tensor([[0.0, 0, 2, 2], [2, 0, 4, 2], [1, 1, 0, 3]], requires_grad=True)
+        total = box_iou(boxes[:1], boxes[1:2]).sum() + box_utils.convert_box_mode(boxes[2:], "xywh").sum()
+        return torch.autograd.grad(total, boxes)
+
+    assert ("box_iou" in same_as_stock(program).replaced) == HAS_TORCHS_GRADIENT_AT_TIES

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastcore._compat.versions import release_of
 from fastcore._ops.box_overlap.spec import GIOU, IOU
 from fastcore._ops.select import select
 from fastcore._targets.monai.boxes import modes, nms, overlap
@@ -23,6 +24,8 @@ from fastcore._targets.target import Reporter, Target, Unsupported
 _MODULE = "monai.data.box_utils"
 _FLOATS = (torch.float32, torch.float64, np.dtype("f4"), np.dtype("f8"))
 _CPU = torch.device("cpu")
+# From 2.14 on, `clamp` has no gradient at its bound, as where two boxes just touch. The kernels have the older one.
+HAS_TORCHS_GRADIENT_AT_TIES = release_of(torch.__version__) < (2, 14, 0)
 
 
 class _Function(Target):
@@ -30,7 +33,7 @@ class _Function(Target):
 
     def __init__(self, name: str, op: str, replacement: Callable[..., Any]) -> None:
         super().__init__(f"{_MODULE}:{name}")
-        self.op, self.replacement = op, replacement
+        self.op, self.replacement, self.clamps = op, replacement, op != "nms" and name != "box_area"
 
     def run(self, reporter: Reporter, /, *args: Any, **kwargs: Any) -> Any:
         boxes, stock = args[0] if args else kwargs.get("boxes", kwargs.get("boxes1")), sys.modules[_MODULE]
@@ -43,6 +46,9 @@ class _Function(Target):
             raise Unsupported("the program has changed COMPUTE_DTYPE or TO_REMOVE")
         if select(self.op, device := boxes.device if isinstance(boxes, Tensor) else _CPU) == "reference":
             raise Unsupported(f"no compiled kernel runs on {device.type}")
+        needs_gradient = any(getattr(each, "requires_grad", False) for each in (*args, *kwargs.values()))
+        if needs_gradient and torch.is_grad_enabled() and self.clamps and not HAS_TORCHS_GRADIENT_AT_TIES:
+            raise Unsupported("the boxes need a gradient, which from torch 2.14 on differs where they just touch")
         return self.replacement(*args, **kwargs)
 
 

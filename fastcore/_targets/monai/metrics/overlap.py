@@ -8,6 +8,7 @@ import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
+from fastcore._compat import releases
 from fastcore._ops.dice_metric import dice_counts
 from fastcore._ops.dice_metric.spec import ARGMAX, INDICES, MASKS, THRESHOLD
 from fastcore._ops.iou import iou_counts
@@ -21,6 +22,8 @@ from fastcore._targets.target import Reporter, Unsupported
 class IoU(Metric):
     def run(self, reporter: Reporter, metric: Any, /, y_pred: Tensor, y: Tensor) -> Tensor:
         require_kernel(reporter, "iou", y_pred.device)
+        if getattr(metric, "ignore_index", None) is not None and not releases.IOU_IGNORES_VOXELS:
+            raise Unsupported("ignore_index, on a MONAI older than 1.6.2")
         pair = pair_for(metric, y_pred, y)
         if not pair.labels.values.numel():
             raise Unsupported("empty tensors")
