@@ -3,8 +3,10 @@
 import os
 import signal
 import sys
+import tempfile
 import textwrap
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -109,16 +111,18 @@ def test_a_script_with_a_spawned_worker_that_fails_in_a_loss(tmp_path):
             monai.losses.DiceLoss()(batch, batch[..., :2])
         """,
     )
-    (tmp_path / "tmp").mkdir()
     command = (sys.executable, "-m", "fastcore", "run", "--check", "--no-boxes", "train.py")
-    done = run(*command, cwd=tmp_path, env={"PYTHONPATH": str(ROOT), "TMPDIR": str(tmp_path / "tmp")}, check=False)
+    # Not under tmp_path: torch's workers bind a socket in TMPDIR, and hang if its path is over 107 bytes long.
+    with tempfile.TemporaryDirectory(dir="/tmp") as temporary:
+        done = run(*command, cwd=tmp_path, env={"PYTHONPATH": str(ROOT), "TMPDIR": temporary}, check=False)
+        left_behind = list(Path(temporary).glob("fastcore*"))
     traceback, report = done.stderr[done.stderr.index("Traceback") :].split("fastcore replaced (switched off: boxes):")
     assert (done.returncode, done.stdout) == (1, "1 True SourceFileLoader\n")
     assert "AssertionError: ground truth has different shape" in traceback
     assert str(ROOT / "fastcore") not in traceback
     assert " ".join(report.split()).count("DataLoader(RandFlip) 1 call equal to stock") == 1
     assert "warning" not in report
-    assert list((tmp_path / "tmp").glob("fastcore*")) == []
+    assert left_behind == []
 
 
 @pytest.mark.parametrize(
