@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from types import FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 from fastcore._targets.difference import Difference
 from fastcore._targets.upstream import Upstream
@@ -48,6 +48,10 @@ class Reporter:
     def checking(self) -> AbstractContextManager[Callable[[Difference], None]]:
         """A block in which nothing is replaced, and which records a difference. An error in it goes to the report."""
         raise NotImplementedError
+
+    def timed(self, side: Literal["ours", "stock"], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the function, for a check's speed-up. Both sides must do the same work before `checking` records."""
+        return function(*args, **kwargs)
 
     def at_uninstall(self, undo: Callable[[], Any]) -> None:
         """Have the patch call this when it is uninstalled."""
@@ -137,10 +141,10 @@ class Target:
         from fastcore._targets.compare import compare, copied_for_check, copies  # it imports torch
 
         spare = copied_for_check(lambda: copies((args, kwargs)))
-        result = self.run(reporter, *args, **kwargs)
+        result = reporter.timed("ours", self.run, reporter, *args, **kwargs)
         with reporter.checking() as record:
             spare_args, spare_kwargs = spare.result()
-            record(compare(result, self.original(*spare_args, **spare_kwargs)))
+            record(compare(result, reporter.timed("stock", self.original, *spare_args, **spare_kwargs)))
         return result
 
     def stock(self, /, *args: Any, **kwargs: Any) -> Any:
