@@ -15,7 +15,7 @@ pytest.importorskip("nvidia", reason="NVRTC is not installed")
 
 pytestmark = pytest.mark.slow
 
-# docs/gpu.md gives the reason for each case and kernel whose loads are narrow.
+# docs/checks.md gives the reason for each case and kernel whose loads are narrow.
 NARROW_CASES = {
     "Dice: channels last",
     "Dice: one voxel",

@@ -44,7 +44,7 @@ class Curve(NamedTuple):
 
 
 def curve_from_settings(settings: dict[str, Any]) -> Curve:
-    """`settings` is a stored format. docs/optimizers.md lists its kinds and their keys."""
+    """`settings` is a stored format. docs/formats.md lists its kinds and their keys."""
     kind = settings["kind"]
     if kind == "cosine":
         curve = Curve(settings["period"], floor=settings["floor"])

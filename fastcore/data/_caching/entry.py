@@ -1,4 +1,4 @@
-"""One entry of the disk cache: a safetensors file with a checksum. docs/data.md describes the format."""
+"""One entry of the disk cache: a safetensors file with a checksum. docs/formats.md describes the format."""
 
 from __future__ import annotations
 
