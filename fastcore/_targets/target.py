@@ -181,6 +181,10 @@ class Observer(Target):
         return Upstream()
 
 
+class Setting(Observer):
+    """A target that has no function, and only a `start`. Its path is "library:title"."""
+
+
 def copied_function(function: Any, **other_globals: Any) -> FunctionType:
     """With `other_globals`, the copy sees those in place of its module's, and the rest as they are now."""
     names = function.__globals__ | other_globals if other_globals else function.__globals__

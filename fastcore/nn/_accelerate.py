@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,6 +17,8 @@ from fastcore._targets.torch.networks.calls import Network, run_module, run_netw
 from fastcore._targets.torch.networks.state import current
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_pool_users: dict[int, Callable[[], Any]] = {}  # by each accelerated model's id, what ends its use of the pool
 
 
 def accelerate(model: Model) -> Model:
@@ -44,6 +47,8 @@ def accelerate(model: Model) -> Model:
         is_other_layer = kind.__module__.startswith("torch.nn.") and not re.search("Conv|Norm", kind.__name__)
         if any(True for _ in module.children()) or not is_other_layer:
             set_override(module, _WHOLE if module is model and is_whole else _PART)
+    if id(model) not in _pool_users:
+        _pool_users[id(model)] = weakref.finalize(model, _leave_pool, id(model), buffers.serve_all())
     return model
 
 
@@ -59,8 +64,15 @@ def restore(model: Model) -> Model:
     is_part = override_of(checked(model)) in (_PART, _RESTORED_PART)
     for _, module in model.named_modules():
         set_override(module, _RESTORED_PART if module is model and is_part else None)
+    if leave_pool := _pool_users.get(id(model)):
+        leave_pool()
     buffers.release()
     return model
+
+
+def _leave_pool(key: int, stop: Callable[[], None]) -> None:
+    del _pool_users[key]
+    stop()
 
 
 def checked(model: Model) -> Model:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 PARTS = {
     "models": "the convolutions, norms and activations of any network",
+    "memory": "how torch allocates large CPU tensors",
     "losses": "MONAI's Dice, Dice plus cross-entropy, Dice plus focal, and Tversky losses, and nnU-Net's",
     "optimizers": "the steps of Adam, AdamW and SGD",
     "transforms": "the transforms in a Compose, also when a cache or a loader runs them, and batchgeneratorsv2's",

@@ -10,7 +10,7 @@ from fastcore._compat.saved_tensors import ends_recomputation
 from fastcore._compat.tracing import is_compiler_active, is_recording, is_transforming, never_compile
 from fastcore._ops.errors import BackendError
 from fastcore._targets.difference import Difference
-from fastcore._targets.target import Reporter, Target, Unsupported, UnsupportedThroughout, summary
+from fastcore._targets.target import Reporter, Setting, Target, Unsupported, UnsupportedThroughout, summary
 from fastcore.patch._log import Entry
 from fastcore.patch._redirect import redirect
 from fastcore.patch._session import Session
@@ -18,6 +18,8 @@ from fastcore.patch._session import Session
 
 def bind(session: Session, target: Target) -> None:
     """Send the stock function's calls to the target, until the session ends."""
+    if isinstance(target, Setting):
+        return target.start(PatchReporter(session, target, target.title))
     reporter, original, upstream = PatchReporter(session, target, target.title), target.original, target.upstream
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -6,14 +6,13 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fastcore._compat import dispatch, module_calls, saved_tensors, storage
+from fastcore._compat import dispatch, module_calls, saved_tensors
 from fastcore.nn import accelerate
 
 
 def test_this_torch_has_every_name():
     reasons = dispatch.why_ops_are_not_taken(), module_calls.WHY_HOOKS_ARE_HIDDEN, saved_tensors.WHY_SAVING_IS_HIDDEN
     assert reasons == (None, None, None)
-    assert storage.CAN_RECYCLE or torch.__version__ < "2.13"
 
 
 def test_the_kernels_are_on_for_one_call_on_one_thread():

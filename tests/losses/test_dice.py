@@ -184,8 +184,7 @@ def test_only_copies_of_the_inputs_and_a_few_numbers_are_saved(backend):
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels last"])
-def test_the_gradient_and_a_byte_per_label_are_the_only_large_allocations(backend, layout, monkeypatch):
-    monkeypatch.setattr("fastcore._ops.buffers.MIN_BYTES", 1 << 62)  # the profiler sees only torch's allocator
+def test_the_gradient_and_a_byte_per_label_are_the_only_large_allocations(backend, layout):
     if backend.name == "cuda":
         pytest.skip("this reads the CPU allocator's records, which the interpreter fills with its own copies")
     pred, label = (LAYOUTS[layout](t) for t in sample((2, 3, 512, 512)))

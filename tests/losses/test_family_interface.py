@@ -333,8 +333,7 @@ def test_opcheck(layout, reduce):
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels last"])
 @pytest.mark.parametrize("name", ON_CPU)
-def test_no_one_hot_or_softmax_tensor_is_built(name, layout, monkeypatch):
-    monkeypatch.setattr("fastcore._ops.buffers.MIN_BYTES", 1 << 62)  # the profiler sees only torch's allocator
+def test_no_one_hot_or_softmax_tensor_is_built(name, layout):
     pred, label = (LAYOUTS[layout](t) for t in sample((2, 5, 512, 512), "indices"))
     with backends.use(name), torch.profiler.profile(profile_memory=True) as profile:
         DiceCELoss(**CLASSES)(pred.requires_grad_(), label).backward()

@@ -5,12 +5,10 @@ import copy
 
 import pytest
 import torch
-from monai.data import MetaTensor
 from monai.networks.blocks import MemoryEfficientSwish, Swish
 from torch import nn
 from torch.testing import assert_close
 
-from fastcore._ops import buffers
 from fastcore._targets.torch.networks import elementwise
 from fastcore.nn import explain
 from tests.faults.memory import on_each_isa
@@ -105,20 +103,3 @@ def test_elu_in_place_keeps_autograds_guards(calls):
             assert model(saved) is saved
         with pytest.raises(RuntimeError, match="modified by an inplace"):
             saved.sum().backward()
-
-
-@pytest.mark.parametrize("kind", [torch.Tensor, MetaTensor])
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_large_concatenation_comes_from_the_pool(monkeypatch, kind, layout):
-    def function(input):
-        return torch.cat([input, input[:, :1].detach().clone(), input.sin()], 1)
-
-    sizes, take = [], buffers._pool.take
-    monkeypatch.setattr(buffers, "MIN_BYTES", 1024)
-    monkeypatch.setattr(buffers._pool, "take", lambda size: sizes.append(size) or take(size))
-    input = torch.randn(2, 3, 8, 9).contiguous(memory_format=layout)
-    input = MetaTensor(input) if kind is MetaTensor else input
-    found, expected = with_gradient(accelerated(function), input), with_gradient(function, input)
-    assert type(found[0]) is kind
-    assert_close(found, expected, check_stride=True)
-    assert sizes == [found[0].nbytes] * (layout == torch.contiguous_format)

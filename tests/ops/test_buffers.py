@@ -1,62 +1,171 @@
-"""The pool of large CPU buffers."""
+"""The pool behind large CPU tensors."""
 
 import copy
+import gc
 import io
-import sys
+import json
+import resource
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
+from fastcore import patch
 from fastcore._ops import buffers
+from fastcore.nn import accelerate, restore
+from tests.support import python
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux" or not buffers.CAN_RECYCLE, reason="there is no pool here")
+pytestmark = pytest.mark.skipif(not buffers.pool(), reason="there is no pool here")
 
-LIKE, COUNT = torch.empty(0), buffers.MIN_BYTES // 4
+MIB = 1 << 20
+LIKE, COUNT = torch.empty(0), MIB  # 4 MiB
 
 
 @pytest.fixture(autouse=True)
-def empty_pool():
+def no_other_users(monkeypatch):
+    """Other tests' accelerated networks may still exist."""
+    gc.collect()
+    monkeypatch.setattr(buffers, "_users", set())
+    before = buffers.pool().pool_all(False)
     buffers.release()
     yield
+    buffers.pool().pool_all(before)
+
+
+@pytest.fixture
+def serving_all():
+    stop = buffers.serve_all()
+    yield
+    stop()
+
+
+def used():
+    return buffers.pool().pool_bytes()[0]
+
+
+def mapped():
+    return buffers.pool().pool_bytes()[1]
+
+
+def is_pooled(make):
+    before, tensor = used(), make()
+    return used() - before >= tensor.nbytes
+
+
+def serves_torch():
+    return is_pooled(lambda: torch.ones(COUNT))
+
+
+def test_by_itself_it_serves_only_large_outputs_of_fastcore():
+    assert is_pooled(lambda: buffers.new_empty(LIKE, (COUNT,)))
+    assert is_pooled(lambda: buffers.empty_like(torch.empty(1).expand(COUNT)))
+    assert not is_pooled(lambda: buffers.new_empty(LIKE, (100,)))
+    assert not serves_torch()
+
+
+@pytest.mark.parametrize(("disable", "is_on"), [((), True), (["memory"], False)])
+def test_the_patch_has_it_serve_torch(disable, is_on):
+    patch.install(disable=disable, quiet=True)
+    try:
+        assert serves_torch() == is_on
+        outlives = torch.ones(COUNT)
+    finally:
+        patch.uninstall()
+    assert not serves_torch()
+    assert outlives.sum() == COUNT
+
+
+def test_so_does_an_accelerated_network_for_as_long_as_there_is_one():
+    first, second = (accelerate(accelerate(torch.nn.Conv2d(1, 1, 1))) for _ in range(2))
+    restore(first)
+    assert serves_torch()
+    del second
+    gc.collect()
+    assert not serves_torch()
+
+
+@pytest.mark.usefixtures("serving_all")
+@given(st.lists(st.tuples(st.integers(1, 3000), st.integers(0, 7)), min_size=20, max_size=40))
+def test_blocks_never_overlap_and_all_come_back(steps):
+    before, slots = used(), {}
+    for value, (kibibytes, slot) in enumerate(steps):
+        slots[slot] = value, torch.full((kibibytes * 256 + 1,), float(value))
+        assert all(tensor[0] == tensor[-1] == value for value, tensor in slots.values())
+    assert all((tensor == value).all() for value, tensor in slots.values())
+    slots.clear()
+    assert used() == before
+
+
+@pytest.mark.usefixtures("serving_all")
+def test_threads_share_it():
+    def work(value):
+        return all(
+            torch.full((COUNT // 8 + 999 * i,), value).sum() == value * (COUNT // 8 + 999 * i) for i in range(50)
+        )
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(work, range(8)))
+
+
+@pytest.mark.usefixtures("serving_all")
+def test_idle_memory_serves_other_sizes_or_makes_way_for_them():
+    before = mapped()
+    tensors = [torch.empty(4 * COUNT) for _ in range(16)]
+    del tensors[::2]
+    tensors += [torch.empty(COUNT) for _ in range(32)]
+    assert mapped() - before <= 256 * MIB
+    del tensors[8:]
+    tensors += [torch.empty(16 * COUNT) for _ in range(2)]  # no gap is large enough
+    assert mapped() - before <= (256 + 32) * MIB
+    tensors.clear()
     buffers.release()
-
-
-def idle_sizes():
-    return [len(block) // buffers.MIN_BYTES for block in buffers._pool.idle]
-
-
-@pytest.mark.parametrize("hold", [lambda t: t[1:], torch.Tensor.detach, torch.Tensor.untyped_storage])
-def test_memory_is_reused_only_when_nothing_can_read_it(hold):
-    first = buffers.new_empty(LIKE, (2, COUNT))
-    address, held = first.data_ptr(), hold(first)
-    del first
-    second = buffers.new_empty(LIKE, (2, COUNT))
-    assert second.data_ptr() != address
-    del held
-    assert idle_sizes() == [2]
-    assert buffers.new_empty(LIKE, (2 * COUNT,)).data_ptr() == address
-
-
-@pytest.mark.parametrize("change", [torch.Tensor.numpy, torch.Tensor.share_memory_, lambda t: t.resize_(3 * COUNT)])
-def test_a_storage_may_be_changed_and_is_then_not_reused(change):
-    held = change(buffers.new_empty(LIKE, (COUNT,)).fill_(2))
-    assert (idle_sizes(), float(held[COUNT - 1])) == ([], 2)
-    del held
-    assert (idle_sizes(), buffers._pool.in_use) == ([], {})
+    assert mapped() == before
 
 
 @pytest.mark.parametrize("name", ["RLIMIT_DATA", "RLIMIT_AS"])
 def test_nothing_stays_idle_under_a_memory_limit(name):
-    resource = pytest.importorskip("resource")
-    tensors, kind = [buffers.new_empty(LIKE, (COUNT,)) for _ in range(2)], getattr(resource, name)
+    before, kind = mapped(), getattr(resource, name)
+    tensors, limits = [buffers.new_empty(LIKE, (16 * COUNT,)) for _ in range(2)], resource.getrlimit(kind)
     del tensors[0]
-    before = resource.getrlimit(kind)
-    resource.setrlimit(kind, (1 << 50, before[1]))
+    resource.setrlimit(kind, (1 << 50, limits[1]))
     try:
         del tensors[0]
     finally:
-        resource.setrlimit(kind, before)
-    assert idle_sizes() == []
+        resource.setrlimit(kind, limits)
+    assert mapped() == before
+
+
+def test_a_forked_child_has_its_own_and_idle_memory_goes_back_by_itself():
+    code = """
+import json, os, time, torch
+from fastcore._ops import buffers
+torch.set_num_threads(1)
+buffers.serve_all()
+kept = torch.ones(1 << 22)
+torch.ones(1 << 24)
+def bytes_once_swept():
+    torch.ones(1 << 24)
+    for _ in range(600):
+        if len(set(buffers.pool().pool_bytes())) > 1:
+            time.sleep(0.1)
+    return buffers.pool().pool_bytes()
+if not (child := os.fork()):
+    kept.zero_()
+    os._exit(bytes_once_swept() != (1 << 24, 1 << 24))
+print(json.dumps([*bytes_once_swept(), os.waitpid(child, 0)[1], kept.min().item()]))
+"""
+    assert json.loads(python(code).stdout) == [16 * MIB, 16 * MIB, 0, 1]
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.numpy, torch.Tensor.share_memory_, lambda t: t.resize_(3 * COUNT)])
+def test_a_storage_may_be_changed(change):
+    before, held = used(), change(buffers.new_empty(LIKE, (COUNT,)).fill_(2))
+    buffers.new_empty(LIKE, (COUNT,)).zero_()
+    assert held[COUNT - 1] == 2
+    del held
+    assert used() == before
 
 
 def test_the_tensors_are_ordinary():
@@ -70,22 +179,10 @@ def test_the_tensors_are_ordinary():
     assert all(torch.equal(twin, like) for twin in twins)
 
 
-def test_new_sizes_displace_idle_blocks():
-    tensors = [buffers.new_empty(LIKE, (COUNT,)) for _ in range(4)]
-    del tensors
-    assert idle_sizes() == [1, 1, 1, 1]
-    buffers.new_empty(LIKE, (3 * COUNT,))
-    assert idle_sizes() == [1, 1, 1, 3]
-    buffers.new_empty(LIKE, (COUNT - 1,))  # too small for the pool
-    assert idle_sizes() == [1, 1, 1, 3]
-    buffers.new_empty(LIKE, (20 * COUNT,))
-    buffers.new_empty(LIKE, (11 * COUNT,))
-    assert idle_sizes() == [11]
-
-
-def test_too_much_gets_torchs_error():
+@pytest.mark.parametrize("count", [1 << 43, 1 << 58])
+def test_too_much_gets_torchs_error(count):
     with pytest.raises(RuntimeError, match="allocate"):
-        buffers.new_empty(LIKE, (1 << 58,))
+        buffers.new_empty(LIKE, (count,))
 
 
 @pytest.mark.parametrize(

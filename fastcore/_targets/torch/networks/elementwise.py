@@ -1,9 +1,8 @@
-"""Takes ELU, whose exponential is slow in torch, and large concatenations, whose outputs then come from the pool."""
+"""Takes ELU, whose exponential is slow in torch."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from fastcore._ops.memory import is_unreadable
 from fastcore._ops.norm.spec import ELU, NormSpec, Parameters
 from fastcore._ops.select import cpu_implementation
 from fastcore._targets.torch.networks.check import checked
-from fastcore._targets.torch.networks.state import current, is_dense, takes
+from fastcore._targets.torch.networks.state import current, takes
 from fastcore._tree import as_plain_tensor
 
 MIN_ELU_ELEMENTS = 1 << 15
@@ -60,30 +59,3 @@ class _Elu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         return torch.ops.aten.elu_backward(upstream, *ctx.options, *ctx.saved_tensors), None, None
-
-
-@takes("cat")
-def _concatenate(tensors: list[Any], dim: int = 0) -> Tensor | None:
-    """Only images, along their channels. The values are copied by torch, so there is nothing to check or report."""
-    if dim != 1 or not tensors or not all(map(is_dense, tensors)):
-        return None
-    first = tensors[0]
-    if sum(tensor.nbytes for tensor in tensors) < buffers.MIN_BYTES or first.dim() < 4 or not first.is_floating_point():
-        return None
-    forms = {(t.is_cpu and t.is_contiguous(), t.dtype, t.shape[:1], t.shape[2:]) for t in tensors}
-    # With one channel or one voxel, only torch knows whether its output is channels-last.
-    if forms != {(True, first.dtype, first.shape[:1], first.shape[2:])} or min(first.shape[1], first.stride(1)) <= 1:
-        return None
-    return _Concatenation.apply(*map(as_plain_tensor, tensors))
-
-
-class _Concatenation(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
-        ctx.channels, first = [tensor.shape[1] for tensor in tensors], tensors[0]
-        return torch.cat(tensors, 1, out=buffers.new_empty(first, (len(first), sum(ctx.channels), *first.shape[2:])))
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, ...]:
-        starts = itertools.accumulate(ctx.channels, initial=0)
-        return tuple(upstream.narrow(1, *part) for part in zip(starts, ctx.channels, strict=False))

@@ -47,12 +47,12 @@ current = _Current()
 
 
 def takes(*ops: str) -> Callable[[Callable[..., Any]], None]:
-    """Declare what runs in place of these aten ops inside a network, for a dense input or a list, in eager mode."""
+    """Declare what runs in place of these aten ops inside a network, for a dense input in eager mode."""
 
     def declare(function: Callable[..., Any]) -> None:
         def kernel(input: Any, *rest: Any) -> Any:
             is_ours = current.call and not (is_recording() or is_transforming())
-            return function(input, *rest) if is_ours and (type(input) is list or is_dense(input)) else None
+            return function(input, *rest) if is_ours and is_dense(input) else None
 
         KERNELS.update(dict.fromkeys(ops, kernel))
 
