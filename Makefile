@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 PY := $(VENV)/bin/python
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*.h csrc/*/* kernels/*.h)
 
-.PHONY: demo test test-fast test-nnunet test-upstream lint bench kernel-report gpu-check gpu-rehearse sanitize aarch64 install
+.PHONY: demo test test-fast test-nnunet test-upstream lint docs bench kernel-report gpu-check gpu-rehearse sanitize aarch64 install
 
 demo: install
 	$(PY) -m fastcore train --out runs/demo --overwrite
@@ -48,6 +48,10 @@ lint: install
 	$(PY) -m mypy
 	$(VENV)/bin/lint-imports --no-cache
 	$(VENV)/bin/clang-format --dry-run --Werror $(filter %.cpp %.h,$(SOURCES)) kernels/*.cu $(wildcard tools/cuda_standin/*.cpp tools/cuda_standin/*.h)
+
+# The manual and the API reference, in site/. A broken link or anchor fails the build.
+docs: install
+	$(PY) -m mkdocs build
 
 # With FILES, such as "whole_job dice", it replaces only their stored results. With ARGS, such as "-k Adam", it only prints.
 BENCHMARKS := $(or $(FILES:%=benchmarks/test_%.py),benchmarks)

@@ -67,7 +67,7 @@ def environment(tmp_path):
 def repository(tmp_path_factory):
     """The working tree, committed to a repository of its own."""
     folder = tmp_path_factory.mktemp("repository") / "fastcore"
-    ignored = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist", "runs", "venv")
+    ignored = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist", "runs", "site", "venv")
     shutil.copytree(ROOT, folder, symlinks=True, ignore=ignored)
     for command in ("init", "add .", "-c user.name=test -c user.email=test@example.org commit --no-gpg-sign -m test"):
         run("git", *command.split(), cwd=folder)

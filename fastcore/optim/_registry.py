@@ -78,7 +78,9 @@ class Registry:
 
 
 OPTIMIZER_REGISTRY = Registry("optimizer")
+"""The optimizers that `build_optimizer` knows: `.get(name)` looks one up, and `.register()` adds one."""
 LR_SCHEDULER_REGISTRY = Registry("scheduler")
+"""The schedulers that `build_lr_scheduler` knows: `.get(name)` looks one up, and `.register()` adds one."""
 
 
 def _subclasses(module: ModuleType, base: type) -> list[type]:

@@ -24,7 +24,8 @@ class TrainerDataLoadingMixin:
     It takes no arguments. The trainer must have the attributes below. Iterable data counts as ``math.inf`` batches.
 
     Attributes:
-        use_ddp, use_ddp2: whether the trainer runs on several processes.
+        use_ddp: whether the trainer runs on several processes.
+        use_ddp2: the same; either may be set.
         proc_rank: this process's rank.
         shown_warnings: a set of the warnings given so far.
         val_check_interval: the training batches between validations: a count if an int, else a fraction of an epoch.
