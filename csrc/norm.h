@@ -14,13 +14,16 @@ enum class NormActivation { none, relu, leaky, elu, silu, gelu, gelu_by_tanh, sm
 // (x - centre) * grad_scale + grad_shift if the statistics came from the input.
 enum NormCoefficient { kCentre, kScale, kShift, kSlope, kGradScale, kGradShift, kNormCoefficients };
 
-// Consecutive voxels of one sample: of one channel, or of all channels if they are interleaved.
+// Consecutive voxels of one sample: of one channel, or of several if they are interleaved.
 struct NormChunk {
   const char* input;
   const char* grad_output;
-  char* output;  // or the input's gradient
+  const char* shortcut;  // if any: it is added to the norm, or to the input's gradient
+  bool adds_last;        // or else to the activation's result
+  char* output;          // or the input's gradient
   Dtype dtype;
   int64_t voxels, channels;
+  int64_t step, input_step, shortcut_step;  // from one voxel of interleaved channels to the next, in elements
   NormActivation activation;
   bool fixed_statistics;
   const float* coefficients;  // (kNormCoefficients, channels), with rows `coefficient_stride` apart

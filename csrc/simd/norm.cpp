@@ -11,12 +11,17 @@ namespace fastcore {
 namespace {
 
 constexpr int kStripLength = 64;
+constexpr int kStreams = 8;  // how many distant rows the first cache and its prefetcher can follow
 
 struct Strip {
   int64_t start, step;  // in elements
   int length;           // in vectors
   int lanes;            // how many of a vector's lanes are in use
   int64_t channel;      // of the first lane
+  int64_t first, input_step, shortcut_step;
+
+  FASTCORE_INLINE int64_t in_input(int64_t vector) const { return (first + vector) * input_step + channel; }
+  FASTCORE_INLINE int64_t in_shortcut(int64_t vector) const { return (first + vector) * shortcut_step + channel; }
 };
 
 // Reads and writes the vectors of a strip. Lanes that are not in use read as zero.
@@ -41,19 +46,24 @@ struct Access {
 
 FASTCORE_INLINE int at_most(int64_t count, int limit) { return count < limit ? count : limit; }
 
-template <class Codec, class F>
+// Where a chunk has only some of the channels, its voxels are far apart, and a strip takes `kDistantLength` of them.
+template <class Codec, int kDistantLength = kStripLength, class F>
 FASTCORE_INLINE void for_each_strip(const NormChunk& chunk, F body) {
-  const int64_t voxels = chunk.voxels, channels = chunk.channels;
-  const int64_t vectors = channels == 1 ? voxels / kLanes : voxels, step = channels == 1 ? kLanes : channels;
-  const int64_t whole = step - step % kLanes;
-  for (int64_t first = 0; first < vectors; first += kStripLength) {
-    const int length = at_most(vectors - first, kStripLength);
+  const int64_t voxels = chunk.voxels, channels = chunk.channels, vectors = channels == 1 ? voxels / kLanes : voxels;
+  const int64_t step = channels == 1 ? kLanes : chunk.step, input_step = channels == 1 ? kLanes : chunk.input_step;
+  const int64_t shortcut_step = channels == 1 ? kLanes : chunk.shortcut_step;
+  const int64_t width = channels == 1 ? kLanes : channels, whole = width - width % kLanes;
+  const int longest = step > width ? kDistantLength : kStripLength;
+  const auto strip = [&](int64_t first, int length, int lanes, int64_t channel) {
+    return Strip{first * step + channel, step, length, lanes, channel, first, input_step, shortcut_step};
+  };
+  for (int64_t first = 0; first < vectors; first += longest) {
+    const int length = at_most(vectors - first, longest);
     for (int64_t channel = 0; channel < whole; channel += kLanes)
-      body(Strip{first * step + channel, step, length, kLanes, channel}, Access<Codec, true>{});
-    if (whole < step) body(Strip{first * step + whole, step, length, int(step - whole), whole}, Access<Codec, false>{});
+      body(strip(first, length, kLanes, channel), Access<Codec, true>{});
+    if (whole < width) body(strip(first, length, int(width - whole), whole), Access<Codec, false>{});
   }
-  if (channels == 1 && voxels % kLanes)
-    body(Strip{vectors * kLanes, step, 1, int(voxels % kLanes), 0}, Access<Codec, false>{});
+  if (channels == 1 && voxels % kLanes) body(strip(vectors, 1, int(voxels % kLanes), 0), Access<Codec, false>{});
 }
 
 // One value per lane, from an array with one per channel.
@@ -140,12 +150,12 @@ struct Moments {
     Totals totals(chunk);
     for_each_strip<Codec>(chunk, [&](const Strip strip, auto access) {
       // Subtracting the mean of a few of the strip's values keeps the squares small, however far it is from zero.
-      const auto at = [&](int i) { return access.read(chunk.input, strip.start + i * strip.step, strip.lanes); };
+      const auto at = [&](int i) { return access.read(chunk.input, strip.in_input(i), strip.lanes); };
       Vec pivot{}, sum{}, squares{};
       for (int i = 0; i < 8; ++i) pivot += at(i * strip.length / 8) * 0.125f;
       for (int i = 0; i < strip.length; ++i) {
         // The pivot's reads are out of order, so the CPU does not fetch the next strip by itself.
-        const int64_t ahead = (strip.start + (i + kStripLength) * strip.step) * sizeof(typename Codec::Item);
+        const int64_t ahead = strip.in_input(i + kStripLength) * sizeof(typename Codec::Item);
         __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(chunk.input) + ahead));
         const Vec difference = at(i) - pivot;
         sum += difference, squares += difference * difference;
@@ -165,12 +175,16 @@ struct Moments {
 
 template <class Codec, NormActivation kActivation>
 struct Normalize {
-  static void run(const NormChunk& chunk) {
-    for_each_strip<Codec>(chunk, [&, input = chunk.input, output = chunk.output](const Strip strip, auto access) {
+  static void run(const NormChunk& shared) {
+    const NormChunk chunk = shared;  // a copy, which the stores cannot alias
+    for_each_strip<Codec, kStreams>(chunk, [&](const Strip strip, auto access) {
       const Layer<kActivation> layer(chunk, strip);
       for (int64_t i = 0, at = strip.start; i < strip.length; ++i, at += strip.step) {
-        const Vec z = layer.norm(access.read(input, at, strip.lanes) - layer.centre);
-        access.write(output, at, strip.lanes, layer.activate(z));
+        Vec z = layer.norm(access.read(chunk.input, strip.in_input(i), strip.lanes) - layer.centre);
+        if (chunk.shortcut && !chunk.adds_last) z += access.read(chunk.shortcut, strip.in_shortcut(i), strip.lanes);
+        z = layer.activate(z);
+        if (chunk.shortcut && chunk.adds_last) z += access.read(chunk.shortcut, strip.in_shortcut(i), strip.lanes);
+        access.write(chunk.output, at, strip.lanes, z);
       }
     });
   }
@@ -184,7 +198,8 @@ struct GradientSums {
       const Layer<kActivation> layer(chunk, strip);
       Vec sum{}, products{}, grad_slope{};
       for (int64_t i = 0, at = strip.start; i < strip.length; ++i, at += strip.step) {
-        const Vec centred = access.read(chunk.input, at, strip.lanes) - layer.centre, z = layer.norm(centred);
+        const Vec centred = access.read(chunk.input, strip.in_input(i), strip.lanes) - layer.centre;
+        const Vec z = layer.norm(centred);
         const Vec grad_output = access.read(chunk.grad_output, at, strip.lanes), grad_z = layer.gate(z, grad_output);
         sum += grad_z, products += grad_z * centred;
         if (kActivation == NormActivation::leaky) grad_slope += unless(z > 0.f, grad_output * z);
@@ -200,15 +215,16 @@ template <class Codec, NormActivation kActivation>
 struct InputGradient {
   static void run(const NormChunk& shared) {
     const NormChunk chunk = shared;  // a copy, which the stores cannot alias
-    for_each_strip<Codec>(chunk, [&](const Strip strip, auto access) {
+    for_each_strip<Codec, kStreams>(chunk, [&](const Strip strip, auto access) {
       const Layer<kActivation> layer(chunk, strip);
       const Vec grad_scale = coefficient(chunk, strip, kGradScale), grad_shift = coefficient(chunk, strip, kGradShift);
       const Ints measured = Ints{} - !chunk.fixed_statistics;  // a mask, since an infinite input times zero is NaN
       for (int64_t i = 0, at = strip.start; i < strip.length; ++i, at += strip.step) {
-        const Vec centred = access.read(chunk.input, at, strip.lanes) - layer.centre;
+        const Vec centred = access.read(chunk.input, strip.in_input(i), strip.lanes) - layer.centre;
         const Vec grad_z = layer.gate(layer.norm(centred), access.read(chunk.grad_output, at, strip.lanes));
-        const Vec through_statistics = only(measured, centred * grad_scale + grad_shift);
-        access.write(chunk.output, at, strip.lanes, grad_z * layer.scale + through_statistics);
+        Vec gradient = grad_z * layer.scale + only(measured, centred * grad_scale + grad_shift);
+        if (chunk.shortcut) gradient += access.read(chunk.shortcut, strip.in_shortcut(i), strip.lanes);
+        access.write(chunk.output, at, strip.lanes, gradient);
       }
     });
   }

@@ -26,7 +26,7 @@ def normalize(input: Tensor, statistics: Tensor, spec: NormSpec, parameters: Par
 
 
 def normalize_into(output: Tensor, input: Tensor, statistics: Tensor, spec: NormSpec, parameters: Parameters) -> None:
-    extension().norm_normalize(input, statistics, spec, parameters, output, threads())
+    extension().norm_normalize(input, statistics, spec, parameters, None, False, output, threads())
 
 
 def backward(
@@ -43,5 +43,5 @@ def backward(
     for index, source in enumerate((input, *parameters)):
         if needed[index] and source is not None:
             gradients[index] = grad_output if index == 0 and spec.may_overwrite_gradient else empty_like(source)
-    extension().norm_backward(input, statistics, spec, parameters, grad_output, tuple(gradients), threads())
+    extension().norm_backward(input, statistics, spec, parameters, grad_output, None, tuple(gradients), threads())
     return gradients
