@@ -6,9 +6,11 @@ torch calls a module's `_compiled_call_impl`, if it has one, in place of its hoo
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -84,6 +86,27 @@ def set_override(module: nn.Module, override: Override | None) -> None:
         state[_CALL] = override
     if (names := state.get(_BUFFER_NAMES)) is not None:
         state[_BUFFER_NAMES] = _BufferNames(names, module) if override else set(names)
+
+
+@contextlib.contextmanager
+def overriding(modules: Iterable[nn.Module], function: Callable[..., Any]) -> Iterator[None]:
+    """An override for a while, ahead of any other. Its `stock` is what the module's call would have run."""
+
+    def run(earlier: Any, stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if isinstance(earlier, Override):
+            return function(lambda *a, **k: earlier.function(stock, module, a, k), module, args, kwargs)
+        return function(earlier or stock, module, args, kwargs)
+
+    states = [(vars(module), vars(module).get(_CALL)) for module in modules]
+    for state, earlier in states:
+        state[_CALL] = Override(functools.partial(run, earlier), getattr(earlier, "may_be_skipped", earlier is None))
+    try:
+        yield
+    finally:
+        for state, earlier in states:
+            state.pop(_CALL, None)
+            if earlier:
+                state[_CALL] = earlier
 
 
 def override_of(module: nn.Module) -> Override | None:

@@ -56,6 +56,12 @@ def force(name: str) -> Callable[[], object]:
     return functools.partial(_forced.pop, token)
 
 
+def keeping_backend() -> Callable[[], Callable[[], object]]:
+    """A function that forces the backend that is asked for now, if another is by then. It returns as `force` does."""
+    name = _requested_backend()[0]
+    return lambda: force(name) if _requested_backend()[0] != name else lambda: None
+
+
 def select(op: str, device: torch.device, fallback_reason: str | None = None) -> str:
     """The backend to run now. `fallback_reason` names something in the input that only `reference` handles."""
     if not fallback_reason and device == _CPU and _defaults_to_cpp(op):
@@ -83,6 +89,8 @@ def cpu_implementation(op: str) -> ModuleType | None:
 
 def select_if_compiled(op: str, device: torch.device) -> str | None:
     """Like `select`, but None in place of a fallback: for an op whose `reference` is slower than not using it."""
+    if device == _CPU and _defaults_to_cpp(op):
+        return "cpp"
     name = _requested_backend()[0]
     if name not in ("auto", "reference") and _wrong_device(name, device):
         return None  # CPU tensors while cuda is forced, as from a host cache: skip the op, and do not raise

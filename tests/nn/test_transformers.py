@@ -75,7 +75,7 @@ MODELS = {
     "hooked projection": (lambda: hooked(window(), "block.qkv"), TOKENS, True),
     "Swin": (swin, (1, 12, 5, 6, 7), True),
     "diffusion": (diffusion, (2, 1, 8, 12), True),
-    "checkpointed": (lambda: swin(use_checkpoint=True), (1, 12, 5, 6, 7), False),
+    "checkpointed": (lambda: swin(use_checkpoint=True), (1, 12, 5, 6, 7), True),
     "dropout": (lambda: SABlock(12, 3, 0.5), TOKENS, False),
     "window dropout": (lambda: window(attn_drop=0.5), TOKENS, False),
     "hooked block": (lambda: hooked(window(), "block"), TOKENS, False),
@@ -119,10 +119,19 @@ def test_metadata_is_stocks(ran, name, is_batch):
     assert "attention" in ran
 
 
-def test_autocast_and_float64_are_stocks():
+@pytest.mark.parametrize("name", ["window", "changed in place", "cross", "checkpointed"])
+def test_under_autocast_it_is_as_close_to_float32_as_stock(ran, name):
+    stock, input = MODELS[name][0](), torch.randn(MODELS[name][1])
+    found, expected = (results(m, input, torch.autocast("cpu")(m.__call__)) for m in (accelerated_copy(stock), stock))
+    assert "attention" in ran
+    assert {key: value.dtype for key, value in found.items()} == {key: value.dtype for key, value in expected.items()}
+    exact = results(stock, input)
+    for key in ("output", "input"):
+        assert (found[key] - exact[key]).norm() <= 1.5 * (expected[key] - exact[key]).norm()
+
+
+def test_float64_is_stocks():
     stock, input = window(), torch.randn(TOKENS)
-    with torch.autocast("cpu"):
-        assert_close(accelerated_copy(stock)(input), stock(input), rtol=0, atol=0)
     assert_close(accelerated_copy(stock.double())(input.double()), stock(input.double()), rtol=0, atol=0)
 
 

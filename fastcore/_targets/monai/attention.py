@@ -1,7 +1,7 @@
 """MONAI's attention blocks, rewritten around attention that stores no scores. Nothing here imports MONAI.
 
-Each calls its projections as MONAI does, so those may have hooks or be any module. It returns None, before it has run
-anything, to leave the call to MONAI.
+Each calls its projections as MONAI does, so those may have hooks or be any module. It returns NotImplemented,
+before it has run anything, to leave the call to MONAI.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from fastcore._ops.convolution.table import SMALL
 from fastcore._targets.torch.networks.calls import on_plain_tensor
 from fastcore._targets.torch.networks.check import checked
 from fastcore._targets.torch.networks.known import declare, known
-from fastcore._targets.torch.networks.state import current, is_plain
+from fastcore._targets.torch.networks.state import current, is_dense, is_plain
 from fastcore._targets.torch.networks.tokens import largest, why_not_compiled
 from fastcore._tree import as_plain_tensor
 
@@ -32,12 +32,12 @@ def _window_attention(layer: Any, x: Any, mask: Any) -> Any:
     table, reason = layer.relative_position_bias_table, None
     if getattr(layer, "use_flash_attention", False) and not torch.is_grad_enabled():
         reason = _FLASH
-    elif not _is_stock(layer.softmax, nn.Softmax) or layer.softmax.dim != -1:
+    elif not _may_skip(layer.softmax, nn.Softmax) or layer.softmax.dim != -1:
         reason = "its softmax has hooks, or is your own"
     elif not is_plain(table) or not (mask is None or _is_window_mask(mask, x)):
         reason = "its bias or mask is unusual"
     if not _takes(layer, reason, layer.attn_drop, x, x, table, mask):
-        return None
+        return NotImplemented
     batch, tokens, channels = x.shape
     query, key, value = _three(layer.qkv(x).reshape(batch, tokens, 3, layer.num_heads, -1).permute(2, 0, 3, 1, 4))
     # Unlike indexing, `gather` adds up its gradient in a fixed order. It saves the index, which DDP overwrites.
@@ -55,7 +55,7 @@ def _is_window_mask(mask: Any, x: Any) -> bool:
 
 def _self_attention(layer: Any, x: Any, attn_mask: Any = None) -> Any:
     if not _takes(layer, _unusual_option(layer) if attn_mask is None else "it has a mask", layer.drop_weights, x, x):
-        return None
+        return NotImplemented
     if layer.use_combined_linear:
         heads = _three(layer.input_rearrange(layer.qkv(x)))
     else:
@@ -67,7 +67,7 @@ def _cross_attention(layer: Any, x: Any, context: Any = None) -> Any:
     reason = _unusual_option(layer) if context is None or is_plain(context) else "its context is no plain tensor"
     context = x if context is None else context
     if not _takes(layer, reason, layer.drop_weights, x, context):
-        return None
+        return NotImplemented
     projections = (layer.to_q, x), (layer.to_k, context), (layer.to_v, context)
     return _finish(layer, [layer.input_rearrange(project(input)) for project, input in projections], True)
 
@@ -94,12 +94,15 @@ def _is_stock(module: nn.Module, kind: type) -> bool:
     return bool(entry and not entry.upstream.reason) and children_unless_customized(module) is not None
 
 
+def _may_skip(module: nn.Module, kind: type) -> bool:
+    """A hook that has come since a checkpoint's first pass does not change the path of its second."""
+    return current.call.is_replay or _is_stock(module, kind)
+
+
 def _takes(layer: Any, reason: str | None, dropout: Any, x: Any, context: Any, *others: Any) -> bool:
     """Decides, and notes the answer. `reason` is the block's own, if it has one."""
-    reason = reason or why_not_compiled("attention", (x, context, *others))
-    if not reason and torch.is_autocast_enabled("cpu"):
-        reason = "autocast is on"
-    if not reason and not (_is_stock(dropout, nn.Dropout) and (dropout.p == 0 or not dropout.training)):
+    reason = reason or why_not_compiled("attention", others) or _why_not_tokens([x, context])
+    if not reason and not (_may_skip(dropout, nn.Dropout) and (dropout.p == 0 or not dropout.training)):
         reason = "its dropout is active, or has hooks"
     if not reason and not (x.dim() == context.dim() == 3 and len(x) == len(context)):
         reason = "its input is not a batch of sequences"
@@ -108,6 +111,12 @@ def _takes(layer: Any, reason: str | None, dropout: Any, x: Any, context: Any, *
         reason = SMALL if keys < MIN_KEYS or len(x) * layer.num_heads * x.shape[1] * keys < MIN_SCORES else None
     current.call.note("attention block", not reason, reason or "attention that stores no scores")
     return not reason
+
+
+def _why_not_tokens(tensors: list[Any]) -> str | None:
+    """Under autocast they may be narrow, and are widened for the kernel."""
+    narrow = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return why_not_compiled("attention", [t for t in tensors if not (is_dense(t) and t.is_cpu and t.dtype == narrow)])
 
 
 def _three(joined: Any) -> list[Any]:
@@ -129,15 +138,17 @@ def _attend(query: Any, key: Any, value: Any, bias: Any, mask: Any, scale: Any, 
     def run(query: Tensor) -> Tensor:
         if not is_plain(query):
             return by_torch()
-        tensors = query, as_plain_tensor(heads[1]), as_plain_tensor(heads[2]), bias
+        tensors = *(as_plain_tensor(each).float() for each in (query, *heads[1:])), bias
         call, ours = current.call, functools.partial(attention.attend, *tensors, mask, scale)
         output = checked(call, ours, by_torch, tensors, torch.float64, largest(tensors[2])) if call.checker else ours()
+        if torch.is_autocast_enabled("cpu"):
+            return output.to(torch.get_autocast_dtype("cpu"), copy=True)
         return output if is_private or not output.requires_grad else output.clone()
 
     # The projections may have returned anything.
     fits = key.shape == value.shape == (*query.shape[:2], key.shape[2], query.shape[3]) and isinstance(scale, float)
     fits = fits and (bias is None or len(bias) == query.shape[1]) and {type(key), type(value)} <= {Tensor, type(query)}
-    return on_plain_tensor(run, heads[0]) if fits and not why_not_compiled("attention", heads) else by_torch()
+    return on_plain_tensor(run, heads[0]) if fits and not _why_not_tokens(heads) else by_torch()
 
 
 declare("monai.networks.nets.swin_unetr:WindowAttention", replacement=_window_attention)

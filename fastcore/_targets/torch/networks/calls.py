@@ -17,6 +17,7 @@ from fastcore._compat.tracing import is_recording, is_transforming
 from fastcore._ops.select import cpu_implementation
 from fastcore._targets.torch.networks import plan as plans
 from fastcore._targets.torch.networks.known import WRAPPERS, Known, are_functions_stock, known, path_of
+from fastcore._targets.torch.networks.replay import Replay
 from fastcore._targets.torch.networks.state import Call, current, is_plain
 from fastcore._tree import as_plain_tensor
 
@@ -70,8 +71,7 @@ def run_network(call: Call, stock: Callable[..., Any], module: nn.Module, args: 
         if reason := WHY_HOOKS_ARE_HIDDEN or WHY_SAVING_IS_HIDDEN:
             call.notes.add(f"no layers are fused, as {reason}")
         # No op is replaced on a GPU, where the trip through the dispatcher would only cost the host time.
-        is_on_gpu = any(isinstance(each, Tensor) and as_plain_tensor(each).is_cuda for each in args[:1])
-        result = call_taking_ops(not is_on_gpu, run_module, stock, module, args, kwargs)
+        result = call_taking_ops(not _is_on_gpu(args), run_module, stock, module, args, kwargs)
         call.is_idle = not call.is_replaced
         return result
     finally:
@@ -83,31 +83,42 @@ def run_module(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: 
     call = current.call
     if call is None or call.is_idle:
         return stock(*args, **kwargs)
-    entry = None if call.region else known(type(module))
-    if entry and entry.replacement:
-        result = entry.replacement(module, *args, **kwargs) if _may_replace(module, entry) else None
-        return stock(*args, **kwargs) if result is None else result
-    if kwargs:
-        return stock(*args, **kwargs)
     if call.region:
         plan, modules, places = call.region
-        return _run(plan, modules, places[id(module)], *args) if id(module) in places else stock(*args)
-    if not entry or not _may_fuse():
-        return stock(*args)
-    region = plan, modules, _ = plans.read(module, call.notes)
-    # Any other subclass of Tensor runs code of its own on each tensor.
-    if plan.is_region and len(modules) > 1 and len(args) == 1 and (is_plain(args[0]) or _wrapper(type(args[0]))):
-        call.region = region
-        try:
-            return on_plain_tensor(functools.partial(_run, plan, modules, 0), args[0])
-        finally:
-            call.region = call.norm_output = None
-    return _run(plan, modules, 0, *args) if plan.chains[0] else stock(*args)
+        place = None if kwargs else places.get(id(module))
+        return stock(*args, **kwargs) if place is None else _run(plan, modules, place, *args)
+    entry = known(type(module))
+    if entry and entry.replacement and _may_replace(module, entry):
+        fused = functools.partial(entry.replacement, module)
+    elif not entry or entry.replacement or kwargs or not _may_fuse():
+        return stock(*args, **kwargs)
+    else:
+        region = plan, modules, _ = plans.read(module, call.notes)
+        fused = functools.partial(_run, plan, modules, 0)
+        # Any other subclass of Tensor runs code of its own on each tensor.
+        is_region = plan.is_region and len(modules) > 1 and len(args) == 1
+        if is_region and (is_plain(args[0]) or _wrapper(type(args[0]))) and not is_in_checkpoint():
+            call.region = region
+            try:
+                return on_plain_tensor(fused, args[0])
+            finally:
+                call.region = call.norm_output = None
+        if not plan.chains[0]:
+            return stock(*args)
+    if not is_in_checkpoint():
+        result = fused(*args, **kwargs)
+    else:  # a GPU gains too little for what the record costs the host
+        replay = None if _is_on_gpu((*args, *kwargs.values())) else Replay.of_running_checkpoint()
+        result = replay.record(fused, module, args, kwargs) if replay else NotImplemented
+    return stock(*args, **kwargs) if result is NotImplemented else result
+
+
+def _is_on_gpu(args: Any) -> bool:
+    return bool(args) and isinstance(args[0], Tensor) and as_plain_tensor(args[0]).is_cuda
 
 
 def _may_fuse() -> bool:
-    """What a checkpoint recomputes must save the same tensors, though hooks may come and go. Single ops always do."""
-    if WHY_HOOKS_ARE_HIDDEN or WHY_SAVING_IS_HIDDEN or is_in_checkpoint() or are_modules_watched():
+    if WHY_HOOKS_ARE_HIDDEN or WHY_SAVING_IS_HIDDEN or are_modules_watched():
         return False
     return not (is_recording() or is_transforming()) and are_functions_stock()
 
@@ -115,7 +126,7 @@ def _may_fuse() -> bool:
 def _may_replace(layer: nn.Module, entry: Known) -> bool:
     reason = entry.upstream.reason
     if not reason and not (_may_fuse() and children_unless_customized(layer) is not None):
-        reason = "it has hooks or a method of its own, or runs in a checkpoint"
+        reason = "it has hooks or a method of its own"
     if reason:
         current.call.note(f"{type(layer).__name__} module", False, reason)
     return not reason

@@ -45,7 +45,7 @@ class Known(NamedTuple):
     shortcut: str = ""  # if its result is the sum of two children's: the name of the main one, and then the other
     may_start_region: bool = True
     activation: Callable[[Any], tuple[int, float] | None] | None = None  # gives a layer's fields of `NormSpec`, if any
-    replacement: Callable[..., Any] | None = None  # takes the module and its arguments, and returns None to decline
+    replacement: Callable[..., Any] | None = None  # takes the module and its arguments, and may return NotImplemented
 
 
 class Wrapper(NamedTuple):

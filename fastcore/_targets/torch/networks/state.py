@@ -24,6 +24,7 @@ class Call:
     norm_output: tuple[Tensor, int] | None = None  # the region's latest, which a convolution may recompute; its version
     checker: Reporter | None = None  # if each op is to be compared with torch's
     difference: Difference | None = None
+    is_replay = False  # whether a checkpoint is repeating a fused call
     is_replaced = False
     is_idle = False  # whether it has ended with nothing replaced. Later calls like it then run as stock
 
@@ -41,6 +42,7 @@ class Call:
 
 class _Current(threading.local):
     call: Any = None
+    replay: Any = None
 
 
 current = _Current()
