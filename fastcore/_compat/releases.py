@@ -12,6 +12,7 @@ INNER_COMPOSE_GETS_LISTS = SINCE_1_6_0  # of samples, whole, so that a OneOf cho
 ALIGNS_CORNERS_EXACTLY = SINCE_1_6_0  # before, align_corners=True moved the samples, or gave the wrong affine
 NMS_SORTS_STABLY = SINCE_1_6_0
 FOCAL_LOSS_WEIGHS_A_LONE_CLASS = SINCE_1_6_1
+BENDING_READS_NEIGHBOURS = SINCE_1_6_1  # before, it applied a central difference twice
 NORMALIZATION_IS_INVERTIBLE = SINCE_1_6_2  # so it writes a record
 SKIPPED_DISTORTION_KEEPS_OTHER_KEYS = SINCE_1_6_2  # before, RandGridDistortiond made tensors of them
 IOU_IGNORES_VOXELS = SINCE_1_6_2  # of the class `ignore_index`; before, it only cleared that class's channel

@@ -1,5 +1,7 @@
 """Prepares tensors for kernels, which read raw memory."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
@@ -23,6 +25,11 @@ def readable(tensor: Tensor) -> Tensor:
     return tensor.detach().clone() if is_unreadable(tensor) else tensor
 
 
+def dense(tensor: Tensor) -> Tensor:
+    """`readable`, and in C order."""
+    return readable(tensor).contiguous()
+
+
 def in_memory(tensor: Tensor) -> Tensor:
     """For GPU kernels: the tensor itself, or a copy if it is lazily negated or is a zero gradient without memory."""
     return tensor.clone() if is_zero_tensor(tensor) or tensor.is_neg() else tensor
@@ -36,3 +43,15 @@ def kernel_gradient(upstream: Tensor) -> Tensor | None:
     if type(upstream).__torch_dispatch__ is Tensor.__torch_dispatch__:  # a MetaTensor's memory is ordinary
         upstream = as_plain_tensor(upstream)
     return upstream if not torch.is_grad_enabled() and is_plain_eager(upstream) else None
+
+
+def recomputed_gradients(
+    definition: Callable[..., Tensor], inputs: Sequence[Tensor], needed: Sequence[bool], upstream: Tensor
+) -> list[Tensor | None]:
+    """In a backward pass that a kernel cannot take: each needed gradient, from the op's definition in torch's ops."""
+    with torch.enable_grad():
+        aliases = [tensor.view_as(tensor) for tensor in inputs]  # so that the inner pass stops short of the inputs
+        output = definition(*aliases)
+    wanted = [alias for alias, is_needed in zip(aliases, needed, strict=True) if is_needed]
+    found = iter(torch.autograd.grad(output, wanted, upstream, create_graph=torch.is_grad_enabled()))
+    return [next(found) if is_needed else None for is_needed in needed]

@@ -19,6 +19,7 @@ import fastcore.optim
 import fastcore.transforms
 from fastcore._ops import zoom
 from fastcore._ops.vote import Ballot, vote
+from fastcore._targets.monai import registration
 from fastcore._targets.torch.networks import norm
 from tests.boxes.samples import corners
 from tests.nn.networks import replacing_small_transformers
@@ -134,6 +135,17 @@ def zoomed(library, device):
     return out
 
 
+def registered(make, inputs):
+    """Only the patch reaches these ops."""
+
+    def call(library, device):
+        module, field = make(), torch.randn(inputs, 1, 3, 5, 6, 7).to(device)
+        target = next(each for each in (registration.WARP, registration.BENDING) if each.kind is type(module))
+        return module(*field) if library is STOCK else target(module, *field)
+
+    return call
+
+
 CALLS = {
     "adam": steps("AdamW"),
     "attention": layers(lambda: torch.nn.Flatten(1, 3), lambda: monai.networks.blocks.SABlock(9, 3)),
@@ -152,6 +164,7 @@ CALLS = {
         lambda: T.NormalizeIntensityd("image"),
         cached=[lambda: T.Spacingd(KEYS, (1.0, 1.0, 1.3), mode=("bilinear", "nearest"))],
     ),
+    "grid_sample": registered(monai.networks.blocks.Warp, 2),
     "iou": lambda library, device: library.metrics.MeanIoU()(*masks(device)),
     "layer_norm": layers(lambda: torch.nn.LayerNorm(9)),
     "narrow": batches(lambda: T.RandFlipd(KEYS, 0.5), cached=[lambda: T.Flipd(KEYS, 0)]),
@@ -162,6 +175,7 @@ CALLS = {
     "normal": batches(lambda: T.RandGaussianNoised("image", 1.0)),
     "pooling": layers(lambda: torch.nn.Conv3d(3, 4, 1), lambda: torch.nn.MaxPool3d(2)),
     "product": layers(lambda: torch.nn.Linear(9, 20)),
+    "registration": registered(monai.losses.BendingEnergyLoss, 1),
     "sgd": steps("SGD", momentum=0.9),
     "surface": surface,
     "vote": voted,

@@ -84,6 +84,10 @@ def loss(kind):
     return lambda: torch.autograd.grad(criterion(given, wanted), given)
 
 
+def on_fields(kind, count):
+    return partial(kind(), *(logits()[:, :3] for _ in range(count)))
+
+
 def metric(kind, *options):
     return partial(kind(*options), *(monai.networks.one_hot(labels() % 3, 3) for _ in range(2)))
 
@@ -140,6 +144,7 @@ CALLS = {
     "Adam": partial(step, torch.optim.AdamW),
     "Adam, fused": partial(step, torch.optim.AdamW, fused=True),
     "AsDiscrete": lambda: partial(T.AsDiscrete(argmax=True, to_onehot=CLASSES), logits()[0]),
+    "BendingEnergyLoss": partial(on_fields, monai.losses.BendingEnergyLoss, 1),
     "CacheDataset, filled": cache,
     "CacheDataset, read": lambda: partial(cache()().__getitem__, 0),
     "Compose": lambda: partial(T.Compose([T.Flip(0), T.ScaleIntensityRange(0, 1, 2, 3)]), logits()[0]),
@@ -147,10 +152,12 @@ CALLS = {
     "DiceFocalLoss": partial(loss, monai.losses.DiceFocalLoss),
     "DiceLoss": partial(loss, monai.losses.DiceLoss),
     "DiceMetric": partial(metric, monai.metrics.DiceMetric),
+    "DiffusionLoss": partial(on_fields, monai.losses.DiffusionLoss, 1),
     "FillHoles": lambda: partial(T.FillHoles(), labels()[0] % 3),
     "HausdorffDistanceMetric": partial(metric, monai.metrics.HausdorffDistanceMetric),
     "Invertd": lambda: partial(*export()),
     "KeepLargestConnectedComponent": lambda: partial(T.KeepLargestConnectedComponent(), labels()[0] % 3),
+    "LocalNormalizedCrossCorrelationLoss": partial(on_fields, monai.losses.LocalNormalizedCrossCorrelationLoss, 2),
     "MeanIoU": partial(metric, monai.metrics.MeanIoU),
     "Module": partial(unet, torch.as_tensor),
     "Module, on a MetaTensor": partial(unet, monai.data.MetaTensor),
@@ -160,6 +167,7 @@ CALLS = {
     "SurfaceDiceMetric": partial(metric, monai.metrics.SurfaceDiceMetric, [1.0, 1.0]),
     "SurfaceDistanceMetric": partial(metric, monai.metrics.SurfaceDistanceMetric),
     "TverskyLoss": partial(loss, monai.losses.TverskyLoss),
+    "Warp": partial(on_fields, monai.networks.blocks.Warp, 2),
     "_MapDatasetFetcher": lambda: partial(list, monai.data.DataLoader(cache()(), batch_size=2)),
     "batched_nms": partial(on_boxes, "batched_nms", scores, lambda: (scores() * 3).long(), 0.3),
     "box_area": partial(on_boxes, "box_area"),

@@ -63,9 +63,9 @@ class Step(Target):
     def run_checked(self, reporter: Reporter, optimizer: Any, /, closure: None) -> None:
         self._check_supported(optimizer)
         spare = copied_for_check(lambda: _copy(optimizer))
-        self.step(optimizer)
+        reporter.timed("ours", self.step, optimizer)
         with reporter.checking() as record:
-            self.original(spare.result())
+            reporter.timed("stock", self.original, spare.result())
             record(compare(_values(optimizer), _values(spare.result())))
 
     def _check_supported(self, optimizer: Any) -> None:

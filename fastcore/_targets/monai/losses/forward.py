@@ -65,9 +65,11 @@ class Forward(Target):
     def run_checked(self, reporter: Reporter, loss: Any, /, input: Tensor, target: Tensor) -> Tensor:
         result = self.run(reporter, loss, input, target)
         with reporter.checking() as record, isolated(input):
-            found = value_and_gradient(functools.partial(self.run, reporter, loss), input, target)
-            spare = copy.copy(loss)  # MONAI's forward may store a changed class weight
-            record(compare(found, value_and_gradient(functools.partial(self.original, spare), input, target)))
+            found = reporter.timed(
+                "ours", value_and_gradient, functools.partial(self.run, reporter, loss), input, target
+            )
+            stock = functools.partial(self.original, copy.copy(loss))  # it may store a changed class weight
+            record(compare(found, reporter.timed("stock", value_and_gradient, stock, input, target)))
         return result
 
     def __call__(self, loss: Any, /, input: Tensor, target: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fastcore._compat.module_calls import children_unless_customized
-from fastcore._targets.torch.networks import elementwise, pooling, tokens  # noqa: F401
+from fastcore._targets.torch.networks import elementwise, pooling, sampling, tokens  # noqa: F401
 from fastcore._targets.torch.networks.convolution import run_convolution, run_with_shortcut
 from fastcore._targets.torch.networks.known import CONVOLUTIONS, DROPOUTS, NORMS, Known, activation_of, known
 from fastcore._targets.torch.networks.norm import Neighbours, run_norm
