@@ -50,9 +50,12 @@ def test_every_norm_of_monais_networks_is_replaced(calls, name):
     assert norms_run(calls) == len(rows)
 
 
+def chains_in(model):
+    return [plan.read(module, set())[0].chains[0] for module in model.modules() if known.known(type(module))]
+
+
 def test_the_rewritten_blocks_are_those_of_this_monai():
-    blocks = {type(module): module for make, _ in NETWORKS.values() for module in make().modules()}
-    chains = [plan.read(module, set())[0].chains[0] for module in blocks.values()]
+    chains = [chain for make, _ in NETWORKS.values() for chain in chains_in(make())]
     rewritten = {entry for path, entry in known._KNOWN.items() if entry.forward and path.startswith("monai.")}
     assert {chain.block for chain in chains if chain and chain.block} == rewritten
 

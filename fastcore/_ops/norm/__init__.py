@@ -14,27 +14,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcore._compat.tracing import is_plain_eager
-from fastcore._ops.memory import is_unreadable, readable
+from fastcore._ops.memory import is_unreadable, kernel_gradient, readable
 from fastcore._ops.norm import reference
-from fastcore._ops.norm.spec import NormSpec, Parameters, Running
+from fastcore._ops.norm.spec import NO_ACTIVATION, RELU, NormSpec, Parameters, Running, has_contiguous_samples
 from fastcore._ops.select import implementation, select
 from fastcore._ops.volume import FLOATS
 from fastcore._tree import as_plain_tensor
 
 
-def norm(input: Tensor, spec: NormSpec, parameters: Parameters, running: Running, backend: str | None = None) -> Tensor:
+def norm(
+    input: Tensor,
+    spec: NormSpec,
+    parameters: Parameters,
+    running: Running,
+    backend: str | None = None,
+    shortcut: Tensor | None = None,
+) -> Any:
     """Normalize and activate a plain float32, float16 or bfloat16 tensor that is not empty, in eager mode.
 
-    The output is channels-last if the input is, and contiguous otherwise.
+    The output is channels-last if the input is, and contiguous otherwise. A shortcut has the output's dtype and layout.
+    If it comes before an activation, the gradient needs a ReLU or a LeakyReLU whose slope is a positive constant.
     """
     input, statistics, kernels = _measured(input, spec, running, backend)
-    if not torch.is_grad_enabled():
-        return kernels.normalize(input, statistics, spec, parameters)
+    if spec.may_overwrite_input or not torch.is_grad_enabled():
+        return _normalized(kernels, input, statistics, spec, parameters, shortcut)
     # The backward pass computes the output again, for which the weight and the bias must be those of now.
-    weight, bias = (tensor if tensor is None else tensor.clone() for tensor in parameters[:2])
-    saved = (None, None, parameters.weight if spec.saves_weight else None, None, None)
-    return _NormFunction.apply(input, weight, bias, parameters.slope, (spec, statistics, kernels, saved))
+    weight, bias, slope = parameters
+    saved = (None, None, weight if spec.saves_weight else None, None, None)
+    weight, bias = weight if weight is None else weight.clone(), bias if bias is None else bias.clone()
+    return _NormFunction.apply(input, weight, bias, slope, shortcut, (spec, statistics, kernels, saved))
+
+
+def _normalized(kernels: Any, *arguments: Any) -> Tensor:
+    """The last argument is the shortcut."""
+    return kernels.normalize(*(arguments[:-1] if arguments[-1] is None else arguments))
 
 
 def native_norm(
@@ -48,7 +61,7 @@ def native_norm(
     moments = statistics[0, : 0 if spec.fixed else None] if spec.over_batch else statistics
     mean, inverse_std = moments[..., 0].contiguous(), moments[..., 2].contiguous()
     saved = (running.mean, running.var, parameters.weight, mean, inverse_std)
-    return _NormFunction.apply(input, *parameters, (spec, statistics, kernels, saved)), mean, inverse_std
+    return _NormFunction.apply(input, *parameters, None, (spec, statistics, kernels, saved)), mean, inverse_std
 
 
 def _measured(input: Tensor, spec: NormSpec, running: Running, backend: str | None) -> tuple[Tensor, Tensor, Any]:
@@ -57,9 +70,11 @@ def _measured(input: Tensor, spec: NormSpec, running: Running, backend: str | No
         raise TypeError(f"the input must be float32, float16 or bfloat16; got {input.dtype}")
     if is_unreadable(input):
         input = input.clone()
-    if not input.is_contiguous() and not input.movedim(1, -1).is_contiguous():
+    backend = backend or select("norm", input.device)
+    is_planar = input.is_contiguous() or (backend == "cpp" and has_contiguous_samples(input))
+    if not is_planar and not input.movedim(1, -1).is_contiguous():
         input = input.contiguous()
-    kernels = implementation("norm", backend or select("norm", input.device))
+    kernels = implementation("norm", backend)
     return input, kernels.measure(input.detach(), spec, running), kernels
 
 
@@ -73,18 +88,18 @@ def recomputation(output: Tensor) -> Callable[[], Tensor] | None:
         return None
 
     def recompute() -> Tensor:
-        input, parameters, _ = _saved(node)
+        input, parameters, *_ = _saved(node)
         with torch.no_grad():
             return node.kernels.normalize(input, node.statistics, node.spec, parameters)
 
     return recompute
 
 
-def _saved(node: Any) -> tuple[Tensor, Parameters, Tensor | None]:
-    """The input and the parameters, laid out as in the forward pass; and the weight as it is now, if that was saved."""
-    input, _, _, current_weight, _, _, slope = node.saved_tensors
-    parameters = Parameters(*(tensor if tensor is None else tensor.contiguous() for tensor in (*node.affine, slope)))
-    return _laid_out(as_plain_tensor(input), node.strides), parameters, current_weight
+def _saved(node: Any) -> tuple[Tensor, Parameters, Tensor | None, Tensor | None]:
+    """The input and the parameters, laid out as in the forward pass; and any saved weight and output."""
+    input, _, _, current_weight, _, _, slope, output = node.saved_tensors
+    parameters = Parameters(*node.affine, slope if slope is None else slope.contiguous())
+    return _laid_out(as_plain_tensor(input), node.strides), parameters, current_weight, output
 
 
 def _laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
@@ -96,28 +111,50 @@ def _laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
 
 class _NormFunction(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, slope: Tensor | None, rest: tuple[Any, ...]
-    ) -> Tensor:
-        ctx.spec, ctx.statistics, ctx.kernels, saved = rest
-        ctx.strides, ctx.affine = input.stride(), (weight, bias)
-        ctx.save_for_backward(input, *saved, slope)
-        return ctx.kernels.normalize(input, ctx.statistics, ctx.spec, Parameters(weight, bias, slope))
+    def forward(ctx: Any, input: Tensor, weight: Any, bias: Any, slope: Any, shortcut: Any, rest: Any) -> Any:
+        spec, ctx.statistics, ctx.kernels, saved = rest
+        output = _normalized(ctx.kernels, input, ctx.statistics, spec, Parameters(weight, bias, slope), shortcut)
+        ctx.spec, ctx.strides, ctx.output_strides, ctx.affine = spec, input.stride(), output.stride(), (weight, bias)
+        # The shortcut is not saved, so only the output tells on which side of the activation's kink a sum was.
+        is_gated = shortcut is not None and not spec.adds_last and spec.activation != NO_ACTIVATION
+        ctx.save_for_backward(input, *saved, slope, output if is_gated else None)
+        return (output, input) if spec.passes_input else output
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        (input, parameters, current), kernels = _saved(ctx), ctx.kernels
-        if type(grad_output).__torch_dispatch__ is Tensor.__torch_dispatch__:  # a MetaTensor's memory is ordinary
-            grad_output = as_plain_tensor(grad_output)
-        if torch.is_grad_enabled() or not is_plain_eager(grad_output):  # double backward, or batched gradients
+    def backward(ctx: Any, upstream: Tensor, passed: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        (input, parameters, current, output), kernels, spec = _saved(ctx), ctx.kernels, ctx.spec
+        if output is not None:
+            upstream, spec = _gated(upstream, output, spec), spec._replace(activation=NO_ACTIVATION)
+        if (plain := kernel_gradient(upstream)) is None:
             kernels = reference
-        else:
-            grad_output = _laid_out(grad_output, ctx.strides)
-        backward = functools.partial(kernels.backward, input, ctx.statistics, ctx.spec, parameters)
+        grad_output = _plain(upstream) if plain is None else _laid_out(plain, ctx.output_strides)
+        backward = functools.partial(kernels.backward, input, ctx.statistics, spec, parameters)
         needed, weight = ctx.needs_input_grad[:4], parameters.weight
         # After an edit through `.data`, torch's input gradient has the new weight. On a GPU, looking would be a sync.
         if needed[0] and current is not None and weight is not None and input.is_cpu and not current.equal(weight):
             scaled = grad_output * (current / weight).nan_to_num(0, 0, 0).view(-1, *[1] * (input.dim() - 2))
-            of_input = backward(scaled, (True, False, False, False))[0]
-            return of_input, *backward(grad_output, needed)[1:], None
-        return *backward(grad_output, needed), None
+            gradients = [backward(scaled, (True, False, False, False))[0], *backward(grad_output, needed)[1:]]
+        elif passed is not None and plain is not None and (addend := _addend(passed, grad_output)) is not None:
+            gradients, passed = backward(grad_output, needed, addend), None
+        else:
+            gradients = backward(grad_output, needed)
+        if passed is not None:
+            gradients[0] = gradients[0] + passed
+        return *gradients, upstream if ctx.needs_input_grad[4] else None, None
+
+
+def _plain(gradient: Tensor) -> Tensor:
+    return as_plain_tensor(gradient) if type(gradient).__torch_dispatch__ is Tensor.__torch_dispatch__ else gradient
+
+
+def _gated(upstream: Tensor, output: Tensor, spec: NormSpec) -> Tensor:
+    if spec.activation == RELU:
+        return torch.ops.aten.threshold_backward.default(upstream, output, 0)
+    return torch.ops.aten.leaky_relu_backward.default(upstream, output, spec.negative_slope, True)
+
+
+def _addend(passed: Tensor, grad_output: Tensor) -> Tensor | None:
+    """The gradient of the input that was passed on, if the loops can add it as it is."""
+    plain = kernel_gradient(passed)
+    fits = plain is not None and plain.dtype == grad_output.dtype and grad_output.is_contiguous()
+    return readable(plain) if plain is not None and fits and has_contiguous_samples(plain) else None

@@ -17,11 +17,13 @@ def measure(input: Tensor, spec: NormSpec, running: Running) -> Tensor:
     return statistics
 
 
-def normalize(input: Tensor, statistics: Tensor, spec: NormSpec, parameters: Parameters) -> Tensor:
+def normalize(
+    input: Tensor, statistics: Tensor, spec: NormSpec, parameters: Parameters, shortcut: Tensor | None = None
+) -> Tensor:
     if spec.dtype not in (None, input.dtype):
         return normalize(input.float(), statistics, spec._replace(dtype=None), parameters).to(spec.dtype)
     output = input if spec.may_overwrite_input else empty_like(input)
-    normalize_into(output, input, statistics, spec, parameters)
+    extension().norm_normalize(input, statistics, spec, parameters, shortcut, spec.adds_last, output, threads())
     return output
 
 
@@ -36,6 +38,7 @@ def backward(
     parameters: Parameters,
     grad_output: Tensor,
     needed: Sequence[bool],
+    shortcut: Tensor | None = None,
 ) -> list[Tensor | None]:
     if grad_output.dtype != input.dtype:
         input, grad_output = input.float(), grad_output.float()  # autograd casts the gradient back
@@ -43,5 +46,5 @@ def backward(
     for index, source in enumerate((input, *parameters)):
         if needed[index] and source is not None:
             gradients[index] = grad_output if index == 0 and spec.may_overwrite_gradient else empty_like(source)
-    extension().norm_backward(input, statistics, spec, parameters, grad_output, None, tuple(gradients), threads())
+    extension().norm_backward(input, statistics, spec, parameters, grad_output, shortcut, tuple(gradients), threads())
     return gradients

@@ -25,6 +25,9 @@ class NormSpec(NamedTuple):
     may_overwrite_input: bool = False  # with the output
     may_overwrite_gradient: bool = False  # the output's, with the input's
     saves_weight: bool = True  # itself, as torch's batch and group norm do. Its instance norm saves a copy
+    # Only the cpp backend takes a shortcut.
+    adds_last: bool = False  # whether a shortcut is added to the activation's result, and not to its input
+    passes_input: bool = False  # as a second result, whose gradient is then added to the input's in the same pass
 
 
 class Parameters(NamedTuple):
@@ -41,6 +44,11 @@ class Running(NamedTuple):
     mean: Tensor | None = None
     var: Tensor | None = None
     momentum: float = 0.0
+
+
+def has_contiguous_samples(tensor: Tensor) -> bool:
+    """They may lie apart, as the first channels of a wider tensor do. The cpp backend reads such input in place."""
+    return tensor.is_contiguous() or (tensor[0].is_contiguous() and tensor.stride(0) >= tensor.shape[1:].numel())
 
 
 def empty_statistics(input: Tensor, spec: NormSpec) -> Tensor:

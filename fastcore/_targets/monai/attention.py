@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from fastcore._compat.module_calls import children_unless_customized
 from fastcore._ops import attention
 from fastcore._ops.convolution.table import SMALL
-from fastcore._targets.torch.networks.calls import on_plain_tensor
 from fastcore._targets.torch.networks.check import checked
 from fastcore._targets.torch.networks.known import declare, known
 from fastcore._targets.torch.networks.state import current, is_dense, is_plain
+from fastcore._targets.torch.networks.steps import on_plain_tensor
 from fastcore._targets.torch.networks.tokens import largest, why_not_compiled
 from fastcore._tree import as_plain_tensor
 

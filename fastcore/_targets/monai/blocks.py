@@ -1,11 +1,10 @@
-"""MONAI's networks and blocks whose data flow is known, and torchvision's twins of them. Nothing here imports either.
+"""MONAI's networks and blocks whose data flow is known, and torchvision's and nnU-Net's. Nothing here imports them.
 
 A block that calls a norm and then an activation from its own `forward` is rewritten around that chain.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,30 +14,38 @@ from torch import Tensor
 from fastcore._compat import efficientnet
 from fastcore._ops.norm.spec import SILU
 from fastcore._targets.torch.networks.known import WRAPPERS, Wrapper, declare
+from fastcore._targets.torch.networks.norm import passed_on
 from fastcore._targets.upstream import Upstream
 
-Chain = Callable[[Tensor], Tensor]
+Chain = Callable[..., Tensor]
 
 
-def _only_chain(block: Any, chain: Chain, input: Tensor) -> Tensor:
-    return chain(input)
+def _unit(block: Any, residual: Chain, chain: Chain, input: Tensor) -> Tensor:
+    shortcut = residual(input)
+    return chain(input, lambda: shortcut)
 
 
 def _residual(block: Any, chain: Chain, input: Tensor) -> Tensor:
-    return chain(input).add_(input)
+    return chain(input, lambda: passed_on(input))
 
 
 def _projected_residual(block: Any, chain: Chain, input: Tensor) -> Tensor:
-    output = chain(input)
-    for name in ("conv3", "norm3"):
-        input = getattr(block, name)(input) if hasattr(block, name) else input
-    return block.lrelu(output.add_(input))
+    def shortcut() -> Tensor:
+        projected = block.conv3(input) if hasattr(block, "conv3") else input
+        return block.norm3(projected) if hasattr(block, "norm3") else projected
+
+    return chain(input, shortcut)
 
 
-def _resnet_block(activation: str, block: Any, chain: Chain, input: Tensor) -> Tensor:
-    output = chain(input)
-    output += input if block.downsample is None else block.downsample(input)
-    return getattr(block, activation)(output)
+def _resnet_block(block: Any, chain: Chain, input: Tensor) -> Tensor:
+    return chain(input, lambda: input if block.downsample is None else block.downsample(input))
+
+
+def _encoder_block(block: Any, chain: Chain, input: Tensor) -> Tensor:
+    if block.apply_stochastic_depth or block.apply_se:
+        return block.forward(input)
+    shortcut = block.skip(input)
+    return chain(input, lambda: shortcut)
 
 
 def _resnet(network: Any, stem: Chain, input: Tensor) -> Tensor:
@@ -84,23 +91,29 @@ def _with_metadata(output: Tensor, input: Any) -> Tensor:
 _META_TENSOR = "monai.data.meta_tensor:MetaTensor"
 WRAPPERS[_META_TENSOR] = Wrapper(Upstream(f"{_META_TENSOR}.__torch_function__"), _with_metadata)
 
-declare("monai.networks.blocks.convolutions:ResidualUnit", shortcut="conv residual")
-declare("monai.networks.blocks.dynunet_block:UnetBasicBlock", "conv1 norm1 lrelu conv2 norm2 lrelu", _only_chain)
-declare("monai.networks.blocks.dynunet_block:UnetResBlock", "conv1 norm1 lrelu conv2 norm2", _projected_residual)
-declare("monai.networks.blocks.segresnet_block:ResBlock", "norm1 act conv1 norm2 act conv2", _residual)
-declare("monai.networks.nets.segresnet_ds:SegResBlock", "norm1 act1 conv1 norm2 act2 conv2", _residual)
-declare("monai.networks.nets.vnet:LUConv", "conv_block act_function", _only_chain)
+declare("monai.networks.blocks.convolutions:ResidualUnit", "residual, conv +", _unit, shortcut="conv residual")
+declare("monai.networks.blocks.dynunet_block:UnetBasicBlock", "conv1 norm1 lrelu conv2 norm2 lrelu")
+declare(
+    "monai.networks.blocks.dynunet_block:UnetResBlock", "conv1 norm1 lrelu conv2 norm2 += lrelu", _projected_residual
+)
+declare(
+    "monai.networks.blocks.segresnet_block:ResBlock", "norm1 act conv1 norm2 act conv2 +=", _residual, shares_input=True
+)
+declare(
+    "monai.networks.nets.segresnet_ds:SegResBlock", "norm1 act1 conv1 norm2 act2 conv2 +=", _residual, shares_input=True
+)
+declare("monai.networks.nets.vnet:LUConv", "conv_block act_function")
 declare("monai.networks.nets.vnet:DownTransition", "down_conv bn1 act_function1", _vnet_down)
 declare("monai.networks.nets.vnet:UpTransition", "up_conv bn1 act_function1", _vnet_up, inputs=2)
-declare("monai.networks.nets.vnet:OutputTransition", "conv_block act_function1 conv2", _only_chain)
-_BASIC, _BOTTLENECK = "conv1 bn1 {0} conv2 bn2", "conv1 bn1 {0} conv2 bn2 {0} conv3 bn3"
+declare("monai.networks.nets.vnet:OutputTransition", "conv_block act_function1 conv2")
+_BASIC, _BOTTLENECK = "conv1 bn1 {0} conv2 bn2 += {0}", "conv1 bn1 {0} conv2 bn2 {0} conv3 bn3 += {0}"
 for _path, _chain, _name in (
     ("monai.networks.nets.resnet:ResNetBlock", _BASIC, "act"),
     ("monai.networks.nets.resnet:ResNetBottleneck", _BOTTLENECK, "act"),
     ("torchvision.models.resnet:BasicBlock", _BASIC, "relu"),
     ("torchvision.models.resnet:Bottleneck", _BOTTLENECK, "relu"),
 ):
-    declare(_path, _chain.format(_name), functools.partial(_resnet_block, _name))
+    declare(_path, _chain.format(_name), _resnet_block)
 declare("monai.networks.nets.resnet:ResNet", "conv1 bn1 act", _resnet)
 declare(
     "monai.networks.nets.diffusion_model_unet:DiffusionUNetResnetBlock",
@@ -111,6 +124,12 @@ declare(
 declare("monai.networks.nets.efficientnet:MBConvBlock", efficientnet.CHAINS, efficientnet.run_block)
 declare("monai.networks.blocks.activation:MemoryEfficientSwish", activation=lambda layer: (SILU, 0.0))
 declare("monai.networks.blocks.activation:Swish", activation=_swish)
+declare("monai.networks.nets.densenet:_DenseLayer", grows="layers")
+_NNUNET = "dynamic_network_architectures.building_blocks"
+declare(f"{_NNUNET}.simple_conv_blocks:ConvDropoutNormReLU", "all_modules")
+declare(f"{_NNUNET}.simple_conv_blocks:StackedConvBlocks", "convs")
+declare(f"{_NNUNET}.residual:BasicBlockD", "conv1 conv2 += nonlin2", _encoder_block)
+declare(f"{_NNUNET}.residual:BottleneckD", "conv1 conv2 conv3 += nonlin3", _encoder_block)
 # It also hands its deep supervision's outputs to the network, through a list.
 declare("monai.networks.nets.dynunet:DynUNetSkipLayer", may_start_region=False)
 
@@ -120,7 +139,7 @@ _RUN_AS_WRITTEN = {
     "layers.simplelayers": "SkipConnection",
     "nets.attentionunet": "AttentionBlock AttentionLayer AttentionUnet ConvBlock UpConv",
     "nets.basic_unet": "BasicUNet UpCat",
-    "nets.densenet": "DenseNet DenseNet121 DenseNet169 DenseNet201 DenseNet264 _DenseLayer",
+    "nets.densenet": "DenseNet DenseNet121 DenseNet169 DenseNet201 DenseNet264",
     "nets.dynunet": "DynUNet",
     "nets.segresnet": "SegResNet",
     "nets.unet": "UNet",

@@ -16,9 +16,10 @@ from fastcore._compat.saved_tensors import WHY_SAVING_IS_HIDDEN, is_in_checkpoin
 from fastcore._compat.tracing import is_recording, is_transforming
 from fastcore._ops.select import cpu_implementation
 from fastcore._targets.torch.networks import plan as plans
-from fastcore._targets.torch.networks.known import WRAPPERS, Known, are_functions_stock, known, path_of
+from fastcore._targets.torch.networks.known import Known, are_functions_stock, known
 from fastcore._targets.torch.networks.replay import Replay
 from fastcore._targets.torch.networks.state import Call, current, is_plain
+from fastcore._targets.torch.networks.steps import on_plain_tensor, wrapper_of
 from fastcore._tree import as_plain_tensor
 
 _RETRY = 64  # an idle network is tried again after this many calls, since its layers may have changed
@@ -86,7 +87,7 @@ def run_module(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: 
     if call.region:
         plan, modules, places = call.region
         place = None if kwargs else places.get(id(module))
-        return stock(*args, **kwargs) if place is None else _run(plan, modules, place, *args)
+        return stock(*args, **kwargs) if place is None else plan.run(place, modules, *args)
     entry = known(type(module))
     if entry and entry.replacement and _may_replace(module, entry):
         fused = functools.partial(entry.replacement, module)
@@ -94,15 +95,15 @@ def run_module(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: 
         return stock(*args, **kwargs)
     else:
         region = plan, modules, _ = plans.read(module, call.notes)
-        fused = functools.partial(_run, plan, modules, 0)
+        fused = functools.partial(plan.run, 0, modules)
         # Any other subclass of Tensor runs code of its own on each tensor.
         is_region = plan.is_region and len(modules) > 1 and len(args) == 1
-        if is_region and (is_plain(args[0]) or _wrapper(type(args[0]))) and not is_in_checkpoint():
+        if is_region and (is_plain(args[0]) or wrapper_of(type(args[0]))) and not is_in_checkpoint():
             call.region = region
             try:
                 return on_plain_tensor(fused, args[0])
             finally:
-                call.region = call.norm_output = None
+                call.region = call.norm_output = call.norm_input = None
         if not plan.chains[0]:
             return stock(*args)
     if not is_in_checkpoint():
@@ -130,40 +131,3 @@ def _may_replace(layer: nn.Module, entry: Known) -> bool:
     if reason:
         current.call.note(f"{type(layer).__name__} module", False, reason)
     return not reason
-
-
-def _run(plan: plans.Plan, modules: list[Any], place: int, /, *inputs: Any) -> Any:
-    chain = plan.chains[place]
-    if not chain or len(inputs) != (chain.block.inputs if chain.block else 1):
-        return modules[place].forward(*inputs)
-    if chain.block and chain.block.forward:
-        parts = [functools.partial(_run_steps, steps, modules) for steps in chain.parts]
-        return chain.block.forward(modules[place], *parts, *inputs)
-    return _run_steps(chain.parts[0], modules, *inputs)
-
-
-def _run_steps(steps: list[plans.Step], modules: list[Any], input: Any) -> Any:
-    for run, layers, is_ours in steps:
-        if type(input) is Tensor or not is_ours:
-            input = run(input, *map(modules.__getitem__, layers))
-        else:
-            input = on_plain_tensor(run, input, *map(modules.__getitem__, layers))
-    return input
-
-
-def _wrapper(kind: type) -> Any:
-    wrapper = WRAPPERS.get(path_of(kind))
-    return wrapper if wrapper and not wrapper.upstream.reason else None
-
-
-def on_plain_tensor(function: Callable[..., Any], input: Any, *rest: Any) -> Any:
-    """A known module's result is a tensor, or a list or tuple of them."""
-    if not (wrapper := _wrapper(type(input))):
-        return function(input, *rest)
-    plain = as_plain_tensor(input)
-
-    def wrapped(output: Tensor) -> Tensor:
-        return input if output is plain else wrapper.wrap(output, input)
-
-    result = function(plain, *rest)
-    return type(result)(map(wrapped, result)) if isinstance(result, list | tuple) else wrapped(result)

@@ -39,10 +39,14 @@ _OTHERS += " Mish ReLU6 Sigmoid Softmax Tanh"
 
 class Known(NamedTuple):
     upstream: Upstream
-    chain: str = ""  # the names of children that feed each other and nothing else. A comma starts another chain
+    # The names of children that feed each other and nothing else. A comma starts another chain. A "+" or a "+=" adds a
+    # shortcut: the chain then takes a second argument, a function that gives it. With no `forward`, it is the module.
+    chain: str = ""
     forward: Callable[..., Any] | None = None  # the module's, rewritten: it takes the module, the chains and the inputs
     inputs: int = 1
     shortcut: str = ""  # if its result is the sum of two children's: the name of the main one, and then the other
+    shares_input: bool = False  # whether the first chain's input goes to a shortcut too, through `passed_on`
+    grows: str = ""  # if its result is its input and this child's, joined along the channels
     may_start_region: bool = True
     activation: Callable[[Any], tuple[int, float] | None] | None = None  # gives a layer's fields of `NormSpec`, if any
     replacement: Callable[..., Any] | None = None  # takes the module and its arguments, and may return NotImplemented

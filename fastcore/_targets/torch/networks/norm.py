@@ -16,7 +16,7 @@ from fastcore._compat.saved_tensors import version
 from fastcore._ops.convolution.table import SMALL
 from fastcore._ops.memory import is_unreadable
 from fastcore._ops.norm import native_norm, norm, reference
-from fastcore._ops.norm.spec import ELU, NO_ACTIVATION, NormSpec, Parameters, Running
+from fastcore._ops.norm.spec import ELU, NO_ACTIVATION, NormSpec, Parameters, Running, has_contiguous_samples
 from fastcore._ops.select import cpu_implementation, select_if_compiled
 from fastcore._ops.volume import FLOATS
 from fastcore._targets.torch.networks.check import checked
@@ -36,6 +36,8 @@ MIN_SIZES = {
 # On a GPU, fusing saves the activation's five passes, forward and backward, and costs the host about 0.15 ms more than
 # torch's layers. At 2 TB/s the two are equal for an activation's input of this many bytes.
 MIN_CUDA_BYTES = 1 << 26
+# A batch norm's loops fold images of up to 64 voxels, given at least half as many samples. torch's are slow on those.
+_FOLDED, _FOLDED_VOXELS, _FOLDED_SAMPLES = ("batch", "running statistics, activated"), 64, 16
 _LANES = 16  # of the widest vectors, which channels-last input fills with channels
 
 
@@ -45,6 +47,8 @@ class Neighbours(NamedTuple):
     owns_input: bool  # whether nothing else reads it, since a convolution has just made it
     owns_gradient: bool  # the same for the output's gradient
     feeds_convolution: bool  # and nothing else
+    shares_input: bool = False  # with a shortcut, which takes it from `passed_on`
+    adds_last: bool = False  # whether a shortcut is added after the activation, and not before it
 
 
 @takes("native_batch_norm")
@@ -77,12 +81,16 @@ def _run_op(family: str, input: Tensor, spec: NormSpec, parameters: Parameters, 
 
 
 def _why_not_input(family: str, input: Tensor, keeps_layout: bool) -> str | None:
-    elements, voxels = MIN_SIZES[family]
-    if (input.is_cpu and input.numel() < elements) or math.prod(input.shape[2:]) < voxels:
+    (elements, fewest), voxels = MIN_SIZES[family], input.shape[2:].numel()
+    if input.is_cpu and input.numel() < elements:
         return SMALL
+    if voxels < fewest:
+        is_folded = 1 < voxels <= _FOLDED_VOXELS and input.shape[0] >= max(_FOLDED_SAMPLES, voxels / 2)
+        if not (is_folded and input.is_cpu and family in _FOLDED and input.stride(1) == voxels):
+            return SMALL
     if input.shape[1] == input.stride(1) == 1:
         return "its input has one channel and is channels-last, so only torch knows its output's strides"
-    if keeps_layout and not input.is_contiguous():
+    if keeps_layout and not input.is_contiguous() and not (input.is_cpu and has_contiguous_samples(input)):
         if input.dim() not in (4, 5) or not input.movedim(1, -1).is_contiguous():
             return "its input is neither contiguous nor channels-last"
         if input.is_cpu and input.shape[1] % _LANES:
@@ -113,22 +121,32 @@ def _backend(reason: str | None, input: Any) -> str | None:
 
 
 def _run(
-    op: Callable[..., Any], input: Tensor, spec: NormSpec, parameters: Parameters, running: Running, backend: str
+    op: Callable[..., Any],
+    input: Tensor,
+    spec: NormSpec,
+    parameters: Parameters,
+    running: Running,
+    backend: str,
+    *shortcut: Any,
 ) -> Any:
     if not current.call.checker:
-        return op(input, spec, parameters, running, backend)
+        return op(input, spec, parameters, running, backend, *shortcut)
 
-    def stock(input: Tensor, weight: Any, bias: Any, slope: Any, mean: Any, var: Any) -> Tensor:
+    def stock(input: Tensor, weight: Any, bias: Any, slope: Any, addend: Any, mean: Any, var: Any) -> Tensor:
         if spec.over_batch or mean is not None:
             function = F.batch_norm if spec.over_batch else F.instance_norm
             output = function(input, mean, var, weight, bias, not spec.fixed, running.momentum, spec.eps)
         else:
             output = F.group_norm(input, spec.groups, weight, bias, spec.eps)
-        return reference.activate(output, spec, slope)
+        if addend is None or spec.adds_last:
+            return reference.activate(output, spec, slope) + (0 if addend is None else addend)
+        return reference.activate(output + addend, spec, slope)
 
     # In float32, torch's own output for a constant input is amplified rounding error.
-    run = functools.partial(op, input, spec, parameters, running, backend)
-    return checked(current.call, run, stock, (input, *parameters, *running[:2]), torch.float64, 1.0)
+    run = functools.partial(op, input, spec, parameters, running, backend, *shortcut)
+    return checked(
+        current.call, run, stock, (input, *parameters, *(shortcut or [None]), *running[:2]), torch.float64, 1.0
+    )
 
 
 def state_of(layer: Any, activation: Any) -> tuple[int, Parameters, Running, float]:
@@ -146,8 +164,8 @@ def fusion_of(activation: Any, is_on_cpu: bool) -> tuple[int, float] | None:
     return fields if fields and (fields[0] < ELU or (is_on_cpu and cpu_implementation("norm"))) else None
 
 
-def run_norm(neighbours: Neighbours, input: Any, layer: Any, activation: Any = None) -> Tensor:
-    """Run a norm layer, and the activation unless it is None."""
+def run_norm(neighbours: Neighbours, input: Any, layer: Any, activation: Any = None, shortcut: Any = None) -> Tensor:
+    """Run a norm layer, and the activation unless it is None. A shortcut must have passed `takes_shortcut`."""
     (family, spatial_axes), reason = NORMS[type(layer)], None
     if not is_plain(input):
         return _run_stock(True, input, layer, activation)
@@ -170,24 +188,61 @@ def run_norm(neighbours: Neighbours, input: Any, layer: Any, activation: Any = N
         if channels != input.shape[1] or (running.mean is None and getattr(layer, "track_running_stats", False)):
             reason = "it has other channels than its input, or lacks running statistics"
     if not (backend := _backend(reason, input)):
-        return _run_stock(False, input, layer, activation)
+        if shortcut is None:  # torch is slow on the first channels of a dense block's buffer
+            is_apart = neighbours.shares_input and input.dim() > 2 and input.numel() and has_contiguous_samples(input)
+            return _run_stock(False, input.contiguous() if is_apart else input, layer, activation)
+        if neighbours.adds_last:
+            return _run_stock(False, input, layer, activation) + shortcut
+        output = _run_stock(False, input, layer, None).add_(shortcut)
+        return output if activation is None else activation.forward(output)
+    call, has_gradients = current.call, False
+    for tensor in (input, shortcut, *parameters) if torch.is_grad_enabled() else ():
+        has_gradients = has_gradients or (tensor is not None and tensor.requires_grad)
+    passes_input = neighbours.shares_input and has_gradients and input.requires_grad and backend == "cpp"
     grouping, running = _statistics(family, layer, running)
     spec = NormSpec(
         *grouping,
         eps,
         *fusion,
         _output_dtype(family, activation, neighbours.feeds_convolution, input.device.type),
-        may_overwrite_input=neighbours.owns_input and not torch.is_grad_enabled(),
+        may_overwrite_input=neighbours.owns_input and not has_gradients,
         may_overwrite_gradient=neighbours.owns_gradient,
         saves_weight=family != "instance",
+        adds_last=neighbours.adds_last,
+        passes_input=passes_input and input.dtype == torch.float32 and (input.is_contiguous() or keeps_layout),
     )
-    output = _run(norm, input if keeps_layout else input.contiguous(), spec, parameters, running, backend)
+    output = _run(norm, input if keeps_layout else input.contiguous(), spec, parameters, running, backend, shortcut)
+    if spec.passes_input:
+        output, call.norm_input = output[0], (input, output[1])
     # For these torch saves one more tensor. Fusing alone then saves memory, so nothing is recomputed. Nor is an
     # exponential, which costs too much.
     keeps_input = type(activation) is nn.PReLU or (type(activation) is nn.LeakyReLU and not activation.inplace)
-    if current.call.region and output.requires_grad and not keeps_input and spec.activation < ELU:
-        current.call.norm_output = output, version(output)
+    if call.region and output.requires_grad and not keeps_input and spec.activation < ELU and shortcut is None:
+        call.norm_output = output, version(output)
     return output
+
+
+def takes_shortcut(input: Any, shortcut: Any) -> bool:
+    """Whether the loops that normalize this input can add the shortcut."""
+    return (
+        type(input) is type(shortcut) is Tensor
+        and is_plain(shortcut)
+        and input.is_cpu
+        and shortcut.is_cpu
+        and input.dtype == shortcut.dtype == torch.float32
+        and input.shape == shortcut.shape
+        and input.is_contiguous()
+        and input.stride() == shortcut.stride()
+        and not (torch.is_autocast_enabled("cpu") or is_unreadable(shortcut))
+        and cpu_implementation("norm") is not None
+    )
+
+
+def passed_on(input: Tensor) -> Tensor:
+    """The input, for a shortcut. If a norm has passed it on, that adds the two gradients without a pass of its own."""
+    call = current.call
+    latest, call.norm_input = call.norm_input, None
+    return latest[1] if latest and latest[0] is input else input
 
 
 def _run_stock(takes_ops: bool, input: Any, layer: Any, activation: Any) -> Tensor:

@@ -7,22 +7,22 @@ copies, holds no module, and cannot go stale: each call reads the structure in o
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from fastcore._compat.module_calls import children_unless_customized
 from fastcore._targets.torch.networks import elementwise, pooling, sampling, tokens  # noqa: F401
 from fastcore._targets.torch.networks.convolution import run_convolution, run_with_shortcut
 from fastcore._targets.torch.networks.known import CONVOLUTIONS, DROPOUTS, NORMS, Known, activation_of, known
 from fastcore._targets.torch.networks.norm import Neighbours, run_norm
+from fastcore._targets.torch.networks.shortcuts import run_dense_block, run_norm_and_sum, run_sum
+from fastcore._targets.torch.networks.steps import FOREIGN, NESTED, SUM, Step, run_steps
 
-
-class Step(NamedTuple):
-    run: Callable[..., Tensor]  # takes the input, and then the layers
-    layers: tuple[int, ...]
-    is_ours: bool = True
+_SUMS = {"+": False, "+=": True}  # whether each is written in place
+_CONVOLVING = (run_convolution, run_with_shortcut)
 
 
 class Chain(NamedTuple):
@@ -73,58 +73,111 @@ class Plan:
             kind, *names = entry if type(entry) is tuple else (None,)
             self.kinds.append(kind)
             self.children.append({name: next(places) for name in names})
-        self.chains = [self._chain(place) for place in range(len(structure))]
+        self.entries: list[Any] = [kind and known(kind) for kind in self.kinds]
         # Whether no code but known `forward`s can see a tensor that is made in a call, other than its result.
-        root = self.kinds[0] and known(self.kinds[0])
-        self.is_region = None not in structure and bool(root and root.may_start_region)
+        self.is_region = None not in structure and bool(self.entries[0] and self.entries[0].may_start_region)
+        self.chains = [self._chain(place) for place in range(len(structure))]
+
+    def run(self, place: int, modules: list[Any], /, *inputs: Any) -> Any:
+        """What the `forward` of the module at this place does."""
+        chain = self.chains[place]
+        block = chain and chain.block
+        if not chain or len(inputs) != (block.inputs if block else 1):
+            return modules[place].forward(*inputs)
+        if block and block.forward:
+            parts = map(functools.partial, itertools.repeat(run_steps), chain.parts, itertools.repeat(modules))
+            return block.forward(modules[place], *parts, *inputs)
+        return run_steps(chain.parts[0], modules, *inputs)
 
     def _chain(self, place: int) -> Chain | None:
-        kind, children = self.kinds[place], self.children[place]
-        block = kind and known(kind)
-        if not block:
+        if not (block := self.entries[place]):
             return None
-        if block.forward and children.keys() >= set(block.chain.replace(",", " ").split()):
-            parts = ([children[name] for name in part.split()] for part in block.chain.split(","))
-            return Chain([*map(self._steps, parts)], block)
+        if block.forward and (parts := self._parts(place)) and not self._convolution_inside_shortcut(place):
+            return Chain([self._steps(part, block.shares_input and part is parts[0]) for part in parts], block)
         steps = self._steps([place])
-        return None if [step.layers for step in steps if not step.is_ours] == [(place,)] else Chain([steps])
+        return (
+            None if [step.layers for step in steps if step.role in (FOREIGN, NESTED)] == [(place,)] else Chain([steps])
+        )
 
-    def _flatten(self, places: Sequence[int]) -> Iterator[Step]:
-        """The layers inside any Sequentials, without those that return their input."""
+    def _parts(self, place: int) -> list[list[int | str]] | None:
+        """The places and the sums in each of its chains. None if it lacks one of the children."""
+        found: dict[str, Any] = {**self.children[place], **{sign: sign for sign in _SUMS}}
+        parts = [part.split() for part in self.entries[place].chain.split(",")]
+        return (
+            [[found[name] for name in part] for part in parts]
+            if all(p and found.keys() >= set(p) for p in parts)
+            else None
+        )
+
+    def _flatten(self, places: Sequence[int | str]) -> Iterator[Step]:
+        """The layers inside any Sequentials and the like, without those that return their input."""
         for place in places:
-            kind, children = self.kinds[place], self.children[place]
+            if isinstance(place, str):
+                yield Step(functools.partial(run_sum, _SUMS[place]), (), SUM)
+                continue
+            kind, entry, children = self.kinds[place], self.entries[place], self.children[place]
             if kind in CONVOLUTIONS or kind in NORMS:
                 yield Step(run_convolution if kind in CONVOLUTIONS else run_norm, (place,))
             elif kind and issubclass(kind, nn.Sequential):
                 yield from self._flatten(list(children.values()))
+            elif entry and not entry.forward and (parts := self._parts(place)):
+                yield from self._flatten(parts[0])
             elif convolution := self._convolution_inside_shortcut(place):
                 yield Step(run_with_shortcut, convolution.layers)
+            elif layer := self._dense_layer(place):
+                yield Step(functools.partial(run_dense_block, [layer]), (), NESTED)
+            elif entry and children and self.is_region:
+                yield Step(functools.partial(self.run, place), (place,), NESTED)
             elif kind is not nn.Identity:
-                yield Step(_forward if kind and known(kind) and not children else _call, (place,), False)
+                yield Step(_forward if entry and not children else _call, (place,), FOREIGN)
+
+    def _dense_layer(self, place: int) -> list[Step] | None:
+        """If the module appends to its input the result of steps of which the first is a norm: those."""
+        child = self.children[place].get(self.entries[place].grows) if self.entries[place] else None
+        steps = [] if child is None else self._steps([child], True)
+        return steps if steps and getattr(steps[0].run, "func", None) is run_norm else None
 
     def _convolution_inside_shortcut(self, place: int) -> Step | None:
         """If the module adds its input to nothing but a convolution of that, as a UNet's last does: that layer."""
-        entry, children = self.kinds[place] and known(self.kinds[place]), self.children[place]
+        entry, children = self.entries[place], self.children[place]
         if not entry or not entry.shortcut or not children.keys() >= set(entry.shortcut.split()):
             return None
         main, shortcut = (list(self._flatten([children[name]])) for name in entry.shortcut.split())
         return main[0] if not shortcut and [step.run for step in main] == [run_convolution] else None
 
-    def _steps(self, places: Sequence[int]) -> list[Step]:
-        """A norm's step gets its activation, and what is known of the steps on either side."""
+    def _steps(self, places: Sequence[int | str], shares_input: bool = False) -> list[Step]:
+        """A norm or a sum gets its activation, and what is known of the steps on either side. Dense layers join up."""
         steps: list[Step] = []
         for step in self._flatten(places):
-            follows_norm = steps and steps[-1].run is run_norm and len(steps[-1].layers) == 1
-            if follows_norm and activation_of(self.kinds[step.layers[0]]):
-                steps[-1] = Step(run_norm, steps[-1].layers + step.layers)
+            last = steps[-1] if steps else Step(_call, (), FOREIGN)
+            lacks_activation = len(last.layers) == (1 if last.run is run_norm else 0 if last.role is SUM else None)
+            if lacks_activation and step.layers and activation_of(self.kinds[step.layers[0]]):
+                steps[-1] = last._replace(layers=last.layers + step.layers)
+            elif (earlier := _dense_layers(last)) and (more := _dense_layers(step)):
+                earlier += more
             else:
                 steps.append(step)
-        runs, convolving = [None, *(step.run for step in steps), None], (run_convolution, run_with_shortcut)
-        for index, (before, run, after) in enumerate(zip(runs, runs[1:], runs[2:], strict=False)):
-            if run is run_norm:
-                neighbours = Neighbours(before in convolving, after in convolving, after is run_convolution)
-                steps[index] = Step(functools.partial(run_norm, neighbours), steps[index].layers)
-        return steps
+        runs = [None, *(step.run for step in steps), None]
+        joined: list[Step] = []
+        for index, (before, step, after) in enumerate(zip(runs, steps, runs[2:], strict=False)):
+            if step.run is run_norm:
+                sides = before in _CONVOLVING, after in _CONVOLVING, after is run_convolution
+                step = Step(functools.partial(run_norm, Neighbours(*sides, shares_input and not index)), step.layers)
+            elif step.role is SUM and before is run_norm and len(joined[-1].layers + step.layers) <= 2:
+                step = _norm_and_sum(joined.pop(), step)
+            elif step.role is SUM:
+                step = step._replace(run=functools.partial(step.run, before in _CONVOLVING))
+            joined.append(step)
+        return joined
+
+
+def _dense_layers(step: Any) -> list[list[Step]] | None:
+    return step.run.args[0] if getattr(step.run, "func", None) is run_dense_block else None
+
+
+def _norm_and_sum(norm: Any, sum: Any) -> Step:
+    neighbours = norm.run.args[0]._replace(shares_input=False, adds_last=len(norm.layers) == 2)
+    return Step(functools.partial(run_norm_and_sum, neighbours, *sum.run.args), norm.layers + sum.layers, SUM)
 
 
 _plan = functools.lru_cache(maxsize=1024)(Plan)

@@ -1,0 +1,156 @@
+"""Residual sums inside norms, dense blocks that share one buffer, and batch norm on small images."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from monai.networks.blocks import ResBlock, ResidualUnit, UnetResBlock
+from monai.networks.nets.densenet import _DenseBlock
+from monai.networks.nets.resnet import ResNetBlock
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from fastcore._ops import select
+from tests.nn.networks import accelerated_copy, assert_same, norms_run, results, saved_bytes
+from tests.patch.comparing import patched
+
+SHAPE = 3, 4, 5, 7
+
+
+def dense(layers=4, **options):
+    return _DenseBlock(2, layers, 4, 2, 3, **{"dropout_prob": 0.0} | options)
+
+
+def encoder_block(name, *channels, **options):
+    blocks = pytest.importorskip("dynamic_network_architectures.building_blocks.residual")
+    layers = {"norm_op": nn.InstanceNorm2d, "nonlin": nn.LeakyReLU, "nonlin_kwargs": {"inplace": True}}
+    return getattr(blocks, name)(nn.Conv2d, *channels, 3, 1, **layers, **options)
+
+
+# Each block, and how many sums the norm's loops make in the forward and in the backward pass.
+BLOCKS = {
+    "unit": (lambda: ResidualUnit(2, 4, 6), 1, 0),
+    "unit with dropout": (lambda: ResidualUnit(2, 4, 4, dropout=0.3), 0, 0),
+    "unit that ends in a convolution": (lambda: ResidualUnit(2, 4, 4, last_conv_only=True), 0, 0),
+    "ResNet": (lambda: ResNetBlock(4, 4, 2), 1, 0),
+    "ResNet with ELU": (lambda: ResNetBlock(4, 4, 2, act="elu"), 1, 0),
+    "DynUNet": (lambda: UnetResBlock(2, 4, 6, 3, 2, "instance"), 1, 0),
+    "DynUNet with PReLU": (lambda: UnetResBlock(2, 4, 4, 3, 1, "batch", "prelu"), 1, 0),
+    "nnU-Net": (lambda: encoder_block("BasicBlockD", 4, 6), 1, 0),
+    "nnU-Net bottleneck": (lambda: encoder_block("BottleneckD", 4, 2, 4), 1, 0),
+    "nnU-Net with drop path": (lambda: encoder_block("BasicBlockD", 4, 4, stochastic_depth_p=0.5), 0, 0),
+    "SegResNet": (lambda: ResBlock(2, 4, ("group", {"num_groups": 2})), 0, 1),
+    "dense": (dense, 0, 4),
+    "dense with dropout": (lambda: dense(2, dropout_prob=0.3, norm="instance"), 0, 1),
+}
+
+
+@pytest.fixture
+def sums(monkeypatch):
+    """The names of the norm's functions that were given a shortcut."""
+    names = []
+    for name, place in (("norm_normalize", 4), ("norm_backward", 5)):
+
+        def spy(*args, real=getattr(select.extension(), name), name=name, place=place):  # noqa: B008
+            names.extend([name] * (args[place] is not None))
+            return real(*args)
+
+        monkeypatch.setattr(select.extension(), name, spy)
+    return names
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_block_gives_stocks_results(sums, name):
+    make, forward, backward = BLOCKS[name]
+    stock, input = make(), torch.randn(SHAPE)
+    ours, before = accelerated_copy(stock), input.clone()
+    assert_same(results(ours, input), results(stock, input))
+    assert sums == ["norm_normalize"] * forward + ["norm_backward"] * backward
+    for mode in (torch.no_grad, torch.inference_mode, torch.enable_grad):
+        with mode():
+            found, expected = (model.eval().requires_grad_(False)(input) for model in (ours, stock))
+        torch.testing.assert_close(found, expected, check_stride=True)
+    assert torch.equal(input, before)
+
+
+USES = {
+    "penalty": lambda model, x: torch.autograd.grad(model(x).square().mean(), x, create_graph=True)[0].square(),
+    "checkpoint": lambda model, x: checkpoint(model, x, use_reentrant=False),
+    "channels-last": lambda model, x: model(x.contiguous(memory_format=torch.channels_last)),
+    "one sample": lambda model, x: model(x[:1]),
+}
+
+
+@pytest.mark.parametrize("name", ["unit", "ResNet", "DynUNet", "SegResNet", "dense"])
+@pytest.mark.parametrize("use", USES)
+def test_other_uses(name, use):
+    stock, input = BLOCKS[name][0](), torch.randn(SHAPE)
+    assert_same(*(results(m, input, lambda x, m=m: USES[use](m, x)) for m in (accelerated_copy(stock), stock)))
+
+
+@pytest.mark.parametrize("name", ["unit", "ResNet with ELU", "SegResNet", "dense"])
+def test_a_result_may_be_changed_in_place_where_stocks_may(name):
+    stock, input = BLOCKS[name][0](), torch.randn(SHAPE)
+    assert_same(*(results(m, input, lambda x, m=m: m(x).mul_(3)) for m in (accelerated_copy(stock), stock)))
+
+
+@pytest.mark.parametrize("name", ["unit", "ResNet", "SegResNet", "dense"])
+def test_a_check_raises_no_alarm(name):
+    report = patched(lambda: results(BLOCKS[name][0](), torch.randn(SHAPE)), check=True)[1]
+    assert report.differences
+    assert not report.beyond_rounding
+
+
+def test_nan_passes_the_sum_as_in_torch():
+    stock, input = ResNetBlock(4, 4, 2).eval(), torch.randn(SHAPE)
+    input[1, 2, 0, 0] = torch.nan
+    assert torch.equal(accelerated_copy(stock)(input).isnan(), stock(input).isnan())
+
+
+@pytest.mark.parametrize("change", ["hook", "wider", "narrower"])
+def test_a_dense_block_whose_layers_differ(change):
+    stock, input = dense(3), torch.randn(SHAPE)
+    if change == "hook":
+        stock.denselayer2.register_forward_hook(lambda _, inputs, output: output.mul_(2))
+    else:
+        stock.denselayer3.layers.conv2 = nn.Conv2d(6, 5 if change == "wider" else 1, 1)
+    ours = accelerated_copy(stock)
+    assert_same(results(ours, input), results(stock, input))
+    with torch.no_grad():
+        torch.testing.assert_close(ours(input), stock(input), check_stride=True)
+
+
+def test_a_dense_block_saves_each_channel_once():
+    stock, input = dense(12), torch.randn(2, 4, 16, 16)
+    assert saved_bytes(accelerated_copy(stock), input) < saved_bytes(stock, input) / 4
+
+
+@settings(max_examples=30)
+@given(
+    batch=st.sampled_from([2, 5, 33, 70, 300]),
+    channels=st.sampled_from([1, 3, 57, 130]),
+    size=st.sampled_from([(1, 2), (2, 2), (3, 3), (4, 4), (8, 8)]),
+    spare=st.integers(0, 2),
+    training=st.booleans(),
+    seed=st.integers(0, 2**31),
+)
+def test_batch_norm_on_small_images_whose_samples_may_lie_apart(calls, batch, channels, size, spare, training, seed):
+    torch.manual_seed(seed)
+    stock = nn.Sequential(nn.BatchNorm2d(channels), nn.SiLU()).train(training)
+    for parameter in stock.parameters():
+        nn.init.normal_(parameter)
+    input = torch.randn(batch, channels + spare, *size) + 100 * training
+    models = (accelerated_copy(stock), input), (copy.deepcopy(stock).double(), input.double()), (stock, input)
+    found, exact, expected = (results(m, x, lambda x, m=m: m(x[:, :channels])) for m, x in models)
+    assert norms_run(calls) == 1
+    for key, right in exact.items():
+        error, stocks = ((each[key] - right).double().norm() for each in (found, expected))
+        assert error <= max(5e-6 * right.double().norm(), 3 * stocks), key
+
+
+@pytest.mark.parametrize(("shape", "is_ours"), [((128, 128, 2, 2), True), ((8, 512, 4, 4), False)])
+def test_small_images_need_a_large_batch(calls, default_sizes, shape, is_ours):
+    accelerated_copy(nn.BatchNorm2d(shape[1]))(torch.randn(shape))
+    assert norms_run(calls) == is_ours
