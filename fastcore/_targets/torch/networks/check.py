@@ -13,8 +13,9 @@ from torch import Tensor
 
 from fastcore._compat.dispatch import call_taking_ops
 from fastcore._compat.saved_tensors import WHY_SAVING_IS_HIDDEN, is_in_checkpoint
-from fastcore._targets.compare import compare, isolated
+from fastcore._targets.compare import compare, copies, isolated
 from fastcore._targets.difference import Difference
+from fastcore._targets.target import Reporter
 from fastcore._targets.torch.networks.state import Call
 
 
@@ -36,18 +37,19 @@ def checked(
     twins: list[Any] = []
     with call.checker.checking():
         twins = [t if t is None else t.detach().to(dtype, copy=True).requires_grad_(t.requires_grad) for t in tensors]
-    result = run()
+    result = call.checker.timed("ours", run)
     output = result[0] if isinstance(result, tuple) else result
     # A checkpoint would answer a look at the saved tensors by running the program's code.
     has_gradients = output.grad_fn is not None and not (WHY_SAVING_IS_HIDDEN or is_in_checkpoint())
     with call.checker.checking(), isolated(), torch.autocast(output.device.type, enabled=False):
+        _time_stock(call.checker, stock, copies(list(tensors)), has_gradients)
         expected = call_taking_ops(False, stock, *twins)
         pairs = [
             (output, expected),
             *((t, twin) for t, twin in zip(tensors[4:], twins[4:], strict=True) if t is not None),
         ]
         if has_gradients:
-            pairs += _gradients(output, expected, twins)
+            pairs += _gradients(call.checker, output, expected, twins)
         call.difference = call.difference or Difference()
         for pair in pairs:
             found, right = (torch.cat([t.detach().flatten(), t.new_full([1], unit)]).to(pair[0].dtype) for t in pair)
@@ -55,7 +57,15 @@ def checked(
     return result
 
 
-def _gradients(output: Any, expected: Tensor, twins: list[Any]) -> list[tuple[Tensor, Tensor]]:
+def _time_stock(checker: Reporter, stock: Callable[..., Tensor], twins: list[Any], has_gradients: bool) -> None:
+    """In the layer's own dtype, since the comparison may run in a wider one."""
+    output = checker.timed("stock", call_taking_ops, False, stock, *twins)
+    if has_gradients:
+        leaves = [twin for twin in twins if twin is not None and twin.requires_grad]
+        checker.timed("stock", torch.autograd.grad, output, leaves, torch.ones_like(output))
+
+
+def _gradients(checker: Reporter, output: Any, expected: Tensor, twins: list[Any]) -> list[tuple[Tensor, Tensor]]:
     """It calls the output's own node, which runs no hook and frees nothing."""
     places = [index for index, twin in enumerate(twins) if twin is not None and twin.requires_grad]
     with torch.no_grad():
@@ -63,5 +73,5 @@ def _gradients(output: Any, expected: Tensor, twins: list[Any]) -> list[tuple[Te
         # Rounding decides on which side of an activation's kink a value next to it falls.
         upstream *= (output.sign() == expected.sign()) & ((expected == 0) | (expected.abs() > 1e-4))
         right = torch.autograd.grad(expected, [twins[index] for index in places], upstream.to(expected.dtype))
-        found = output.grad_fn.apply(upstream)
+        found = checker.timed("ours", output.grad_fn.apply, upstream)
     return [(found[index], gradient) for index, gradient in zip(places, right, strict=True)]
