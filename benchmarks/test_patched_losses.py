@@ -16,8 +16,16 @@ CASES = {  # the module, and its inputs' shapes. The first input gets a gradient
     "Warp 8x2x192^2": (Warp, (8, 2, 192, 192), (8, 2, 192, 192)),
     "Local correlation 96x96x80, window 9": (lambda: losses.LocalNormalizedCrossCorrelationLoss(3, 9), IMAGE, IMAGE),
     "Bending energy 3x96x96x80": (losses.BendingEnergyLoss, FIELD),
+    "Cross-entropy 2x14x64^3": (lambda: cross_entropy(14, 2, 64, 64, 64), (2, 14, 64, 64, 64)),
+    "Cross-entropy 32x6": (lambda: cross_entropy(6, 32), (32, 6)),
+    "BCE 2x3x64^3": (torch.nn.BCEWithLogitsLoss, *[(2, 3, 64, 64, 64)] * 2),
+    "Focal 2x3x64^3": (losses.FocalLoss, *[(2, 3, 64, 64, 64)] * 2),
 }
 CONTENDERS = ["fastcore", "MONAI"]
+
+
+def cross_entropy(classes, *shape):
+    return functools.partial(torch.nn.CrossEntropyLoss(), target=torch.randint(classes, shape))
 
 
 @functools.lru_cache(maxsize=1)

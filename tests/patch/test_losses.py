@@ -67,7 +67,7 @@ def test_a_loss_gives_monais_value_gradient_and_type(calls, kind, options, is_me
         (lambda: Doubled(**OPTIONS), {"Doubled": 1}),
         (lambda: L.MaskedLoss(L.DiceLoss, **OPTIONS), {"DiceLoss": 1}),
         (lambda: L.DeepSupervisionLoss(L.DiceCELoss(**OPTIONS)), {"DiceCELoss": 1}),
-        (lambda: L.GeneralizedDiceFocalLoss(**OPTIONS), {}),
+        (lambda: L.GeneralizedDiceFocalLoss(**OPTIONS), {"FocalLoss": 1}),
         (lambda: fastcore.losses.DiceLoss(**OPTIONS), {}),
     ],
 )

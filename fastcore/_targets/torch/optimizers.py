@@ -57,18 +57,18 @@ class Step(Target):
         return type(optimizer).__name__
 
     def run(self, reporter: Reporter, optimizer: Any, /, closure: None) -> None:
-        self._check_supported(optimizer)
+        self.check_supported(optimizer)
         self.step(optimizer)
 
     def run_checked(self, reporter: Reporter, optimizer: Any, /, closure: None) -> None:
-        self._check_supported(optimizer)
+        self.check_supported(optimizer)
         spare = copied_for_check(lambda: _copy(optimizer))
         reporter.timed("ours", self.step, optimizer)
         with reporter.checking() as record:
             reporter.timed("stock", self.original, spare.result())
             record(compare(_values(optimizer), _values(spare.result())))
 
-    def _check_supported(self, optimizer: Any) -> None:
+    def check_supported(self, optimizer: Any) -> None:
         check_unchanged(optimizer, AdamW if isinstance(optimizer, AdamW) else self.kind, "step")
         if torch.get_default_dtype() != torch.float32:
             raise Unsupported("the default dtype is not float32")

@@ -1,4 +1,4 @@
-"""MONAI's Dice losses, each as a `DiceSpec` for the one op that computes them all."""
+"""MONAI's Dice and focal losses, each as a `DiceSpec` for the one op that computes them all."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from fastcore._ops.dice.modules import dice_form, weights_on_device
 from fastcore._ops.dice.spec import BINARY, CATEGORICAL, FOCAL, NO_TERM, DiceSpec, Weights
 from fastcore._targets.monai.losses import options
 from fastcore._targets.monai.losses.forward import Forward, Run
+from fastcore._targets.target import Reporter, Unsupported
+from fastcore._tree import as_plain_tensor
 
 _CHANGED_PARTS = "a loss whose parts were replaced, changed or given hooks"
 
@@ -124,43 +126,77 @@ class _DiceFocal(Forward):
         if not is_stock:
             return _CHANGED_PARTS
         return (
-            _tensor_options(loss.lambda_dice, loss.lambda_focal, focal.gamma)
-            or _trainable_weights(dice.class_weight, focal.class_weight)
-            or ("a negative gamma" if focal.gamma < 0 else None)
+            _tensor_options(loss.lambda_dice, loss.lambda_focal)
+            or _trainable_weights(dice.class_weight)
+            or _why_no_focal_term(focal)
         )
 
     def fused(self, loss: Any, input: Tensor, target: Tensor, run: Run) -> Tensor:
         options.check_compound(input, target)
         focal, spec = loss.focal, options.dice_spec(loss.dice, input, target, loss.to_onehot_y)
-        classes, voxels = input.shape[1] - spec.first_channel, math.prod(input.shape[2:])
-        weight, alpha = focal.class_weight, focal.alpha
-        if classes == 1 and not releases.FOCAL_LOSS_WEIGHS_A_LONE_CLASS:
-            weight = None
-        if weight is not None and weight.dim() and classes == 1:
-            raise ValueError("Per-class class_weight is not supported for single-channel outputs.")
-        if isinstance(alpha, Tensor) and alpha.dim() and len(alpha) != classes:
-            raise ValueError(f"The length of alpha ({len(alpha)}) must match the number of classes ({classes}).")
-        per_class = isinstance(alpha, Tensor) and alpha.dim() > 0
-        weights = Weights(
-            options.dice_weight(loss.dice, input, spec),
-            None if weight is None else options.class_weight(weight, classes, input),
-            weights_on_device(torch.as_tensor(alpha), input.device) if per_class else None,
-        )
-        terms = {"mean": input.shape[0] * classes * voxels, "sum": voxels, "none": 1}[focal.reduction]
-        spec = spec._replace(
-            dice_scale=float(loss.lambda_dice),
-            term=FOCAL,
-            term_scale=float(loss.lambda_focal),
-            term_count=terms,
-            first_term_channel=spec.first_channel,
-            gamma=float(focal.gamma),
-            alpha_negative=1.0 if alpha is None or per_class else 1 - float(alpha),
-            alpha_positive=1.0 if alpha is None or per_class else float(alpha),
-        )
+        weights, spec = _focal_term(focal, input, spec, float(loss.lambda_focal))
+        weights = weights._replace(dice=options.dice_weight(loss.dice, input, spec))
+        spec = spec._replace(dice_scale=float(loss.lambda_dice))
         if spec.reduce:
             return _both_terms(loss.dice, input, target, weights, spec, focal.reduction == "mean", run)
         dice = _dice_term(loss.dice, input, target, weights, spec, run)
         return options.per_class_losses_broadcastable(dice, input, spec) + focal_map(input, target, weights, spec)
+
+
+class _Focal(Forward):
+    def intercept(self, reporter: Reporter, loss: Any, /, input: Any, target: Any) -> Any:
+        """A classifier's scores, and tensors on a GPU, are not even counted."""
+        is_image = isinstance(input, Tensor) and (logits := as_plain_tensor(input)).is_cpu and logits.dim() > 2
+        return (reporter.replace if is_image else self.original)(loss, input, target)
+
+    def why_not(self, loss: Any, classes: int) -> str | None:
+        if loss.use_softmax or getattr(loss, "ignore_index", None) is not None or loss.reduction not in ("mean", "sum"):
+            return "use_softmax, ignore_index or no reduction"
+        if classes == 1 and (loss.to_onehot_y or not loss.include_background):
+            return "an option that needs more than one channel"
+        return _why_no_focal_term(loss)
+
+    def fused(self, loss: Any, input: Tensor, target: Tensor, run: Run) -> Tensor:
+        if target.shape != ((len(input), 1, *input.shape[2:]) if loss.to_onehot_y else input.shape):
+            raise Unsupported("a target of another shape")
+        spec = DiceSpec(indices=bool(loss.to_onehot_y), first_channel=int(not loss.include_background))
+        weights, spec = _focal_term(loss, input, spec, 1.0)
+        return run(input, target, weights, spec._replace(first_channel=input.shape[1]))
+
+
+def _why_no_focal_term(focal: Any) -> str | None:
+    return (
+        _tensor_options(focal.gamma)
+        or _trainable_weights(focal.class_weight, focal.alpha if isinstance(focal.alpha, Tensor) else None)
+        or ("a negative gamma" if focal.gamma < 0 else None)
+    )
+
+
+def _focal_term(focal: Any, input: Tensor, spec: DiceSpec, scale: float) -> tuple[Weights, DiceSpec]:
+    """Its weights, and the spec with it as the second term, over the channels of the first."""
+    classes, voxels = input.shape[1] - spec.first_channel, math.prod(input.shape[2:])
+    weight, alpha = focal.class_weight, focal.alpha
+    if classes == 1 and not releases.FOCAL_LOSS_WEIGHS_A_LONE_CLASS:
+        weight = None
+    if weight is not None and weight.dim() and classes == 1:
+        raise ValueError("Per-class class_weight is not supported for single-channel outputs.")
+    if isinstance(alpha, Tensor) and alpha.dim() and len(alpha) != classes:
+        raise ValueError(f"The length of alpha ({len(alpha)}) must match the number of classes ({classes}).")
+    per_class = isinstance(alpha, Tensor) and alpha.dim() > 0
+    weights = Weights(
+        None,
+        None if weight is None else options.class_weight(weight, classes, input),
+        weights_on_device(torch.as_tensor(alpha), input.device) if per_class else None,
+    )
+    return weights, spec._replace(
+        term=FOCAL,
+        term_scale=scale,
+        term_count={"mean": input.shape[0] * classes * voxels, "sum": voxels, "none": 1}[focal.reduction],
+        first_term_channel=spec.first_channel,
+        gamma=float(focal.gamma),
+        alpha_negative=1.0 if alpha is None or per_class else 1 - float(alpha),
+        alpha_positive=1.0 if alpha is None or per_class else float(alpha),
+    )
 
 
 def _both_terms(
@@ -196,3 +232,4 @@ def _trainable_weights(*weights: Tensor | None) -> str | None:
 
 DICE, TVERSKY = _Dice(DiceLoss), _Tversky(TverskyLoss)
 DICE_CE, DICE_FOCAL = _DiceCE(DiceCELoss), _DiceFocal(DiceFocalLoss)
+_Focal(FocalLoss)
