@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -24,6 +25,20 @@ _TIES = 1e-3  # the share of labels that may go either way, as when the nearest 
 _CHUNK = 1 << 22  # elements compared at a time, which bounds the memory of a check
 
 
+class _Copying(threading.local):
+    seconds = 0.0
+
+
+_copying = _Copying()
+
+
+def working_seconds() -> float:
+    """A clock for a check's speed-up. It waits for the GPU, and stands still while this thread makes `copies`."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - _copying.seconds
+
+
 def copies(tree: Any, keeps_requires_grad: bool = True) -> Any:
     """The containers and arrays of a tree, copied. A copied tensor has no autograd history."""
 
@@ -36,7 +51,10 @@ def copies(tree: Any, keeps_requires_grad: bool = True) -> Any:
             vars(twin).update(copy.deepcopy(vars(value)))
         return twin.requires_grad_() if value.requires_grad and keeps_requires_grad else twin
 
-    return map_leaves(copied, tree)
+    start = working_seconds()
+    twins = map_leaves(copied, tree)
+    _copying.seconds += working_seconds() - start
+    return twins
 
 
 def copied_for_check(make_copies: Callable[[], Any]) -> Future[Any]:

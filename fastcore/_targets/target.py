@@ -66,9 +66,16 @@ class Reporter:
         return self
 
     def count(self, fallback_reason: str | None = None) -> None:
-        """Count a call that ran fastcore's code or, with a reason, the stock code."""
+        """Count a call that ran fastcore's code or, with a reason, the stock code. `run` may count one as stock."""
 
-    def switch_to(self, activity: str | None) -> str | None:
+    def count_of(self, part: str) -> int:
+        """How many calls have been counted in this part, under any name."""
+        return 0
+
+    def leave_alone(self, part: str, kind: type) -> None:
+        """List a class that the program uses, and for which there is no target."""
+
+    def switch_to(self, activity: Any) -> Any:
         """Count the time from now on towards `activity`. Returns the one to switch back to."""
         return None
 

@@ -46,7 +46,11 @@ def run_script(argv: Sequence[str]) -> int:
             parser.error(f"the command {path} is not a Python script; name the script or the module that it runs")
         program[0] = path
     disabled = [part for part in patch.PARTS if getattr(flags, f"no_{part}")]
-    patch.install(disable=disabled, check=flags.check_calls or flags.check, quiet=flags.quiet)
+    check = flags.check_calls or flags.check
+    try:
+        patch.install(disable=disabled, check=check, quiet=flags.quiet, verbose=flags.verbose, json=flags.json)
+    except ValueError as error:
+        parser.error(str(error))
     try:
         _run_as_main(program)
     except SystemExit:
@@ -59,14 +63,18 @@ def run_script(argv: Sequence[str]) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="python -m fastcore run",
+        prog="fastcore run",
         usage="%(prog)s [options] (script.py | command | -m module) [its arguments]",
         description=f"{_HELP[0].upper()}{_HELP[1:]}.",
         allow_abbrev=False,
     )
-    parser.add_argument("--check", action="store_true", help="compare the first calls of each part with the stock code")
+    parser.add_argument(
+        "--check", action="store_true", help="compare each part's first calls with stock, and time both"
+    )
     parser.add_argument("--check-calls", type=count, metavar="N", help="as --check, for N calls in place of 3")
     parser.add_argument("--quiet", action="store_true", help="print no report at exit")
+    parser.add_argument("--verbose", action="store_true", help="list every reason in the report, and all that is left")
+    parser.add_argument("--json", metavar="FILE", help="also write the report to this file, as JSON")
     for part, what in patch.PARTS.items():
         parser.add_argument(f"--no-{part}", action="store_true", help=f"leave alone {what}")
     return parser
@@ -75,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
 def _end_of_flags(argv: Sequence[str]) -> int:
     """The index of the script, of `-m` or of `--`. All from there on belongs to the program."""
     for index, word in enumerate(argv):
-        is_value = index > 0 and argv[index - 1] == "--check-calls"
+        is_value = index > 0 and argv[index - 1] in ("--check-calls", "--json")
         if not is_value and (word == "--" or word.startswith("-m") or not word.startswith("-")):
             return index
     return len(argv)
@@ -100,6 +108,8 @@ def _run_as_main(program: list[str]) -> None:
     vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
     sys.argv[:] = ["-m", *program[2:]] if program[0] == "-m" else program
     if program[0] == "-m":
+        if prepends_script_folder():  # the console script has put its own folder there
+            sys.path[0] = os.getcwd()
         run_module_as_main(program[1], sets_argv=True)
         return
     path = os.path.join(os.getcwd(), program[0])

@@ -21,15 +21,22 @@ from fastcore._targets.target import TARGETS, Target, copied_function, summary
 from fastcore.patch._imports import ImportWatcher
 from fastcore.patch._options import DEFAULT_CHECKED_CALLS, PARTS, Options
 from fastcore.patch._redirect import redirect
-from fastcore.patch._report import Report, make_report, text_at_exit
+from fastcore.patch._report import Report, make_report, rank, text_at_exit
 from fastcore.patch._session import Inheritance, Session
 
 _latest: Session | None = None
 _is_installed = False
 
 
-def install(*, disable: Iterable[str] = (), check: bool | int = False, quiet: bool = False) -> None:
-    """Make torch's and MONAI's own classes and functions run fastcore's code, as ``python -m fastcore run`` does.
+def install(
+    *,
+    disable: Iterable[str] = (),
+    check: bool | int = False,
+    quiet: bool = False,
+    verbose: bool = False,
+    json: str | os.PathLike[str] | None = None,
+) -> None:
+    """Make torch's and MONAI's own classes and functions run fastcore's code, as ``fastcore run`` does.
 
     It reaches names that are already imported and objects that already exist, except that a filled cache keeps its
     size. It imports neither library, and lasts into child processes. A second call replaces the first.
@@ -37,8 +44,10 @@ def install(*, disable: Iterable[str] = (), check: bool | int = False, quiet: bo
     Args:
         disable: the parts to leave alone, from :data:`PARTS`, such as ``["models"]``.
         check: also run the stock code, on copies, for each replacement's first three calls, or for this many. The
-            report then has the largest difference.
+            report then has the largest difference, and the speed-up.
         quiet: do not print the report on stderr when the program ends.
+        verbose: list every reason in that report, and all that is left.
+        json: a file to which the report is written, as JSON, when the program ends. Of several ranks, the first writes.
 
     Example:
         >>> import torch
@@ -55,9 +64,13 @@ def install(*, disable: Iterable[str] = (), check: bool | int = False, quiet: bo
         raise ValueError(f"there is no part {part!r} to disable. {choices(part, PARTS)}")
     if not isinstance(check, int) or check < 0:
         raise ValueError(f"check must be True, False or a number of calls; got {check!r}")
+    path = None if json is None else Path(json).absolute()  # the program may change its folder
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise ValueError(f"the report's JSON needs a file in a folder that exists; got {str(json)!r}")
     session = Session(Options(disabled, DEFAULT_CHECKED_CALLS if check is True else int(check)))
     _start(session)
-    at_exit = functools.partial(_end, session, quiet)
+    session.timeline.resume()
+    at_exit = functools.partial(_end, session, quiet, verbose, path)
     atexit.register(at_exit)
     session.undo.callback(atexit.unregister, at_exit)
 
@@ -70,15 +83,18 @@ def uninstall() -> None:
         _latest.close()
 
 
-def report() -> Report:
+def report(*, verbose: bool = False) -> Report:
     """Say what has been replaced since the last :func:`install`, in this process and in its workers.
+
+    Args:
+        verbose: list every reason in its text, and all that is left. Its attributes always have them.
 
     Returns:
         The report, which prints as the one at exit does.
     """
     if _latest is None:
         raise RuntimeError("there is nothing to report, since fastcore.patch.install() has not been called")
-    return make_report(_latest.whole_log(), _latest.options)
+    return make_report(_latest.whole_log(), _latest.timeline.shares(), _latest.options, verbose)
 
 
 def _start(session: Session) -> None:
@@ -136,9 +152,16 @@ def _failing_alone(session: Session, name: str) -> Iterator[None]:
         session.log.warn(f"the patch of {name} failed, so stock code runs: {summary(error)}")
 
 
-def _end(session: Session, quiet: bool) -> None:
+def _end(session: Session, quiet: bool, verbose: bool, path: Path | None) -> None:
     if not session.is_child:
-        text = "" if quiet else text_at_exit(report())
+        session.timeline.end()
+        found = report(verbose=verbose)
+        text = "" if quiet else text_at_exit(found)
+        try:
+            if path and rank() == "0":
+                path.write_text(found.to_json(), encoding="utf-8")
+        except OSError as error:
+            text = f"{text}\nwarning: fastcore could not write its report: {error}".lstrip()
         session.remove_children_folder()
         if text and sys.stderr and not sys.stderr.closed:
             print(text, file=sys.stderr, flush=True)
@@ -173,7 +196,9 @@ def _if_installed(action: Callable[[Session], Any]) -> Callable[[], Any]:
 
 
 if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_if_installed(lambda session: session.timeline.pause()))
     os.register_at_fork(
         before=_if_installed(Session.before_starting_child),
+        after_in_parent=_if_installed(lambda session: session.timeline.resume()),
         after_in_child=_if_installed(lambda session: session.become_child(session.inheritance())),
     )

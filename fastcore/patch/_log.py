@@ -1,10 +1,9 @@
-"""What has happened under the patch in one process: calls, fallbacks, checks, warnings and times."""
+"""What has happened under the patch in one process: calls, fallbacks, checks and warnings."""
 
 from __future__ import annotations
 
-import threading
-import time
-from collections import Counter, defaultdict
+import operator
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -25,18 +24,28 @@ class Entry:
     checks: int = 0  # begun
     comparisons: int = 0  # finished
     difference: Difference = field(default_factory=Difference)
+    first_seconds: list[float] = field(default_factory=lambda: [0.0, 0.0])  # of ours and of stock, in the first check
+    later_seconds: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    is_left_alone: bool = False  # whether the program uses it, and no target stands for it
 
-    def count(self, reason: str | None) -> None:
-        if reason is None:
-            self.calls += 1
-            return
-        if reason not in self.fallbacks and len(self.fallbacks) >= _MAX_TEXTS:
-            reason = "other reasons"
-        self.fallbacks[reason] = self.fallbacks.get(reason, 0) + 1
+    @property
+    def speedup(self) -> float | None:
+        """A process's first call is cold on both sides, so it counts only if no other was checked."""
+        ours, stock = self.later_seconds if all(self.later_seconds) else self.first_seconds
+        return stock / ours if ours else None
 
-    def note(self, text: str) -> None:
-        if text not in self.notes and len(self.notes) < _MAX_TEXTS:
+    def add_times(self, ours: float, stock: float) -> None:
+        seconds = self.later_seconds if any(self.first_seconds) else self.first_seconds
+        seconds[:] = seconds[0] + ours, seconds[1] + stock
+
+    def key_for(self, new_reason: str) -> str:
+        return new_reason if len(self.fallbacks) < _MAX_TEXTS else "other reasons"
+
+    def note(self, text: str) -> bool:
+        """Returns whether it is new."""
+        if is_new := text not in self.notes and len(self.notes) < _MAX_TEXTS:
             self.notes.append(text)
+        return is_new
 
     def add(self, other: Entry) -> None:
         self.calls += other.calls
@@ -44,6 +53,9 @@ class Entry:
         self.comparisons += other.comparisons
         self.fallbacks = dict(Counter(self.fallbacks) + Counter(other.fallbacks))
         self.difference.add(other.difference)
+        self.first_seconds = [*map(operator.add, self.first_seconds, other.first_seconds)]
+        self.later_seconds = [*map(operator.add, self.later_seconds, other.later_seconds)]
+        self.is_left_alone |= other.is_left_alone
         for text in other.notes:
             self.note(text)
 
@@ -52,27 +64,21 @@ class Log:
     def __init__(self) -> None:
         self.entries: dict[tuple[str, str], Entry] = {}
         self.warnings: list[str] = []
-        self.seconds: dict[str, float] = defaultdict(float)  # of the thread that installed the patch, by activity
-        self.started = self._switched = time.perf_counter()
-        self._activity: str | None = None
-        self._thread = threading.get_ident()
 
     def entry(self, part: str, name: str) -> Entry:
         return self.entries.get((part, name)) or self.entries.setdefault((part, name), Entry(part, name))
 
-    def warn(self, text: str) -> None:
-        if text not in self.warnings:
+    def warn(self, text: str) -> bool:
+        """Returns whether it is new."""
+        if is_new := text not in self.warnings:
             self.warnings.append(text)
+        return is_new
 
-    def switch_to(self, activity: str | None) -> str | None:
-        """Count the time from now on towards `activity`. Returns the one to switch back to."""
-        if threading.get_ident() != self._thread:
-            return None
-        now, before = time.perf_counter(), self._activity
-        if before:
-            self.seconds[before] += now - self._switched
-        self._switched, self._activity = now, activity
-        return before
+    def clear(self) -> None:
+        """In place, since reporters hold their entries."""
+        self.warnings.clear()
+        for entry in self.entries.values():
+            vars(entry).update(vars(Entry(entry.part, entry.name)))
 
     def as_json(self) -> dict[str, Any]:
         return {"entries": [asdict(entry) for entry in list(self.entries.values())], "warnings": list(self.warnings)}

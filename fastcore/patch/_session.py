@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 import tempfile
-import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -18,24 +17,22 @@ from fastcore._compat.processes import call_when_child_ends
 from fastcore._targets.upstream import check_all
 from fastcore.patch._log import Entry, Log
 from fastcore.patch._options import Options
+from fastcore.patch._timeline import ThreadState, Timeline
 
 _SAVE_INTERVAL = 1.0  # seconds. A worker may be killed, so it does not save only when it ends
 
 Inheritance = tuple[Path | None, dict[tuple[str, str], int]]  # the folder for a child's log, and the checks so far
 
 
-class _ThreadState(threading.local):
-    runs_stock = False
-
-
 class Session:
     def __init__(self, options: Options) -> None:
-        self.options, self.log, self.undo, self.thread = options, Log(), ExitStack(), _ThreadState()
+        self.options, self.log, self.undo, self.thread = options, Log(), ExitStack(), ThreadState()
+        self.timeline = Timeline(self.thread)
         self.is_child = False
         self._children_folder: Path | None = None  # where each child process keeps a copy of its log
         self._earlier_checks: dict[tuple[str, str], int] = {}  # those of the parent, and of its earlier children
         self._file_stem: str | None = None
-        self._saved_at, self._saved_findings = 0.0, 0
+        self.next_save = 0.0  # when a child next writes its log. A new finding makes it due
 
     def is_enabled(self, part: str) -> bool:
         return part not in self.options.disabled
@@ -67,39 +64,35 @@ class Session:
 
     def become_child(self, inheritance: Inheritance) -> None:
         self._children_folder, self._earlier_checks = inheritance
-        self.log, self.is_child = Log(), True
-        self._file_stem, self._saved_at, self._saved_findings = None, 0.0, 0
+        self.log.clear()
+        self.timeline.end()
+        self.is_child, self._file_stem, self.next_save = True, None, 0.0
 
     def save_for_parent(self) -> None:
-        """In a child process, write the log if it has a new finding, or has not been written for a while."""
-        entries = list(self.log.entries.values())
-        findings = len(self.log.warnings) + sum(1 + len(e.fallbacks) + len(e.notes) + e.comparisons for e in entries)
-        if findings != self._saved_findings or time.monotonic() - self._saved_at > _SAVE_INTERVAL:
-            if self._file_stem is None:
-                self._file_stem = f"{os.getpid()}-{time.monotonic_ns()}"
-                call_when_child_ends(lambda: self._save(has_ended=True))
-            self._saved_at, self._saved_findings = time.monotonic(), findings
-            self._save(has_ended=False)
+        if self._file_stem is None:
+            self._file_stem = f"{os.getpid()}-{time.monotonic_ns()}"
+            call_when_child_ends(lambda: self._save(has_ended=True))
+        self.next_save = time.monotonic() + _SAVE_INTERVAL
+        self._save(has_ended=False)
 
     def whole_log(self) -> Log:
         """A copy of this process's log, with those of its children added."""
         self._take_ended_children()
         log = Log()
-        log.started, log.seconds = self.log.started, self.log.seconds.copy()
         log.add_json(self.log.as_json())
-        for path in self._children_files("running"):
-            with suppress(OSError):
-                log.add_json(json.loads(path.read_bytes()))
+        self._add_running_children(log)
         return log
 
     def close(self) -> None:
         """Undo every replacement. The log stays."""
+        self.timeline.end()
         self.undo.close()
         self.remove_children_folder()
 
     def remove_children_folder(self) -> None:
         if self._children_folder and not self.is_child:
-            self.log = self.whole_log()
+            self._take_ended_children()
+            self._add_running_children(self.log)
             shutil.rmtree(self._children_folder, ignore_errors=True)
             self._children_folder = None
 
@@ -111,6 +104,11 @@ class Session:
                     draft.write_text(json.dumps(self.log.as_json()), encoding="utf-8")
                 if has_ended:
                     path.replace(path.with_suffix(".ended"))
+
+    def _add_running_children(self, log: Log) -> None:
+        for path in self._children_files("running"):
+            with suppress(OSError):
+                log.add_json(json.loads(path.read_bytes()))
 
     def _take_ended_children(self) -> None:
         for path in self._children_files("ended"):

@@ -1,6 +1,8 @@
 """`python -m fastcore run`, beside `python`. A script that imports no torch starts in a tenth of a second."""
 
+import json
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -120,7 +122,7 @@ def test_a_script_with_a_spawned_worker_that_fails_in_a_loss(tmp_path):
     assert (done.returncode, done.stdout) == (1, "1 True SourceFileLoader\n")
     assert "AssertionError: ground truth has different shape" in traceback
     assert str(ROOT / "fastcore") not in traceback
-    assert " ".join(report.split()).count("DataLoader(RandFlip) 1 call equal to stock") == 1
+    assert len(re.findall(r"DataLoader\(RandFlip\) +1 call +(cold \S+x +)?equal to stock", report)) == 1
     assert "warning" not in report
     assert left_behind == []
 
@@ -133,6 +135,7 @@ def test_a_script_with_a_spawned_worker_that_fails_in_a_loss(tmp_path):
         (["missing.py"], "there is no script 'missing.py'"),
         (["sh"], "is not a Python script"),
         (["--no-model", "train.py"], "unrecognized arguments: --no-model"),
+        (["--json", "missing/report.json", __file__], "needs a file in a folder that exists"),
         (["--check-calls", "0", "train.py"], "expected a positive whole number"),
     ],
 )
@@ -156,6 +159,22 @@ def test_only_the_first_rank_prints_an_ordinary_report(tmp_path):
     first, second = (run(*command, env={"RANK": rank}).stderr for rank in "01")
     assert first.startswith("fastcore found nothing to replace\ntime: ")
     assert second == ""
+
+
+@pytest.mark.parametrize("program", [["a/script.py"], ["-m", "a.script"], ["a"]])
+def test_the_console_script_runs_a_program_as_python_does(program, tmp_path):
+    module, function = re.search(r'^fastcore = "(.*):(.*)"', (ROOT / "pyproject.toml").read_text(), re.M).groups()
+    write(tmp_path / "bin/fastcore", f"import sys\nfrom {module} import {function}\nsys.exit({function}())")
+    for name in ("a/script.py", "a/__main__.py"):
+        write(tmp_path / name, SELF_PORTRAIT if program == ["a"] else SELF_PORTRAIT + SPAWNING)
+    assert outcome(tmp_path, "bin/fastcore", "run", "--quiet", *program) == (expected := outcome(tmp_path, *program))
+    assert expected[0] == 0
+
+
+def test_the_json_is_written_where_it_was_asked_for_also_after_an_error(tmp_path):
+    write(tmp_path / "a/script.py", "import os\nos.chdir('a')\nraise SystemExit(3)")
+    assert outcome(tmp_path, "-m", "fastcore", "run", "--quiet", "--json", "out.json", "a/script.py") == (3, "", "")
+    assert json.loads((tmp_path / "out.json").read_text())["replaced"] == {}
 
 
 def test_lightning_starts_its_other_ranks_under_run():

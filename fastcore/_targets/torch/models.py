@@ -43,7 +43,12 @@ class _Models(Observer):
             network.name = _name(module)
         if not network.name:
             network.calls += 1
-            return self.original(module, *args, **kwargs)
+            if network.calls > 1 or "loss" not in f"{type(module).__module__} {type(module).__name__}".lower():
+                return self.original(module, *args, **kwargs)
+            counted, result = reporter.count_of("losses"), self.original(module, *args, **kwargs)
+            if reporter.count_of("losses") == counted:
+                reporter.leave_alone("losses", type(module))
+            return result
         # A checkpoint calls parts of a network again in the backward pass.
         reporter = Reporter() if is_in_backward() else reporter.named(network.name)
         if is_compiled(module) or _is_compiled_wrapper(module):
@@ -60,8 +65,8 @@ class _Models(Observer):
             return run_network(call, functools.partial(self.original, module), module, args, kwargs)
         finally:
             self._hook.call, call.checker = outermost, None
-            reporter.switch_to(before)
             _report(reporter, call)
+            reporter.switch_to(before)
 
     def call_inner(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiler_active():
@@ -90,8 +95,10 @@ def _report(reporter: Reporter, call: Call) -> None:
     notes = [*sorted(call.notes), *(text for text in left if not text.endswith(SMALL))]
     if call.is_replaced:
         reporter.count()
-    elif notes or left:
-        reporter.count(notes.pop(0) if notes else "its layers are small, so torch's are faster")
+    elif notes:
+        reporter.count(notes.pop(0))
+    else:
+        reporter.count("its layers are small, so torch's are faster" if left else "none of its layers has a kernel")
     for text in notes:
         reporter.note(text)
     if call.difference:
