@@ -161,12 +161,13 @@ def test_only_the_first_rank_prints_an_ordinary_report(tmp_path):
     assert second == ""
 
 
-@pytest.mark.parametrize("program", [["a/script.py"], ["-m", "a.script"], ["a"]])
+@pytest.mark.parametrize("program", [["a/script.py"], ["-m", "a.script"], ["a"], ["a/spawning.py"]])
 def test_the_console_script_runs_a_program_as_python_does(program, tmp_path):
     module, function = re.search(r'^fastcore = "(.*):(.*)"', (ROOT / "pyproject.toml").read_text(), re.M).groups()
     write(tmp_path / "bin/fastcore", f"import sys\nfrom {module} import {function}\nsys.exit({function}())")
     for name in ("a/script.py", "a/__main__.py"):
-        write(tmp_path / name, SELF_PORTRAIT if program == ["a"] else SELF_PORTRAIT + SPAWNING)
+        write(tmp_path / name, SELF_PORTRAIT)
+    write(tmp_path / "a/spawning.py", SPAWNING)
     assert outcome(tmp_path, "bin/fastcore", "run", "--quiet", *program) == (expected := outcome(tmp_path, *program))
     assert expected[0] == 0
 
