@@ -31,11 +31,19 @@ class Outline(Walk):
         self._tables: dict[int, Any] = {}  # held, so that no other object can get the same id
         self._known_tables = previous._tables if previous else {}
         self._callables = 0
+        # Before the walk, so that it cannot hold a change by another thread that the walk has missed.
+        pickled = _pickled(value) if previous and previous.is_plain else None
         try:
             self.add(value)
         except RecursionError:  # the fingerprint reports it
             self.parts = ["too deep"]
         self._known_tables = {}
+        self.is_plain = not (self._tables or self._code or self.opaque)  # a short pickle then shows all of it
+        self.pickled = pickled if self.is_plain else None
+
+    def is_surely_of(self, value: Any) -> bool:
+        """A quicker test than making another outline, for the usual transforms. False says nothing."""
+        return self.pickled is not None and self.pickled == _pickled(value)
 
     def __reduce__(self) -> Any:
         return Outline, ()  # ids mean nothing in a copy, so it starts as the outline of no transforms
@@ -82,6 +90,13 @@ class _TablePickler(pickle.Pickler):
         if is_users_code or isinstance(value, (torch.Tensor, types.CodeType)):
             return str, (fingerprint(value)[0],)
         return NotImplemented
+
+
+def _pickled(value: Any) -> bytes | None:
+    try:
+        return pickle.dumps(value)
+    except Exception:  # an object may refuse in any way
+        return None
 
 
 def _size(value: Any) -> int:

@@ -19,7 +19,7 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from fastcore._atomic import atomic_write
-from fastcore._targets.monai.datasets.storage import SMALLEST, Stored, unpack
+from fastcore._targets.monai.datasets.storage import SMALLEST, Stored
 
 VERSION = 1
 
@@ -133,16 +133,17 @@ class Entry:
         self.arrays[str(len(self.arrays))] = torch.from_numpy(raw.copy() if shared else raw)
         return len(self.arrays) - 1
 
-    def _decode(self, node: Any) -> Any:
+    def _decode(self, node: Any, reads: bool = False) -> Any:
+        """With `reads`, arrays come as they were given, and not as `Stored`."""
         if type(node) is not list:
             return node
         tag, *rest = node
         raw: Any
         if tag in _MAPPINGS:
-            parts = [self._decode(part) if type(part) is list else part for part in rest]
+            parts = [self._decode(part, reads) if type(part) is list else part for part in rest]
             return _MAPPINGS[tag](zip(parts[::2], parts[1::2], strict=True))
         if tag in _SEQUENCES:
-            return _SEQUENCES[tag]([self._decode(part) for part in rest])
+            return _SEQUENCES[tag]([self._decode(part, reads) for part in rest])
         if tag == "numpy":
             dtype, shape, held = rest
             raw = bytearray.fromhex(held) if isinstance(held, str) else self.arrays[str(held)].numpy().copy()
@@ -152,8 +153,9 @@ class Entry:
             kind, dtype, device, attributes, narrow, shape, held = rest
             raw = np.frombuffer(bytearray.fromhex(held), np.uint8) if isinstance(held, str) else self.arrays[str(held)]
             values = torch.as_tensor(raw).view(_DTYPES[narrow]) if len(raw) else torch.empty(0, dtype=_DTYPES[narrow])
-            meta = unpack(self._decode(attributes))
-            return Stored(values.view(shape), _DTYPES[dtype], torch.device(device), _ARRAYS[kind], meta)
+            meta = self._decode(attributes, reads=True)
+            stored = Stored(values.view(shape), _DTYPES[dtype], torch.device(device), _ARRAYS[kind], meta)
+            return stored.read() if reads else stored
         if tag == "enum":
             return _enum(*rest[:2])[rest[2]]
         return _RANGES[tag](*map(self._decode, rest)) if tag in _RANGES else _DECODERS[tag](*rest)
