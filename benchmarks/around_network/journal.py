@@ -1,0 +1,1 @@
+../programs/journal.py
