@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from monai.data import get_track_meta
+from monai.transforms import Activations, AsDiscrete, Flip, RandFlip
+from torch import Tensor
+
 from fastcore._lazy.backends import missing_backend
 from fastcore._targets.monai.fusing.calls import call_fused, plan_call
 from fastcore._targets.monai.fusing.overlapping_crops import check_crops_are_not_overwritten
@@ -13,12 +17,19 @@ from fastcore._targets.monai.fusing.supervision import SupervisedPipeline
 from fastcore._targets.monai.sample import materialize
 from fastcore._targets.target import Reporter, Target, Unsupported
 
+_TRIFLE = 1 << 16  # elements
+
 
 class _ComposeCall(Target):
     """The input may be a `Sample` that borrows a cache's item."""
 
     part = "transforms"
     is_repeatable = False  # the user's transforms must not run twice. The pipeline repeats what lies between them
+
+    def intercept(self, reporter: Reporter, compose: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and _is_trifle(compose, *args):
+            return _apply_alone(compose.transforms[0], *args)
+        return reporter.replace(compose, *args, **kwargs)
 
     def name(
         self, compose: Any, /, input_: Any = None, start: Any = 0, end: Any = None, *_: Any, **__: Any
@@ -44,6 +55,8 @@ class _ComposeCall(Target):
         if reason := unsupported_compose_options(compose, compose.lazy if lazy is None else lazy):
             raise Unsupported(reason)
         if not reporter.is_patch:
+            if _is_trifle(compose, input_):
+                return _apply_alone(compose.transforms[0], input_)
             return call_fused(compose, input_, start, end, threading)
         if reason := missing_backend():
             raise Unsupported(reason)
@@ -59,6 +72,25 @@ class _ComposeCall(Target):
 
     def stock(self, compose: Any, /, input_: Any, *args: Any, **kwargs: Any) -> Any:
         return self.original(compose, materialize(input_), *args, **kwargs)
+
+
+def _is_trifle(compose: Any, item: Any) -> bool:
+    """Whether MONAI's one transform would be done before a plan is made: on class scores, or for a small bare flip."""
+    if type(item) is not Tensor or len(compose.transforms) != 1 or item.numel() > _TRIFLE:
+        return False
+    kind = type(transform := compose.transforms[0])
+    is_quick = (
+        kind in (Activations, AsDiscrete) if item.dim() < 2 else kind in (Flip, RandFlip) and not get_track_meta()
+    )
+    is_lazy = getattr(transform, "lazy", False)
+    return is_quick and not is_lazy and not unsupported_compose_options(compose, compose.lazy)
+
+
+def _apply_alone(transform: Any, item: Tensor) -> Any:
+    try:
+        return transform(item)
+    except Exception as error:
+        raise RuntimeError(f"applying transform {transform}") from error  # as MONAI's
 
 
 def _is_range(compose: Any, start: Any, end: Any) -> bool:

@@ -34,6 +34,7 @@ class Batch:
 
     def __init__(self, length: int, collate_fn: Any, reporter: Reporter) -> None:
         self._length, self.collates = length, collate_fn is list_data_collate
+        self._is_patch = reporter.is_patch
         self._tensors: dict[Any, Tensor] = {}  # under each key that has been written early
         if self.collates and _COLLATION.reason:
             reporter.note(f"samples are not written straight into the batch, as {_COLLATION.reason}")
@@ -102,7 +103,9 @@ class Batch:
         form, out = ((count, *like.shape), like.dtype, like.device), self._tensors.get(key)
         if out is not None and (out.shape, out.dtype, out.device) == form:
             return out
-        is_shared = like.device.type == "cpu" and get_worker_info()
+        # Under the patch, a label is narrowed as it is sent, and only that copy is shared.
+        is_narrowed = self._is_patch and like.metadata.is_tracked and like.narrow_dtype == torch.uint8 != like.dtype
+        is_shared = like.device.type == "cpu" and get_worker_info() and not is_narrowed
         return empty_in_shared_memory(*form[:2]) if is_shared else executor.allocate(*form)
 
 
@@ -147,9 +150,8 @@ def _batch_attributes(each: list[Metadata]) -> dict[str, Any]:
         meta[AFFINE] = affine if len(moved) == len(each) else torch.from_numpy(affine)
         if "pixdim" in meta and releases.UPDATES_PIXDIM:
             meta["pixdim"] = updated_pixdim(meta["pixdim"], affine)
-    common = set(metas[0]).intersection(*metas)
     attributes = each[0].attributes | {
-        META: {key: _collate_entry([meta[key] for meta in metas]) for key in metas[0] if key in common},
+        META: collate_metas(metas),
         APPLIED_OPERATIONS: [metadata.applied_operations() or TraceKeys.NONE for metadata in each],
         PENDING_OPERATIONS: [],
         IS_BATCH: True,
@@ -157,6 +159,12 @@ def _batch_attributes(each: list[Metadata]) -> dict[str, Any]:
     if SPATIAL_NDIM in attributes:
         attributes[SPATIAL_NDIM] = min(metadata.attributes.get(SPATIAL_NDIM, 3) for metadata in each)
     return attributes
+
+
+def collate_metas(metas: Sequence[dict[Any, Any]]) -> dict[Any, Any]:
+    """The entries that all the images have, each collated."""
+    common = set(metas[0]).intersection(*metas)
+    return {key: _collate_entry([meta[key] for meta in metas]) for key in metas[0] if key in common}
 
 
 def _collate_entry(values: Sequence[Any]) -> Any:
@@ -170,6 +178,8 @@ def _collate_entry(values: Sequence[Any]) -> Any:
             return default_collate(list(values))
         if stacked.dtype == (np.int64 if kind is int else first.dtype):
             return torch.from_numpy(stacked)
+    if kind is Tensor and first.layout == torch.strided and all(type(value) is Tensor for value in values):
+        return torch.stack(list(values))  # in a worker, `default_collate` would open shared memory for it
     if kind in (tuple, list) and all(type(value) is kind and len(value) == len(first) for value in values):
         return [_collate_entry(column) for column in zip(*values, strict=True)]
     return values if isinstance(first, str) else default_collate(list(values))

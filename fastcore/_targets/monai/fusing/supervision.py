@@ -33,7 +33,7 @@ class SupervisedPipeline(Pipeline):
         spare = copied_for_check(lambda: copies(materialize(_twin(inputs)))) if self._is_checked else None
         before = Draws(transforms)
         try:
-            result = super().fuse(jobs, finish)
+            result = self.reporter.timed("ours", super().fuse, jobs, finish) if spare else super().fuse(jobs, finish)
         except BackendError:
             raise
         except Exception as error:
@@ -44,7 +44,7 @@ class SupervisedPipeline(Pipeline):
                 with self.reporter.checking() as record:
                     ours = after.visible_state()
                     try:
-                        expected = self._run_stock(jobs, spare.result(), before, finish)
+                        expected = self.reporter.timed("stock", self._run_stock, jobs, spare.result(), before, finish)
                         record(_compare(materialize(_twin(result)), expected, ours, after.visible_state()))
                     finally:
                         after.restore()

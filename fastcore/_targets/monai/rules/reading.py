@@ -1,24 +1,27 @@
 """Loading images, and giving them a channel axis.
 
-A NIfTI file's voxels stay as the file has them until the first pass reads them. MONAI's own code makes the metadata
-and decides the order of the axes, on a tiny stand-in whose axes can be told apart by their lengths.
+A file's voxels stay as the file has them until the first pass reads them. For NIfTI, MONAI's own code makes the
+metadata and decides the order of the axes, on a tiny stand-in whose axes can be told apart by their lengths.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from monai import transforms as T
+from monai.data import MetaTensor, get_track_meta
 from monai.data.image_reader import NibabelReader
-from monai.utils import ensure_tuple
+from monai.utils import MetaKeys, ensure_tuple
 from torch import Tensor
 
 from fastcore._compat.image_reader import DelegatingNibabelReader, array_loader
+from fastcore._compat.meta_tensor import META, SPATIAL_NDIM
 from fastcore._lazy import executor
 from fastcore._lazy.backends import Backends
 from fastcore._lazy.compact import CompactArray
@@ -26,12 +29,14 @@ from fastcore._lazy.image import LazyImage
 from fastcore._nifti import read_voxels, scaled_dtype
 from fastcore._targets.monai.metadata import Metadata
 from fastcore._targets.monai.rules.forms import apply_to_value, array_form, present_keys
+from fastcore._targets.monai.rules.pictures import is_picture, read_picture
 from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
-from fastcore._targets.monai.sample import ARRAY, Sample
+from fastcore._targets.monai.sample import ARRAY, Sample, is_ordinary_metadata
 from fastcore._tree import as_plain_tensor, copied, map_leaves, wrap_as_subclass
 
 _MAX_FILES = 8  # for one key; the stand-in's own axes are longer than that
 _HOST = torch.device("cpu")
+_CHANNEL_DIM = MetaKeys.ORIGINAL_CHANNEL_DIM
 
 
 class _LoadedArray(CompactArray):
@@ -56,21 +61,39 @@ class _LoadedArray(CompactArray):
 )
 def load_image(transform: Any, images: Images, sample: Sample) -> None:
     loader = transform if ARRAY in sample.values else array_loader(transform)
-    files = {key: ensure_tuple(sample.values[key]) for key in present_keys(transform, sample)}
-    proxies: list[Any] = []
-    reader = _stand_in_reader(loader, list(files.values()), proxies) if sample.backends[_HOST] else None
-    try:
-        loaded = transform(sample.values.get(ARRAY, sample.values), reader)
-    except (EOFError, zlib.error) as error:  # gzip does not say which file
-        listed = ", ".join(str(name) for names in files.values() for name in names)
-        raise OSError(f"a file is damaged or truncated ({error}), among: {listed}") from error
-    loaded = {ARRAY: loaded} if loader is transform else loaded
-    for key, names in files.items() if reader else ():
-        own, proxies = proxies[: len(names)], proxies[len(names) :]
-        loaded[key] = _loaded_array(own, loaded[key])
+    keys = present_keys(transform, sample)
+    if sample.backends[_HOST] and loader.image_only and all(is_picture(loader, sample.values[key]) for key in keys):
+        loaded = {key: load_picture(loader, sample.values[key]) for key in keys}
+    elif loader is transform:
+        loaded = load_files(loader, sample, keys, lambda reader: {ARRAY: loader(sample.values[ARRAY], reader)})
+    else:
+        loaded = load_files(loader, sample, keys, lambda reader: transform(sample.values, reader))
     for key, value in loaded.items():
         if value is not sample.values.get(key):
             sample.set(key, value)
+
+
+def load_picture(loader: Any, name: Any) -> CompactArray:
+    """What a `LoadImage` makes of a file that passes `is_picture`."""
+    pixels, attributes = read_picture(loader, name)
+    picture = _LoadedArray(pixels, torch.float32, _HOST, MetaTensor if attributes else Tensor, attributes)
+    return _channel_first(T.EnsureChannelFirst(), picture) if loader.ensure_channel_first else picture
+
+
+def load_files(loader: Any, sample: Sample, keys: list[Any], load: Callable[[Any], dict[Any, Any]]) -> dict[Any, Any]:
+    """The result of `load`, which runs MONAI's loading with the reader that it is given. NIfTI files stay compact."""
+    files = {key: ensure_tuple(sample.values[key]) for key in keys}
+    proxies: list[Any] = []
+    reader = _stand_in_reader(loader, list(files.values()), proxies) if sample.backends[_HOST] else None
+    try:
+        loaded = load(reader)
+    except (EOFError, zlib.error) as error:  # gzip does not say which file
+        listed = ", ".join(str(name) for names in files.values() for name in names)
+        raise OSError(f"a file is damaged or truncated ({error}), among: {listed}") from error
+    for key, names in files.items() if reader else ():
+        own, proxies = proxies[: len(names)], proxies[len(names) :]
+        loaded[key] = _loaded_array(own, loaded[key])
+    return loaded
 
 
 @rule(T.EnsureChannelFirst, T.EnsureChannelFirstd, takes_images=False)
@@ -79,28 +102,52 @@ def ensure_channel_first(transform: Any, images: Images, sample: Sample) -> None
     for key in present_keys(transform, sample):
         value = sample.values[key]
         if isinstance(value, CompactArray) and value.kind is not np.ndarray and value.values.dim() <= 5:
-            shape = _stand_in_shape(value.values.shape)
-            stand_in = wrap_as_subclass(torch.empty(shape), value.kind, map_leaves(copied, value.attributes))
-            result = adjuster(stand_in)
-            values = _rearranged(value.values, shape, as_plain_tensor(result).shape)
-            kind = _LoadedArray if isinstance(value, _LoadedArray) else CompactArray
-            sample.set(key, view := kind(values, value.dtype, value.device, type(result), vars(result)))
-            view.is_exposed = value.is_exposed
+            sample.set(key, _channel_first(adjuster, value))
         else:
             apply_to_value(adjuster, sample, key)  # its result is a view
+
+
+def _channel_first(adjuster: Any, array: CompactArray) -> CompactArray:
+    values, kind, attributes = array.values, array.kind, array.attributes
+    axis = attributes[META].get(_CHANNEL_DIM) if kind is MetaTensor and adjuster.input_channel_dim is None else None
+    has_none = type(axis) is float and math.isnan(axis)
+    rank = values.dim() - (not has_none)
+    # In these cases MONAI leaves the metadata as it is.
+    is_usual = (has_none or axis == -1) and attributes.get(SPATIAL_NDIM, rank) == rank and get_track_meta()
+    if is_usual and is_ordinary_metadata(attributes, rank):
+        values = values[None] if has_none else values.movedim(-1, 0)
+    else:
+        shape = _stand_in_shape(values.shape)
+        result = adjuster(wrap_as_subclass(torch.empty(shape), kind, map_leaves(copied, attributes)))
+        values, kind, attributes = _rearranged(values, shape, as_plain_tensor(result).shape), type(result), vars(result)
+    holder = _LoadedArray if isinstance(array, _LoadedArray) else CompactArray
+    view = holder(values, array.dtype, array.device, kind, attributes)
+    view.is_exposed = array.is_exposed
+    return view
+
+
+def is_nifti(loader: Any, names: Sequence[Any]) -> bool:
+    """Whether a `LoadImage` would read these files with plain nibabel."""
+    if not all(isinstance(n, (str, os.PathLike)) and str(n).lower().endswith((".nii", ".nii.gz")) for n in names):
+        return False
+    reader = _first_reader(loader, names)
+    if type(reader) is not NibabelReader or reader.kwargs or reader.as_closest_canonical or reader.to_gpu:
+        return False
+    return not any(callable(value) for value in vars(reader).values())
+
+
+def _first_reader(loader: Any, names: Sequence[Any]) -> Any:
+    return next(
+        (each for each in reversed(loader.readers) if not loader.auto_select or each.verify_suffix(names)), None
+    )
 
 
 def _stand_in_reader(loader: Any, file_groups: list[Sequence[Any]], proxies: list[Any]) -> Any:
     """A reader that adds each file's `ArrayProxy` to `proxies`. None unless MONAI would use plain nibabel for all."""
     names = [name for group in file_groups for name in group]
-    if not all(isinstance(n, (str, os.PathLike)) and str(n).lower().endswith((".nii", ".nii.gz")) for n in names):
+    if not is_nifti(loader, names) or not all(file_groups):
         return None
-    suitable = (each for each in reversed(loader.readers) if not loader.auto_select or each.verify_suffix(names))
-    reader = next(suitable, None)
-    if type(reader) is not NibabelReader or reader.kwargs or reader.as_closest_canonical or reader.to_gpu:
-        return None
-    if any(callable(value) for value in vars(reader).values()) or not all(file_groups):
-        return None
+    reader = _first_reader(loader, names)
     is_stacked = any(len(group) > 1 for group in file_groups)
     if is_stacked and (reader.channel_dim is not None or max(map(len, file_groups)) > _MAX_FILES):
         return None
