@@ -7,14 +7,26 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
+from fastcore import patch
 from fastcore._ops import buffers
 
 STATUS = Path("/proc/self/status")
 GPU_HERTZ = 3e9  # above any GPU's clock
+
+
+@contextmanager
+def patched():
+    patch.install(quiet=True)
+    try:
+        yield
+    finally:
+        patch.uninstall()
+    assert patch.report().replaced, patch.report()
 
 
 def resident(field):

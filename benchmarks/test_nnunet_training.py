@@ -2,12 +2,12 @@
 
 import functools
 import tempfile
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 
-from fastcore import patch
+from benchmarks.measure import patched
 from tests.nnunet.loaders import make_loader, save_cases, seeded_batches  # it skips this file without nnU-Net
 from tests.nnunet.test_batches import assert_same
 from tests.nnunet.test_losses import make_loss
@@ -34,16 +34,6 @@ DEVICES = ["cpu"]
 TURNS = 3
 
 scratch = functools.cache(tempfile.TemporaryDirectory)
-
-
-@contextmanager
-def patched():
-    patch.install(quiet=True)
-    try:
-        yield
-    finally:
-        patch.uninstall()
-    assert patch.report().replaced, patch.report()
 
 
 def shrunk(shape, factor):

@@ -16,7 +16,7 @@ LONGEST_FILES = [
 ]
 
 # Where fastcore is compared with another library. Every case of the first runs, and the fast sample of the others.
-COMPARED_WHOLE = ("tests/patch/", "tests/lazy/test_rules.py", "tests/compat/", "tests/nnunet/")
+COMPARED_WHOLE = ("tests/patch/", "tests/lazy/test_rules.py", "tests/compat/", "tests/nnunet/", "tests/torchio/")
 COMPARED_SAMPLE = tuple(
     f"tests/{name}/" for name in ("lazy", "losses", "metrics", "transforms", "inferers", "boxes", "data", "optim", "nn")
 )

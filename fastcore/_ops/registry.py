@@ -44,5 +44,6 @@ OPS = {
     "surface": Op("surface_distance", CPU_ONLY, ("distances",)),
     "vote": Op("vote", CPU_ONLY, ("vote",)),
     "voxel_bits": Op("voxel_bits", CPU_ONLY, ("scan",)),
+    "warp": Op("warp", CPU_ONLY, ("sample",)),
     "zoom": Op("zoom", CPU_ONLY, ("interpolate_axis", "interpolate_halves", "argmax", "vote")),
 }

@@ -9,7 +9,7 @@ PARTS = {
     "memory": "how torch allocates large CPU tensors",
     "losses": "MONAI's Dice, Dice plus cross-entropy, Dice plus focal, and Tversky losses, and nnU-Net's",
     "optimizers": "the steps of Adam, AdamW and SGD",
-    "transforms": "the transforms in a Compose, also when a cache or a loader runs them, and batchgeneratorsv2's",
+    "transforms": "the transforms in a Compose, also under a cache or a loader, batchgeneratorsv2's and TorchIO's",
     "caches": "how a CacheDataset holds its items",
     "loaders": "how a DataLoader makes a batch of a MONAI data set, and nnU-Net's training batches",
     "preprocessing": "nnU-Net's cropping and resampling",

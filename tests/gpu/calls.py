@@ -19,6 +19,7 @@ import fastcore.optim
 import fastcore.transforms
 from fastcore._ops import zoom
 from fastcore._ops.vote import Ballot, vote
+from fastcore._ops.warp import Grid, warp
 from fastcore._targets.monai import registration
 from fastcore._targets.torch.networks import norm
 from tests.boxes.samples import corners
@@ -73,6 +74,17 @@ def voted(library, device):
     affine, shape = torch.eye(3, 4, device=device), labels.shape[1:]
     affine[2, 3] = 1
     return vote(labels, Ballot(shape, (0, 0, 0), shape, affine=affine, outside=-1))
+
+
+def warped(library, device):
+    """Only the patch of TorchIO reaches this op. A step of one voxel along the last axis."""
+    volume = volumes(device)[0][0]
+    if library is STOCK:
+        return torch.nn.functional.pad(volume[..., 1:], (0, 1), value=-1)
+    i, j, k = (torch.arange(length, dtype=torch.float64, device=device) for length in volume.shape[1:])
+    rows = i.new_zeros(len(i), len(j), 3, 2)
+    rows[..., 0, 0], rows[..., 1, 0], rows[..., 2, :] = i[:, None], j, 1
+    return warp(volume, Grid(rows, torch.stack([k**0, k]), 0), True, i.new_full((len(volume),), -1), volume.dtype)
 
 
 def blend(library, device):
@@ -180,6 +192,7 @@ CALLS = {
     "surface": surface,
     "vote": voted,
     "voxel_bits": batches(lambda: T.RandCropByLabelClassesd(KEYS, "label", (8, 8, 8), num_classes=2)),
+    "warp": warped,
     "zoom": zoomed,
 }
 
