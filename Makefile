@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 PY := $(VENV)/bin/python
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*.cpp csrc/*.h csrc/*/* kernels/*.h)
 
-.PHONY: demo test test-fast test-nnunet test-upstream lint docs bench kernel-report gpu-check gpu-rehearse sanitize aarch64 install
+.PHONY: demo test test-fast test-nnunet test-upstream lint docs bench bench-programs kernel-report gpu-check gpu-rehearse sanitize aarch64 install
 
 demo: install
 	$(PY) -m fastcore train --out runs/demo --overwrite
@@ -58,6 +58,12 @@ BENCHMARKS := $(or $(FILES:%=benchmarks/test_%.py),benchmarks)
 
 bench: install
 	$(PY) -m pytest $(BENCHMARKS) --benchmark-quiet $(or $(ARGS),--results benchmarks/results/current.json)
+	$(if $(ARGS),,$(PY) -m benchmarks.report)
+
+# The suite of programs takes a quarter of an hour, in nnU-Net's environment. The list above skips it.
+bench-programs: install $(NNUNET_VENV)/.installed
+	$(NNUNET_VENV)/bin/python -m pip install --quiet $(NNUNET) einops lightning pytorch-ignite segmentation_models_pytorch torchio
+	$(NNUNET_VENV)/bin/python -m pytest benchmarks/test_programs.py $(or $(ARGS),--results benchmarks/results/current.json)
 	$(if $(ARGS),,$(PY) -m benchmarks.report)
 
 kernel-report: install

@@ -6,6 +6,8 @@ The first contender is fastcore, the second is the stock default, and the one na
 `race` also records each contender's peak memory beside its time. `report` takes any other figure, such as a whole
 process's memory from `measure.process_peak_bytes`. On CUDA a time runs until the GPU has finished, and `race` also
 records the host's and the device's times apart.
+
+The stock default allocates as torch does. Under `race`, every tuned peer gets fastcore's pool of huge pages.
 """
 
 import math
@@ -25,7 +27,7 @@ from benchmarks import stored
 from benchmarks.measure import host_and_device_seconds, peak_bytes
 from benchmarks.report import HEADLINES
 from fastcore import backend
-from fastcore._ops import select
+from fastcore._ops import buffers, select
 from tools import cuda_standin
 
 TURNS = 5
@@ -33,10 +35,11 @@ TURN_SECONDS = 0.04  # a slower call gets one round a turn
 WARM_UP_SECONDS = (0.2, 0.02, 0.02)  # a call below each runs once more, to refill the caches and the heap
 ROUND_SECONDS = 2e-4  # a faster call is repeated within a round, so that the timer's cost vanishes
 PATIENCE_SECONDS = 1.5  # a contender that has been timed for this long sits out the later turns
+HEADLINE_ROUNDS = 3  # the fewest of a case in the README, however slow it is
 LONG_SECONDS = 5  # a call this long needs no warm-up, so the one that gives its peak memory is also its only round
 PACKAGES = ("fastcore-train", "torch", "monai", "numpy", "powerboxes", "prefetch_generator", "triton")
 PACKAGES += ("connected-components-3d", "scikit-image", "scipy", "isal", "batchgeneratorsv2", "mikan-rs")
-PACKAGES += ("SimpleITK", "pydicom")
+PACKAGES += ("SimpleITK", "pydicom", "nnunetv2", "torchio", "lightning", "segmentation_models_pytorch", "openvino")
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available()
 # What --tiny runs in place of the headlines.
 TINY_CASES = {"Whole job", "UNet step", "Dice+BCE 2x2x17^2", "DiceCE 1x2x3^2", "Metric 1x2x3^2 softmax"}
@@ -53,7 +56,7 @@ deselected = set()  # the file, case and device of each test that -k leaves out;
 def pytest_addoption(parser):
     parser.addoption("--results", type=Path, help="store the results in this JSON file, beside other runs'")
     parser.addoption("--device", choices=["cpu", "cuda"], help="run only this device's cases")
-    parser.addoption("--headlines", action="store_true", help="run only the cases in the chart")
+    parser.addoption("--headlines", action="store_true", help="run only the whole job and the README's cases")
     parser.addoption("--tiny", action="store_true", help="shrink the whole job and the headlines, to check their code")
     parser.addoption("--once", action="store_true", help="take one turn of one round, as is enough to compile")
 
@@ -67,6 +70,10 @@ def pytest_configure(config):
         if cuda_standin.active():
             raise pytest.UsageError("a rehearsal's times are not a GPU's, so they are not stored; drop --results")
         stored.load(path)  # a bad file should stop the run before it starts
+
+
+def contenders(module, case, device):
+    return module.CONTENDERS(case, device) if callable(module.CONTENDERS) else module.CONTENDERS
 
 
 def pytest_generate_tests(metafunc):
@@ -84,7 +91,7 @@ def pytest_generate_tests(metafunc):
         for case in module.CASES
         if option("--device") in (None, device) and (case in headlines or not option("--headlines"))
         for turn in range(1 if option("--once") else getattr(module, "TURNS", TURNS))
-        for contender in (module.CONTENDERS(case, device) if callable(module.CONTENDERS) else module.CONTENDERS)
+        for contender in contenders(module, case, device)
     ]
     metafunc.parametrize("entry", entries or [None])
 
@@ -139,6 +146,8 @@ def race(request, benchmark, entry, record):
     threads = torch.get_num_threads()
     if case.endswith("one thread"):
         torch.set_num_threads(1)
+    pool = None if contender.startswith("fastcore") else buffers.pool()
+    was_pooled = pool and pool.pool_all(contender != contenders(request.module, case, device)[1])
 
     def timed(run, rounds=None, check=None):
         """With `rounds`, it takes that many in every turn, however slow it is. `check` is given the first result."""
@@ -161,7 +170,7 @@ def race(request, benchmark, entry, record):
             if device == "cpu" and not rounds and estimates[entry] >= LONG_SECONDS:
                 record([estimates[entry]])
         so_far = samples[request.path.name, request.module.TITLE, case, device][contender]
-        if not rounds and sum(so_far) > PATIENCE_SECONDS:
+        if not rounds and sum(so_far) > PATIENCE_SECONDS and (case not in HEADLINES or len(so_far) >= HEADLINE_ROUNDS):
             return
         for limit in WARM_UP_SECONDS:
             if estimates[entry] < limit:
@@ -175,6 +184,8 @@ def race(request, benchmark, entry, record):
             sides[entry].append(host_and_device_seconds(run, iterations))
 
     yield timed
+    if pool:
+        pool.pool_all(was_pooled)
     torch.set_num_threads(threads)
 
 
@@ -189,9 +200,9 @@ def median_ms(times):
 
 
 def rows():
-    for (file, group, case, device), contenders in samples.items():
+    for (file, group, case, device), timed in samples.items():
         measured = {}
-        for name, times in contenders.items():
+        for name, times in timed.items():
             if times:
                 measured[name] = {"ms": median_ms(times), "rounds": len(times)}
                 if pairs := sides.get((case, device, name)):

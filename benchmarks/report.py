@@ -1,14 +1,16 @@
-"""Writes the table in docs/benchmarks.md, the README's headlines and their chart from results/current.json."""
+"""Writes the table in docs/benchmarks.md, the README's figures and its chart from results/current.json."""
 
 import json
 import re
+import statistics
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks" / "results" / "current.json"
 
-FIRST_GROUP = "The whole job"
+SUITE, WHOLE_PROCESS = "Programs", ", whole process"  # a group, and how the names of half its rows end
+FIRST_GROUPS = (SUITE, "The whole job")
 
 # One usual case of each op, and how the README names it. A case that has no stored row is left out.
 HEADLINES = {
@@ -108,8 +110,28 @@ def runs(machines, run_numbers):
     return markdown(["Run", "Date", "Machine", "Software"], (line(*each) for each in machines.items()))
 
 
+def programs(rows):
+    """Each program's row after the imports, and that of its whole process. The largest gain comes first."""
+    by_case = {row.case: row for row in rows if row.group == SUITE}
+    pairs = [(row, by_case[case + WHOLE_PROCESS]) for case, row in by_case.items() if case + WHOLE_PROCESS in by_case]
+    return sorted(pairs, key=lambda pair: -pair[0].ratio("stock"))
+
+
+def summary(rows):
+    if not programs(rows):
+        return ""
+    after, whole = ([row.ratio("stock") for row in side] for side in zip(*programs(rows), strict=True))
+    return (
+        f"On a CPU, {len(after)} unedited programs of the kinds that users publish run "
+        f"**{times(statistics.geometric_mean(after))} as fast** after their imports (the geometric mean; from "
+        f"{times(min(after))} to {times(max(after))}). Each takes about half a minute without fastcore, so with the "
+        f"imports the gain is {times(statistics.geometric_mean(whole))}.\n"
+    )
+
+
 def headlines(rows):
-    chosen = {row.case: row for row in rows if row.device == "cpu"}
+    """The whole job is one tuned program, so the README has the suite in its place."""
+    chosen = {row.case: row for row in rows if row.device == "cpu" and row.group not in FIRST_GROUPS}
     return [(pretty(name), chosen[case]) for case, name in HEADLINES.items() if case in chosen]
 
 
@@ -123,10 +145,10 @@ def headline_table(rows):
 
 def pages(results):
     """The text that belongs between each page's markers."""
-    rows = sorted((Row(**row) for row in results["rows"]), key=lambda row: row.group != FIRST_GROUP)
+    rows = sorted((Row(**row) for row in results["rows"]), key=lambda row: [*FIRST_GROUPS, row.group].index(row.group))
     run_numbers = {run: str(place) for place, run in enumerate(results["runs"], 1)}
     return {
-        "README.md": {"headlines": headline_table(rows)},
+        "README.md": {"summary": summary(rows), "headlines": headline_table(rows)},
         "docs/benchmarks.md": {
             "table": f"{runs(results['runs'], run_numbers)}\n{table(rows, run_numbers)}",
             "figures": figures(results["figures"], run_numbers),
@@ -145,23 +167,19 @@ def chart(results, path):
     import matplotlib
     from matplotlib.figure import Figure
 
-    names, rows = zip(*headlines([Row(**row) for row in results["rows"]]), strict=True)
-    bars = {
-        "over the stock default": ([row.ratio(row.peers[0]) for row in rows], -0.2, "#1f6fb2"),
-        "over the best-tuned peer": ([row.ratio(row.best) for row in rows], 0.2, "#e69f00"),
-    }
-    axes = Figure(figsize=(8.5, 0.8 + 0.42 * len(rows)), layout="constrained").subplots()
-    for label, (ratios, shift, colour) in bars.items():
-        places = [place + shift for place in range(len(rows))]
-        drawn = axes.barh(places, [ratio - 1 for ratio in ratios], 0.38, left=1, label=label, color=colour)
+    after, whole = zip(*programs([Row(**row) for row in results["rows"]]), strict=True)
+    bars = {"after the imports": (after, -0.2, "#1f6fb2"), "whole process": (whole, 0.2, "#e69f00")}
+    axes = Figure(figsize=(8.5, 0.8 + 0.42 * len(after)), layout="constrained").subplots()
+    for label, (rows, shift, colour) in bars.items():
+        ratios = [row.ratio("stock") for row in rows]
+        drawn = axes.barh([place + shift for place in range(len(rows))], ratios, 0.38, label=label, color=colour)
         axes.bar_label(drawn, map(times, ratios), padding=3, fontsize=9)
-    axes.set_xscale("log")
-    axes.set_xlim(right=2 * axes.get_xlim()[1])
+    axes.axvline(1, color="white", linewidth=1)
     axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}\u00d7")
-    axes.set_yticks(range(len(rows)), names)
+    axes.set_yticks(range(len(after)), [row.case for row in after])
     axes.invert_yaxis()
-    cores = " or ".join(map(str, sorted({results["runs"][row.run]["threads"] for row in rows})))
-    axes.set_xlabel(f"fastcore's speed-up on {cores} CPU cores (log scale)")
+    machines = {"{threads} CPU cores ({instruction_set})".format(**results["runs"][row.run]) for row in after}
+    axes.set_xlabel(f"Speed under fastcore run, as a multiple of stock's, on {' or '.join(sorted(machines))}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fastcore"}):

@@ -29,7 +29,7 @@ NETWORKS = {  # and the shape of the input
 }
 PREDICTION = "UNet 2x1x96^3, 14 classes, prediction"
 CASES = NETWORKS | {PREDICTION: NETWORKS["UNet 2x1x96^3, 14 classes"]}
-COMPILED = "UNet 2x1x96^3, 2 classes"  # compiling takes a minute for each network, and gains the most on this one
+COMPILED = "UNet 2x1x96^3, 14 classes"  # the README's. Compiling takes a minute for each network
 
 
 def CONTENDERS(case, device):

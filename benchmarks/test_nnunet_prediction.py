@@ -63,6 +63,13 @@ def architecture(features):
     }
 
 
+def plans_and_dataset(size, spacing):
+    labels = {"background": 0} | {f"organ {label}": label for label in range(1, CLASSES)}
+    dataset = {"labels": labels, "channel_names": {"0": "CT"}, "file_ending": ".nii.gz"}
+    plans = make_plans(list(spacing), [size.window] * 3, architecture=architecture(size.features))
+    return PlansManager(plans), dataset | {"numTraining": len(EXTRA_SLICES)}
+
+
 def write_model(folder, plans, dataset):
     (folder / "fold_0").mkdir(parents=True)
     (folder / "plans.json").write_text(json.dumps(plans.plans))
@@ -87,10 +94,7 @@ def write_cases(folder, shape, dataset):
 @pytest.fixture(scope="module")
 def job(request, tmp_path_factory):
     size, root = TINY if request.config.getoption("--tiny") else FULL, tmp_path_factory.mktemp("nnunet")
-    labels = {"background": 0} | {f"organ {label}": label for label in range(1, CLASSES)}
-    dataset = {"labels": labels, "channel_names": {"0": "CT"}, "file_ending": ".nii.gz"}
-    dataset["numTraining"] = len(EXTRA_SLICES)
-    plans = PlansManager(make_plans([size.spacing] * 3, [size.window] * 3, architecture=architecture(size.features)))
+    plans, dataset = plans_and_dataset(size, [size.spacing] * 3)
     write_model(root / "results" / NAME / "nnUNetTrainer__nnUNetPlans__it", plans, dataset)
     write_cases(root / "raw" / NAME, size.shape, dataset)
 

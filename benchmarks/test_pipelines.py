@@ -19,14 +19,14 @@ BOTH_MODES = ("bilinear", "nearest")
 VOLUME = (160, 160, 128)
 
 
-def preprocessing():
+def preprocessing(dtype=np.float64):
     return [
         T.LoadImaged(KEYS),
         T.EnsureChannelFirstd(KEYS),
         T.ScaleIntensityRanged("image", -175, 250, 0.0, 1.0, clip=True),
         T.CropForegroundd(KEYS, "image", allow_smaller=True),
         T.Orientationd(KEYS, "RAS", labels=None),
-        T.Spacingd(KEYS, CT_SPACING, mode=BOTH_MODES),
+        T.Spacingd(KEYS, CT_SPACING, mode=BOTH_MODES, dtype=dtype),
     ]
 
 
@@ -118,7 +118,8 @@ def from_file():
     composes = {
         "fastcore": fastcore.transforms.Compose(preprocessing()),
         "MONAI": T.Compose(preprocessing()),
-        "MONAI lazy": T.Compose(preprocessing(), lazy=True),
+        "MONAI tuned": T.Compose(preprocessing(np.float32)),
+        "MONAI lazy": T.Compose(preprocessing(np.float32), lazy=True),
     }
     runs = {name: functools.partial(compose, ct_files()) for name, compose in composes.items()}
     assert_agree(runs["fastcore"](), runs["MONAI"]())
@@ -176,7 +177,7 @@ PEERS = ["MONAI", "MONAI tuned", "MONAI lazy"]
 WITH_NNUNET = [*PEERS, *["batchgeneratorsv2"] * HAS_NNUNET]
 # How to make the contenders, and the peers among them
 CASES = {
-    "Load, window, crop, reorient and respace a 458x379x84 CT": (from_file, ["MONAI", "MONAI lazy"]),
+    "Load, window, crop, reorient and respace a 458x379x84 CT": (from_file, PEERS),
     "4 batches of 8x96^3: crop, flips, normalise, scale, shift": (lambda: from_cache(normalised), PEERS),
     "4 batches of 8x96^3: crop, rotate, zoom": (lambda: from_cache(rotated), WITH_NNUNET),
     "4 batches of 8x96^3: pad, crop, zoom, noise, blur, contrast, flip, cast": (lambda: from_cache(noisy), WITH_NNUNET),

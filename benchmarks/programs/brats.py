@@ -55,6 +55,6 @@ for _ in range(journal.epochs):
 model.eval()
 with torch.no_grad():
     for batch in val_loader:
-        logits = sliding_window_inference(batch["image"], (128, 128, 80), 1, model, overlap=0.5)
+        logits = sliding_window_inference(batch["image"], (160, 160, 80), 1, model, overlap=0.5)
         dice([to_masks(each) for each in decollate_batch(logits)], batch["label"])
 journal.close(dice=dice.aggregate().item())

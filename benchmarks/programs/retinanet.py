@@ -25,7 +25,7 @@ prepare = [
     T.ScaleIntensityRanged("image", a_min=-1024, a_max=300, b_min=0.0, b_max=1.0, clip=True),
 ]
 augment = [
-    D.RandCropBoxByPosNegLabeld("image", "box", "label", (96, 96, 40), pos=3, num_samples=2, whole_box=False),
+    D.RandCropBoxByPosNegLabeld("image", "box", "label", (80, 80, 32), pos=3, num_samples=2, whole_box=False),
     D.RandZoomBoxd("image", "box", "image", prob=0.2, min_zoom=0.7, max_zoom=1.4, padding_mode="constant"),
     D.RandFlipBoxd("image", "box", "image", prob=0.5, spatial_axis=0),
     D.RandRotateBox90d("image", "box", "image", prob=0.75),
