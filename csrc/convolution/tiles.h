@@ -40,8 +40,8 @@ struct Channels {
   int64_t first, count;
 };
 
-// A contiguous float32 tensor of five axes. For weights, `size` starts with their first axis and `channels` is the
-// second.
+// A contiguous float32 tensor of five axes, or of four and a depth of one. For weights, `size` starts with their first
+// axis and `channels` is the second.
 struct Batch {
   float* data;
   int64_t channels;
@@ -49,10 +49,11 @@ struct Batch {
 
   Batch(py::handle handle, const char* name) {
     const Tensor tensor(handle);
-    require(tensor.ndim == 5 && tensor.numel > 0, "a convolution's tensors must have five axes, and none empty");
+    const int axes = tensor.ndim;
+    require((axes == 4 || axes == 5) && tensor.numel > 0, "a convolution's tensors need four or five axes, none empty");
     data = floats(handle, tensor.numel, name);
     channels = tensor.shape[1];
-    size = {tensor.shape[0], tensor.shape[2], tensor.shape[3], tensor.shape[4]};
+    size = {tensor.shape[0], axes == 5 ? tensor.shape[2] : 1, tensor.shape[axes - 2], tensor.shape[axes - 1]};
   }
 
   int64_t voxels() const { return size[1] * size[2] * size[3]; }

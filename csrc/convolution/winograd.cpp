@@ -142,14 +142,18 @@ bool convolve(py::handle input_in, py::handle weights_in, py::handle bias, py::h
   return tiling.tiles() * 2 <= output.channels ? layer.sharing_input() : layer.sharing_weights();
 }
 
-// A task is a slab of the tiles, for a block of the input's channels and one of the output's.
-bool weight_gradient(py::handle input_in, py::handle upstream_in, py::handle gradient_in, Triple tile, Triple dilation,
-                     const py::function& allocate, int threads) {
+// A task is a slab of the tiles, for a block of the input's channels and one of the output's. Given the bias's
+// gradient, it centres the input, and adds each mean's share of the gradient at the end.
+bool weight_gradient(py::handle input_in, py::handle upstream_in, py::handle gradient_in, py::handle of_bias_in,
+                     Triple tile, Triple dilation, const py::function& allocate, int threads) {
   const Batch input(input_in, "the input"), upstream(upstream_in, "the output's gradient"),
       gradient(gradient_in, "the weight's gradient");
   require(gradient.size[0] == upstream.channels && gradient.channels == input.channels,
           "a convolution's weight must match the channels of its input and output");
   const Tiling tiling(input, upstream, gradient, tile, dilation);
+  const float* of_bias = of_bias_in.is_none() ? nullptr : floats(of_bias_in, upstream.channels, "the bias's gradient");
+  const std::vector<float> means = of_bias ? rough_means(input) : std::vector<float>();
+  const Image image = image_of(input, of_bias ? means.data() : nullptr);
   const Loops& loops = tiling.loops;
   const int64_t lanes = loops.lanes, most_vectors = (tiling.points > 64 ? 64 : 128) / lanes;
   const int64_t input_vectors = ceil_div(input.channels, lanes), output_vectors = ceil_div(upstream.channels, lanes);
@@ -175,7 +179,7 @@ bool weight_gradient(py::handle input_in, py::handle upstream_in, py::handle gra
     float* const sums = left.data + tiling.points * pitch;
     for (int64_t first = part * slab; first < slab_end; first += block) {
       const int64_t end = std::min(first + block, slab_end);
-      tiling.to_points(loops.input_to_points, image_of(input), first, end, c, ceil_div(inputs, lanes), left, scratch);
+      tiling.to_points(loops.input_to_points, image, first, end, c, ceil_div(inputs, lanes), left, scratch);
       tiling.to_points(loops.upstream_to_points, image_of(upstream), first, end, k, vectors, right, scratch);
       for (int64_t point = 0; point < tiling.points; ++point)
         loops.correlate({left.data + point * pitch, right.data + point * pitch, sums + point * sums_pitch, vector_pitch,
@@ -196,14 +200,19 @@ bool weight_gradient(py::handle input_in, py::handle upstream_in, py::handle gra
     return is_finite;
   });
   constexpr int64_t kChunk = 1024;
-  parallel_for(is_finite && slabs > 1 ? ceil_div(size, kChunk) : 0, slabs * size, threads, [&](int64_t chunk) {
-    const int64_t first = chunk * kChunk, count = std::min(kChunk, size - first);
-    double totals[kChunk];
-    std::copy_n(gradient.data + first, count, totals);
-    for (int64_t part = 1; part < slabs; ++part)
-      for (int64_t i = 0; i < count; ++i) totals[i] += space.shared[(part - 1) * size + first + i];
-    std::copy_n(totals, count, gradient.data + first);
-  });
+  parallel_for(is_finite && (slabs > 1 || of_bias) ? ceil_div(size, kChunk) : 0, slabs * size, threads,
+               [&](int64_t chunk) {
+                 const int64_t first = chunk * kChunk, count = std::min(kChunk, size - first);
+                 double totals[kChunk];
+                 std::copy_n(gradient.data + first, count, totals);
+                 for (int64_t part = 1; part < slabs; ++part)
+                   for (int64_t i = 0; i < count; ++i) totals[i] += space.shared[(part - 1) * size + first + i];
+                 for (int64_t i = 0; of_bias && i < count; ++i) {
+                   const int64_t kernel = (first + i) / tiling.taps;
+                   totals[i] += double(means[kernel % input.channels]) * of_bias[kernel / input.channels];
+                 }
+                 std::copy_n(totals, count, gradient.data + first);
+               });
   return is_finite;
 }
 

@@ -47,17 +47,21 @@ struct Sample {
   }
 };
 
+inline std::vector<float> rough_means(const convolution::Batch& input) {
+  std::vector<float> means(input.channels);
+  for (int64_t c = 0; c < input.channels; ++c)
+    for (int64_t i = 1; i <= Sample::kEach; ++i)
+      means[c] += input.channel(i % input.size[0] * input.channels + c)[i * kScatter % input.voxels()] / Sample::kEach;
+  return means;
+}
+
 // Takes a rough mean out of each of the input's channels, and puts its share of the output into the bias. The padding
 // then holds minus the mean, and a layer without padding would have that in the tiles that overhang the image.
 struct Centring {
   std::vector<float> means, bias;
 
   Centring(const convolution::Batch& input, const convolution::Batch& weights, const float* given, int threads)
-      : means(input.channels), bias(weights.size[0]) {
-    for (int64_t c = 0; c < input.channels; ++c)
-      for (int64_t i = 1; i <= Sample::kEach; ++i)
-        means[c] +=
-            input.channel(i % input.size[0] * input.channels + c)[i * kScatter % input.voxels()] / Sample::kEach;
+      : means(rough_means(input)), bias(weights.size[0]) {
     const int64_t taps = weights.voxels();
     parallel_for(weights.size[0], weights.numel(), threads, [&](int64_t k) {
       double total = given ? given[k] : 0;

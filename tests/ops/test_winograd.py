@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from fastcore._ops import select
-from fastcore._ops.convolution import convolve, cpu, reference, table, winograd
+from fastcore._ops.convolution import convolve, cpu, reference, sparse, table, winograd
 from fastcore._ops.convolution.spec import Geometry
 from tests.faults.memory import layouts, on_each_isa, on_the_best_isa
 from tests.ops.test_convolution import SAME, by_torch, in_float64, needs_avx2, sample, with_gradients
@@ -126,6 +126,17 @@ def test_a_padded_layer_takes_the_mean_out_of_its_input(backend, trusted, mean):
 
 
 @on_each_isa
+@pytest.mark.parametrize("mean", [3, 100])
+@pytest.mark.parametrize("depth", [4, 30])
+def test_and_so_does_its_weights_gradient(backend, trusted, mean, depth):
+    input, weight, bias, upstream = sample((2, 19, depth, 13, 14), 32, (3, 3, 3), SAME)
+    for gradient in (upstream, upstream - upstream.mean((0, 2, 3, 4), keepdim=True)):  # the second as from a norm
+        tensors = input + mean * torch.randn(19, 1, 1, 1), weight, bias, gradient
+        assert max(errors(with_gradients(by_winograd, tensors, SAME), in_float64(tensors, SAME))[:3]) < BOUND
+    assert trusted == [True] * 6
+
+
+@on_each_isa
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 3e38])
 @pytest.mark.parametrize("spoilt", [0, 1, 3])
 def test_what_is_not_finite_reaches_the_voxels_that_it_reaches_in_torch(backend, trusted, spoilt, value):
@@ -148,6 +159,21 @@ def test_a_dilated_mask_and_one_outputs_gradient_keep_their_zeros(backend, trust
     upstream.zero_()[0, :, 5, 5, 5] = 1
     assert with_gradients(by_winograd, (input, weight, bias, upstream), SAME)[1].count_nonzero() == 16 * 27
     assert trusted == [True]
+
+
+@on_the_best_isa
+@given(layer=layers(), share=st.sampled_from([0, 0.05]), seed=st.integers(0, 2**31))
+def test_a_gradient_at_few_voxels_is_taken_from_those_alone(backend, layer, share, seed):
+    torch.manual_seed(seed)
+    (input, weight, bias, upstream), geometry = sample(*layer[:4]), layer[3]
+    upstream *= torch.randperm(upstream[:, :1].numel()).view_as(upstream[:, :1]) < int(share * upstream[:, 0].numel())
+    found = sparse.backward(upstream, input, weight, geometry, (True, True, False))
+    for ours, exact in zip(found[:2], in_float64((input, weight, bias, upstream), geometry)[1:3], strict=True):
+        assert (ours - exact).norm() <= BOUND * exact.norm()
+        assert ours.is_contiguous()
+        assert torch.equal(ours == 0, exact == 0)
+    input[0, 0, 0] = torch.inf
+    assert sparse.backward(upstream, input, weight, geometry, (True, True, False)) is None
 
 
 @on_the_best_isa

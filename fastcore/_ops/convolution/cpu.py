@@ -1,13 +1,13 @@
-"""The direct convolution and its gradients in C++, which takes contiguous float32 tensors with three spatial axes."""
+"""The direct convolution and its gradients in C++, which takes contiguous float32 tensors."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from fastcore._ops.buffers import new_empty
-from fastcore._ops.convolution.spec import INPUT_GRADIENT, OUTPUT, Geometry, Layer, along_three_axes, as_volumes
-from fastcore._ops.memory import readable
+from fastcore._ops.convolution.spec import INPUT_GRADIENT, OUTPUT, Geometry, Layer, along_three_axes, dense
 from fastcore._ops.select import extension, threads
 
 LARGEST_KERNEL = 7
@@ -48,38 +48,33 @@ def _is_mostly_padding(layer: Layer, result_channels: int) -> bool:
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     output = new_empty(input, geometry.output_shape(input.shape, weight.shape))
-    bias = None if bias is None else readable(bias).contiguous()
-    extension().convolve(
-        as_volumes(input),
-        as_volumes(weight),
-        bias,
-        as_volumes(output),
-        *_axes(geometry),
-        geometry.transposed,
-        threads(),
-    )
+    tensors = dense(input), dense(weight), None if bias is None else dense(bias), output
+    extension().convolve(*tensors, *_axes(geometry), geometry.transposed, threads())
     return output
 
 
 def backward(
     upstream: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, needed: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
-    upstream, axes = as_volumes(upstream), _axes(geometry)
-    of_input = of_weight = of_bias = None
+    upstream, axes = dense(upstream), _axes(geometry)
+    of_input = of_weight = None
     if needed[0]:
         of_input = new_empty(input, input.shape)
-        flipped = not geometry.transposed
-        extension().convolve(upstream, as_volumes(weight), None, as_volumes(of_input), *axes, flipped, threads())
+        extension().convolve(upstream, dense(weight), None, of_input, *axes, not geometry.transposed, threads())
     if needed[1]:
         of_weight = weight.new_empty(weight.shape)
-        pair = (upstream, as_volumes(input)) if geometry.transposed else (as_volumes(input), upstream)
-        extension().convolution_weight_gradient(*pair, as_volumes(of_weight), *axes, threads())
-    if needed[2]:
-        of_bias = upstream.new_empty(upstream.shape[1])
-        extension().convolution_bias_gradient(upstream, of_bias, threads())
-    return of_input, of_weight, of_bias
+        pair = (upstream, dense(input)) if geometry.transposed else (dense(input), upstream)
+        extension().convolution_weight_gradient(*pair, of_weight, *axes, threads())
+    return of_input, of_weight, bias_gradient(upstream) if needed[2] else None
 
 
+def bias_gradient(upstream: Tensor) -> Tensor:
+    """For a `dense` gradient."""
+    extension().convolution_bias_gradient(upstream, totals := upstream.new_empty(upstream.shape[1]), threads())
+    return totals
+
+
+@functools.lru_cache(maxsize=256)
 def _axes(geometry: Geometry) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The stride and the padding, along three axes."""
     return along_three_axes(geometry.stride, 1), along_three_axes(geometry.padding, 0)

@@ -65,7 +65,7 @@ def backward(
         is_right &= _to_weight(*pair, as_volumes(of_weight), geometry)
     if not is_right:
         return reference.backward(upstream, input, weight, geometry, needed)
-    return of_input, of_weight, cpu.backward(volumes, input, weight, geometry, (False, False, needed[2]))[2]
+    return of_input, of_weight, cpu.bias_gradient(volumes) if needed[2] else None
 
 
 # Each of these returns whether its result stands. The padding's zeros may have met an infinity that torch's do not.

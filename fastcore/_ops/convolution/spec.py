@@ -1,5 +1,6 @@
 """What a convolution's kernels are told, and the form in which the C++ takes it."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -32,7 +33,8 @@ class Geometry(NamedTuple):
         """One for each spatial axis."""
         return self.dilation * len(self.stride) if len(self.dilation) == 1 else self.dilation
 
-    def output_shape(self, input: Sequence[int], weight: Sequence[int]) -> tuple[int, ...]:
+    @functools.lru_cache(maxsize=4096)  # noqa: B019  # a geometry is a few numbers
+    def output_shape(self, input: tuple[int, ...], weight: tuple[int, ...]) -> tuple[int, ...]:
         """From the shapes of the input and the weight."""
         spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(weight[2:], self.dilations, strict=True)]
         axes = zip(input[2:], spans, self.stride, self.padding, self.output_padding, strict=True)
@@ -61,9 +63,13 @@ class Layer(NamedTuple):
         return grid[0] * math.prod(grid[2:])
 
 
+def dense(tensor: Tensor) -> Tensor:
+    return readable(tensor).contiguous()
+
+
 def as_volumes(tensor: Tensor) -> Tensor:
     """Contiguous, and with a depth of one if it had none. A new, contiguous tensor keeps its memory."""
-    tensor = readable(tensor).contiguous()
+    tensor = dense(tensor)
     return tensor if tensor.dim() == 5 else tensor.unsqueeze(2)
 
 

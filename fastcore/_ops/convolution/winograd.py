@@ -12,10 +12,11 @@ import math
 from collections.abc import Sequence
 from types import ModuleType
 
+import torch
 from torch import Tensor
 
 from fastcore._ops.buffers import new_empty
-from fastcore._ops.convolution import cpu, reference
+from fastcore._ops.convolution import cpu, reference, sparse
 from fastcore._ops.convolution.spec import (
     BIAS_GRADIENT,
     INPUT_GRADIENT,
@@ -24,14 +25,14 @@ from fastcore._ops.convolution.spec import (
     Geometry,
     Layer,
     along_three_axes,
-    as_volumes,
+    dense,
 )
-from fastcore._ops.memory import readable
 from fastcore._ops.select import extension, threads
 
 TILES = {1: (1,), 3: (4, 2), 5: (2,)}  # for each number of taps. More than six points would round too much
 LARGEST_DILATION = 32
 _LANES = {"avx2": 8, "avx512": 16}
+_FLOATS = torch.empty(0, dtype=torch.float32, device="cpu")
 
 # What a vector at one point costs to transform, in multiplications of a vector: of an image, and of the weights.
 _IMAGE_COST, _WEIGHT_COST = 12, 8
@@ -74,48 +75,55 @@ def _plan(layer: Layer, computed: str) -> tuple[float, tuple[int, ...]]:
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    layer, volumes, kernel = _layer(input, weight, geometry), as_volumes(input), as_volumes(weight)
-    is_dense, is_centred = extension().is_dense_and_centred(volumes)
-    if not (is_dense and (is_centred or any(geometry.padding)) and extension().looks_learned(kernel)):
+    cpp, image, kernel = extension(), dense(input), dense(weight)
+    layer = Layer(input.shape, weight.shape, geometry, cpp.isa(), (count := threads()) > 1)
+    is_dense, is_centred = cpp.is_dense_and_centred(image)
+    if not (is_dense and (is_centred or any(geometry.padding)) and cpp.looks_learned(kernel)):
         return _direct(layer, OUTPUT).forward(input, weight, bias, geometry)
     output = new_empty(input, geometry.output_shape(input.shape, weight.shape))
-    tensors = volumes, kernel, bias if bias is None else readable(bias).contiguous(), as_volumes(output)
-    is_sound = extension().winograd_convolve(*tensors, False, not is_centred, *_options(layer, OUTPUT, output))
+    tensors = image, kernel, None if bias is None else dense(bias), output
+    is_sound = cpp.winograd_convolve(*tensors, False, not is_centred, *_options(layer, OUTPUT), count)
     return output if is_sound else reference.forward(input, weight, bias, geometry)
 
 
 def backward(
     upstream: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, needed: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
-    layer, volumes, cpp = _layer(input, weight, geometry), as_volumes(upstream), extension()
-    suits, of_input, of_weight = all(cpp.is_dense_and_centred(volumes)), None, None
+    cpp, upstream, of_input, of_weight = extension(), dense(upstream), None, None
+    layer = Layer(input.shape, weight.shape, geometry, cpp.isa(), (count := threads()) > 1)
+    is_dense, is_centred = cpp.is_dense_and_centred(upstream)
+    if not is_dense and (gradients := sparse.backward(upstream, input, weight, geometry, needed)):
+        return gradients
+    suits = is_dense and is_centred
 
     def by(kernel: ModuleType, index: int) -> Tensor:
         return kernel.backward(upstream, input, weight, geometry, [i == index for i in range(3)])[index]
 
-    if needed[0] and suits and cpp.looks_learned(kernel := as_volumes(weight)):
-        of_input, options = new_empty(input, input.shape), _options(layer, INPUT_GRADIENT, volumes)
-        if not cpp.winograd_convolve(volumes, kernel, None, as_volumes(of_input), True, False, *options):
+    if needed[0] and suits and cpp.looks_learned(kernel := dense(weight)):
+        of_input, options = new_empty(input, input.shape), _options(layer, INPUT_GRADIENT)
+        if not cpp.winograd_convolve(upstream, kernel, None, of_input, True, False, *options, count):
             of_input = by(reference, 0)
     elif needed[0]:
         of_input = by(_direct(layer, INPUT_GRADIENT), 0)
-    if needed[1] and suits and all(cpp.is_dense_and_centred(image := as_volumes(input))):
-        of_weight, options = new_empty(weight, weight.shape), _options(layer, WEIGHT_GRADIENT, volumes)
-        if not cpp.winograd_weight_gradient(image, volumes, as_volumes(of_weight), *options):
-            of_weight = by(reference, 1)
-    elif needed[1]:
-        of_weight = by(_direct(layer, WEIGHT_GRADIENT), 1)
+    if needed[1]:
+        is_dense, is_centred = cpp.is_dense_and_centred(image := dense(input))
+        if suits and is_dense and (is_centred or any(geometry.padding)):
+            of_weight, of_bias = new_empty(weight, weight.shape), None if is_centred else cpu.bias_gradient(upstream)
+            options = _options(layer, WEIGHT_GRADIENT)
+            if not cpp.winograd_weight_gradient(image, upstream, of_weight, of_bias, *options, count):
+                of_weight = by(reference, 1)
+        else:
+            of_weight = by(_direct(layer, WEIGHT_GRADIENT), 1)
     return of_input, of_weight, None
 
 
-def _layer(input: Tensor, weight: Tensor, geometry: Geometry) -> Layer:
-    return Layer(input.shape, weight.shape, geometry, extension().isa(), threads() > 1)
+def _options(layer: Layer, computed: str) -> tuple[object, ...]:
+    """The tile, the dilation, and a function that allocates the workspace."""
+    return _plan(layer, computed)[1], along_three_axes(layer.geometry.dilations, 1), _workspace
 
 
-def _options(layer: Layer, computed: str, like: Tensor) -> tuple[object, ...]:
-    """The tile, the dilation, a function that allocates the workspace, and the threads."""
-    dilation = along_three_axes(layer.geometry.dilations, 1)
-    return _plan(layer, computed)[1], dilation, lambda count: new_empty(like, (count,)), threads()
+def _workspace(floats: int) -> Tensor:
+    return new_empty(_FLOATS, (floats,))
 
 
 def _direct(layer: Layer, computed: str) -> ModuleType:

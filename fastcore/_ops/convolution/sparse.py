@@ -1,0 +1,46 @@
+"""The gradients of a convolution of stride 1, from the few voxels at which the output's gradient is not zero.
+
+A detector's loss reads a few dozen anchors of a feature map, and so the layers of its heads get such a gradient.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastcore._ops.convolution.spec import Geometry
+from fastcore._ops.product import cpu_multiply
+
+LARGEST_SHARE = 0.2  # of the voxels
+
+
+def backward(
+    upstream: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, needed: Sequence[bool]
+) -> tuple[Tensor | None, ...] | None:
+    """None if there are too many such voxels, or if a zero would meet an infinity and give NaN."""
+    is_reached = upstream.any(1)
+    is_reached.view(-1)[0] = True  # a product cannot be empty
+    sample, *voxel = is_reached.nonzero(as_tuple=True)
+    if len(sample) > LARGEST_SHARE * is_reached.numel() or not (input.sum() + weight.sum()).isfinite():
+        return None
+    rows = upstream.movedim(1, -1)[(sample, *voxel)]
+    widths = [width for width in reversed(geometry.padding) for _ in range(2)]
+    padded = F.pad(input.movedim(1, -1), [0, 0, *widths]).contiguous()
+    channels_last = padded.flatten(0, -2)
+    steps = [math.prod(padded.shape[axis:-1]) for axis in range(1, padded.dim())]
+    corners = sum(index * step for index, step in zip((sample, *voxel), steps, strict=True))
+    of_padded, of_taps = torch.zeros_like(channels_last), []
+    by_tap = weight.flatten(2).movedim(2, 0).contiguous()
+    for kernel, tap in zip(by_tap, itertools.product(*map(range, weight.shape[2:])), strict=True):
+        places = corners + sum(t * d * step for t, d, step in zip(tap, geometry.dilations, steps[1:], strict=True))
+        if needed[0]:
+            of_padded.index_add_(0, places, cpu_multiply(rows, kernel, None))
+        if needed[1]:
+            of_taps.append(cpu_multiply(rows.T, channels_last.index_select(0, places), None))
+    of_input = F.pad(of_padded.view_as(padded).movedim(-1, 1), [-width for width in widths]).contiguous()
+    return of_input if needed[0] else None, torch.stack(of_taps, 2).view(weight.shape) if needed[1] else None, None
