@@ -18,13 +18,13 @@ Volume output(py::handle tensor) {
   return volume;
 }
 
-void argmax(py::handle values_in, py::handle labels_out, int threads) {
+void argmax(py::handle values_in, py::handle labels_out, bool marks_ties, int threads) {
   const Volume values{Tensor(values_in)}, labels = output(labels_out);
   require(labels.dtype == Dtype::f32 || (labels.dtype >= Dtype::u8 && labels.dtype != Dtype::i8),
           "the labels must be uint8, int16, int32, int64 or float32");
   const Slabs slabs(values, labels, {true, false, 0}, values.channels, true);
   const py::gil_scoped_release unlocked;
-  slabs.for_each(threads, [loop = loops().argmax](const Slab& slab, Slabs::Place) { loop(slab); });
+  slabs.for_each(threads, [loop = loops().argmax[marks_ties]](const Slab& slab, Slabs::Place) { loop(slab); });
 }
 
 // Sets the ones in masks that are zero. Returns whether every label was a class.

@@ -7,9 +7,9 @@
 namespace fastcore {
 
 struct ChannelLoops {
-  void (*argmax)(const Slab&);   // from the slab's values to its labels
-  bool (*one_hot)(const Slab&);  // from its labels to its values, which are zeros; false if a label is not a class
-  void (*softmax)(const Slab&);  // from its values to its labels
+  void (*argmax[2])(const Slab&);  // from the slab's values to its labels. The second marks ties: see argmax.h
+  bool (*one_hot)(const Slab&);    // from its labels to its values, which are zeros; false if a label is not a class
+  void (*softmax)(const Slab&);    // from its values to its labels
 };
 
 ChannelLoops channel_loops(isa::baseline);

@@ -13,13 +13,14 @@ FASTCORE_INLINE void write_labels(const float* classes, int n, char* labels, int
   for (int i = 0; i < n; ++i) to[i] = static_cast<Label>(static_cast<int32_t>(classes[i]));
 }
 
+template <bool marks_ties>
 void argmax_of_slab(const Slab& slab) {
   Arena arena(slab);
   Block values(slab.values, arena);
   alignas(64) float classes[kTile];
   for_each_tile(slab.length, arena.width, [&](int64_t start, int n) {
     values.read(start, n);
-    argmax(values, n, classes);
+    argmax<marks_ties>(values, n, classes);
     switch (slab.labels.dtype) {
       case Dtype::u8:
         return write_labels<uint8_t>(classes, n, slab.labels.data, start);
@@ -108,6 +109,8 @@ void softmax(const Slab& slab) {
 
 }  // namespace
 
-ChannelLoops channel_loops(isa::FASTCORE_ISA) { return {argmax_of_slab, one_hot, softmax}; }
+ChannelLoops channel_loops(isa::FASTCORE_ISA) {
+  return {{argmax_of_slab<false>, argmax_of_slab<true>}, one_hot, softmax};
+}
 
 }  // namespace fastcore

@@ -32,6 +32,11 @@ def argmax(values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return _backend(values, EXACT_IN_FLOAT32).argmax(values.detach(), dtype)
 
 
+def softmax_argmax(logits: Tensor, dtype: torch.dtype) -> Tensor:
+    """`argmax(softmax(logits), dtype)`. Rounding can make two probabilities equal, and then the first wins."""
+    return _backend(logits, FLOATS).softmax_argmax(logits.detach(), dtype)
+
+
 def one_hot(labels: Tensor, classes: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Masks of shape (classes, ...) from labels of shape (1, ...), whose fractions are cut off."""
     backend = _backend(labels, READABLE, None if dtype in READABLE else f"{dtype} masks")
@@ -72,6 +77,10 @@ def reference_argmax(values: Tensor, dtype: torch.dtype) -> Tensor:
     return values.argmax(0, keepdim=True).to(dtype)
 
 
+def reference_softmax_argmax(logits: Tensor, dtype: torch.dtype) -> Tensor:
+    return reference_argmax(reference_softmax(logits), dtype)
+
+
 def reference_one_hot(labels: Tensor, classes: int, dtype: torch.dtype) -> Tensor | None:
     """None if a label is not a class. On a GPU, where looking would need a sync, torch asserts instead."""
     indices = labels.long()
@@ -94,7 +103,17 @@ def reference_threshold(values: Tensor, level: float, dtype: torch.dtype) -> Ten
 
 def cpu_argmax(values: Tensor, dtype: torch.dtype) -> Tensor:
     labels = values.new_empty((1, *values.shape[1:]), dtype=dtype if dtype in _CPP_LABELS else torch.int32)
-    extension().channel_argmax(_volume(values), _volume(labels), threads())
+    extension().channel_argmax(_volume(values), _volume(labels), False, threads())
+    return labels.to(dtype)
+
+
+def cpu_softmax_argmax(logits: Tensor, dtype: torch.dtype) -> Tensor:
+    """Only a voxel whose probabilities might tie, or be NaN, needs its softmax."""
+    labels = logits.new_empty((1, *logits.shape[1:]), dtype=dtype if dtype in _CPP_LABELS[1:] else torch.int32)
+    volume, flat = _volume(logits), labels.view(-1)
+    extension().channel_argmax(volume, _volume(labels), True, threads())
+    if len(unclear := (flat < 0).nonzero()[:, 0]):
+        flat[unclear] = reference_softmax_argmax(volume[0][:, unclear], labels.dtype)[0]
     return labels.to(dtype)
 
 

@@ -25,7 +25,7 @@ OPS = {
     "blend": Op("blend", CPU_ONLY, ("add_windows", "add_half_window")),
     "box_convert": Op("box_convert", CPU_AND_GPU, ("convert",)),
     "box_overlap": Op("box_overlap", CPU_AND_GPU, ("overlap", "gradient")),
-    "channels": Op("channels", CPU_ONLY, ("argmax", "one_hot", "softmax", "sigmoid", "threshold")),
+    "channels": Op("channels", CPU_ONLY, ("argmax", "one_hot", "softmax", "softmax_argmax", "sigmoid", "threshold")),
     "convolution": Op("convolution", CPU_ONLY, ("forward", "backward")),
     "dice": Op("dice", CPU_AND_GPU, ("forward", "sums", "backward")),
     "dice_metric": Op("dice_metric", CPU_AND_GPU, ("count",)),

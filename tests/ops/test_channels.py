@@ -12,7 +12,7 @@ from tests.faults.memory import FLOATS, layouts, lengths
 
 def every_entry_point(logits):
     labels = channels.argmax(logits)
-    activated = [channels.softmax(logits), channels.sigmoid(logits)]
+    activated = [channels.softmax(logits), channels.sigmoid(logits), channels.softmax_argmax(logits, torch.uint8)]
     return [*activated, labels, channels.one_hot(labels, len(logits)), channels.threshold(logits, 0.5)]
 
 
@@ -30,6 +30,16 @@ def test_argmax_takes_the_first_of_equals_and_the_first_nan(backend, shape, layo
     labels = channels.argmax(layout(values).to(backend.device))
     assert_close(labels.cpu(), values.double().argmax(0, keepdim=True).byte())
     assert backend.ran() == ["argmax"]
+
+
+@given(shapes, layouts, st.sampled_from([torch.uint8, torch.float32, torch.int64]))
+def test_the_softmaxs_argmax_takes_the_first_of_those_that_round_alike(backend, shape, layout, dtype):
+    logits = torch.randint(3, shape) * torch.where(torch.rand(shape) < 0.5, 1e-9, 1e-4)
+    for odd in (torch.nan, torch.inf, -torch.inf):
+        logits[torch.rand(shape) < 0.02] = odd
+    labels = channels.softmax_argmax(layout(logits).to(backend.device), dtype)
+    assert_close(labels.cpu(), logits.softmax(0).argmax(0, keepdim=True).to(dtype))
+    assert backend.ran() == ["softmax_argmax"]
 
 
 @pytest.mark.parametrize(("classes", "dtype"), [(256, torch.uint8), (257, torch.int16), (2**15 + 1, torch.int32)])

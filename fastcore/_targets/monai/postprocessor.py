@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from monai.data import MetaTensor, get_track_meta
 from monai.utils import convert_to_tensor
 from torch import Tensor
 
-from fastcore._compat.tracing import is_plain_eager
+from fastcore._compat.tracing import is_plain_eager, never_compile
 from fastcore._ops.volume import READABLE
 from fastcore._targets.target import Target, Unsupported
 
@@ -26,9 +28,22 @@ class Postprocessor(Target):
 
     def name(self, transform: Any, /, img: Any = None, *args: Any, **kwargs: Any) -> str | None:
         """None for a classifier's scores and other small input, on which even counting the call would show."""
-        shape = getattr(img, "shape", ())
-        is_small = len(shape) < 2 or (not get_track_meta() and math.prod(shape) < _SMALL)
-        return None if is_small else type(transform).__name__
+        return None if _is_small(getattr(img, "shape", ())) else type(transform).__name__
+
+    def hook(self, call: Callable[..., Any]) -> Any:
+        original = self.original
+
+        def sieve(*args: Any, **kwargs: Any) -> Any:
+            """On a small plain tensor, even the way to `name` would show."""
+            is_small = len(args) > 1 and type(args[1]) is Tensor and _is_small(args[1].shape)
+            return (original if is_small else call)(*args, **kwargs)
+
+        never_compile(sieve)
+        return SimpleNamespace(call=sieve)
+
+
+def _is_small(shape: Sequence[int]) -> bool:
+    return len(shape) < 2 or (not get_track_meta() and math.prod(shape) < _SMALL)
 
 
 def as_plain_image(img: object) -> Tensor:

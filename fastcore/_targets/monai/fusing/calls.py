@@ -11,6 +11,7 @@ from monai.transforms import ThreadUnsafe
 from fastcore._lazy.explain import Explanation, Step
 from fastcore._targets.monai.fusing.pipeline import Fallbacks, Pipeline
 from fastcore._targets.monai.fusing.planning import PlannedStep, flattened, plan_steps
+from fastcore._targets.monai.fusing.softmax_argmax import without_unread_softmax
 from fastcore._targets.monai.sample import borrow, materialize
 from fastcore._targets.target import DROP_IN, Reporter
 
@@ -26,7 +27,8 @@ def plan_call(
     transforms = compose.transforms[start:end]
     if threading:
         transforms = [copy.deepcopy(each) if isinstance(each, ThreadUnsafe) else each for each in transforms]
-    return plan_steps(transforms, start, () if end is None else compose.transforms[end:], reporter)
+    following = () if end is None else compose.transforms[end:]
+    return without_unread_softmax(plan_steps(transforms, start, following, reporter))
 
 
 def call_fused(

@@ -134,9 +134,8 @@ class _DiceFocal(Forward):
     def fused(self, loss: Any, input: Tensor, target: Tensor, run: Run) -> Tensor:
         options.check_compound(input, target)
         focal, spec = loss.focal, options.dice_spec(loss.dice, input, target, loss.to_onehot_y)
-        weights, spec = _focal_term(focal, input, spec, float(loss.lambda_focal))
+        weights, spec = _focal_term(focal, input, spec, float(loss.lambda_dice), float(loss.lambda_focal))
         weights = weights._replace(dice=options.dice_weight(loss.dice, input, spec))
-        spec = spec._replace(dice_scale=float(loss.lambda_dice))
         if spec.reduce:
             return _both_terms(loss.dice, input, target, weights, spec, focal.reduction == "mean", run)
         dice = _dice_term(loss.dice, input, target, weights, spec, run)
@@ -160,7 +159,7 @@ class _Focal(Forward):
         if target.shape != ((len(input), 1, *input.shape[2:]) if loss.to_onehot_y else input.shape):
             raise Unsupported("a target of another shape")
         spec = DiceSpec(indices=bool(loss.to_onehot_y), first_channel=int(not loss.include_background))
-        weights, spec = _focal_term(loss, input, spec, 1.0)
+        weights, spec = _focal_term(loss, input, spec, 0.0, 1.0)
         return run(input, target, weights, spec._replace(first_channel=input.shape[1]))
 
 
@@ -172,7 +171,7 @@ def _why_no_focal_term(focal: Any) -> str | None:
     )
 
 
-def _focal_term(focal: Any, input: Tensor, spec: DiceSpec, scale: float) -> tuple[Weights, DiceSpec]:
+def _focal_term(focal: Any, input: Tensor, spec: DiceSpec, dice_scale: float, scale: float) -> tuple[Weights, DiceSpec]:
     """Its weights, and the spec with it as the second term, over the channels of the first."""
     classes, voxels = input.shape[1] - spec.first_channel, math.prod(input.shape[2:])
     weight, alpha = focal.class_weight, focal.alpha
@@ -189,6 +188,7 @@ def _focal_term(focal: Any, input: Tensor, spec: DiceSpec, scale: float) -> tupl
         weights_on_device(torch.as_tensor(alpha), input.device) if per_class else None,
     )
     return weights, spec._replace(
+        dice_scale=dice_scale,
         term=FOCAL,
         term_scale=scale,
         term_count={"mean": input.shape[0] * classes * voxels, "sum": voxels, "none": 1}[focal.reduction],
