@@ -54,6 +54,12 @@ def is_transforming() -> bool:
     return in_func_transform() or torch.autograd.forward_ad._current_level >= 0
 
 
+def is_followed() -> bool:
+    """`is_recording() or is_transforming()` in one call, for a caller that has ruled out torch.compile."""
+    is_recorded = torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+    return is_recorded or in_func_transform() or torch.autograd.forward_ad._current_level >= 0
+
+
 def is_plain_eager(tensor: torch.Tensor) -> bool:
     """Whether a kernel may read the tensor's memory: it is no subclass, and nothing records or transforms its ops."""
     return not (

@@ -124,7 +124,8 @@ def implementation(op: str, backend: str) -> Any:
 
 def extension() -> Any:
     """The C++ extension, or None if it did not load."""
-    return None if _load_error("dice", "cpp", _CPU) else _import_extension()  # any op will do
+    has_loaded = _load_errors.get(("dice", "cpp"), "") is None  # any op will do
+    return _import_extension() if has_loaded or not _load_error("dice", "cpp", _CPU) else None
 
 
 @functools.cache

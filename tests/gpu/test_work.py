@@ -264,9 +264,8 @@ def python_calls_with_patch(wrap):
         patch.uninstall()
 
 
-def test_a_network_of_small_layers_costs_one_more_python_call_for_each_module():
-    modules, once = len(list(small_unet().modules())), 64
-    assert python_calls_with_patch(torch.as_tensor) <= python_calls(torch.as_tensor) + modules + once
+def test_a_network_of_small_layers_costs_no_more_python_calls_than_stock():
+    assert python_calls_with_patch(torch.as_tensor) <= python_calls(torch.as_tensor)
 
 
 def test_a_network_on_a_meta_tensor_takes_under_half_of_stocks_python_calls():

@@ -13,6 +13,7 @@ from torch import nn
 
 from fastcore._ops.convolution import table
 from fastcore._targets.monai import attention
+from fastcore._targets.torch.networks import calls as module_calls
 from fastcore._targets.torch.networks import norm, shortcuts, tokens
 from fastcore.nn import accelerate
 
@@ -25,6 +26,7 @@ def replacing_small_layers():
     with (
         mock.patch.object(table, "MIN_MULTIPLICATIONS", 1),
         mock.patch.multiple(norm, **limits),
+        mock.patch.object(module_calls, "MIN_SHRINKING_INPUT", 0),
         mock.patch.object(shortcuts, "MIN_DENSE_ELEMENTS", 1),
         replacing_small_transformers(),
     ):

@@ -12,11 +12,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from monai.networks.blocks import ResidualUnit, UnetBasicBlock
+from monai.networks.nets import DenseNet
 from torch import nn
 
 from fastcore import backend as backends
+from fastcore._targets.torch.networks import plan
 from fastcore.nn import accelerate, restore
-from tests.nn.networks import accelerated_copy, assert_same, chain, image, norms_run, results
+from tests.nn.networks import NETWORKS, accelerated_copy, assert_same, chain, image, norms_run, results
 
 
 def assert_like_stock(stock, calls, fused, input=None):
@@ -307,6 +309,23 @@ def test_small_inputs_are_left_to_torch(calls, default_sizes):
     assert_like_stock(chain(), calls, 0)
     accelerate(chain())(torch.randn(1, 2, 24, 24, 24))
     assert norms_run(calls) == 1
+
+
+def test_a_classifier_of_one_small_image_is_left_to_torch(calls, default_sizes):
+    stock, input = DenseNet(2, 1, 2, block_config=(2,)).eval(), torch.randn(1, 1, 64, 64)
+    ours = accelerated_copy(stock)
+    assert torch.equal(ours(input), stock(input))
+    assert calls == []
+    ours(input.repeat(8, 1, 1, 1))
+    assert norms_run(calls) > 0
+
+
+def test_a_bare_plan_gives_stocks_bits():
+    for name in ("UNet", "DenseNet121"):
+        make, shape = NETWORKS[name]
+        model, input = make().eval(), torch.randn(shape)
+        bare, modules, _ = plan.read(model, set(), is_bare=True)
+        assert torch.equal(bare.run(0, modules, input), model(input))
 
 
 def test_a_backend_forced_for_a_gpu_leaves_a_cpu_model_to_torch(monkeypatch):

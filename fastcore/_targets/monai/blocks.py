@@ -25,6 +25,10 @@ def _unit(block: Any, residual: Chain, chain: Chain, input: Tensor) -> Tensor:
     return chain(input, lambda: shortcut)
 
 
+def _skip_connection(block: Any, chain: Chain, input: Tensor) -> Tensor:
+    return torch.cat([input, chain(input)], block.dim) if block.mode == "cat" else block.forward(input)
+
+
 def _residual(block: Any, chain: Chain, input: Tensor) -> Tensor:
     return chain(input, lambda: passed_on(input))
 
@@ -56,11 +60,13 @@ def _resnet(network: Any, stem: Chain, input: Tensor) -> Tensor:
     return features if network.fc is None else network.fc(features)
 
 
-def _diffusion_block(block: Any, first: Chain, second: Chain, input: Tensor, embedding: Tensor) -> Tensor:
+def _diffusion_block(
+    block: Any, first: Chain, convolve: Chain, second: Chain, input: Tensor, embedding: Tensor
+) -> Tensor:
     hidden, resize = first(input), block.downsample if block.upsample is None else block.upsample
     if resize is not None:
         input, hidden = resize(input), resize(hidden)
-    hidden, shift = block.conv1(hidden), block.time_emb_proj(block.nonlinearity(embedding))
+    hidden, shift = convolve(hidden), block.time_emb_proj(block.nonlinearity(embedding))
     hidden = second(hidden + shift[(slice(None),) * 2 + (None,) * (2 if block.spatial_dims == 2 else 3)])
     return block.skip_connection(input) + hidden
 
@@ -114,16 +120,20 @@ for _path, _chain, _name in (
     ("torchvision.models.resnet:Bottleneck", _BOTTLENECK, "relu"),
 ):
     declare(_path, _chain.format(_name), _resnet_block)
-declare("monai.networks.nets.resnet:ResNet", "conv1 bn1 act", _resnet)
+declare("monai.networks.nets.resnet:ResNet", "conv1 bn1 act", _resnet, shrinks=True)
 declare(
     "monai.networks.nets.diffusion_model_unet:DiffusionUNetResnetBlock",
-    "norm1 nonlinearity, norm2 nonlinearity conv2",
+    "norm1 nonlinearity, conv1, norm2 nonlinearity conv2",
     _diffusion_block,
     inputs=2,
 )
 declare("monai.networks.nets.efficientnet:MBConvBlock", efficientnet.CHAINS, efficientnet.run_block)
 declare("monai.networks.blocks.activation:MemoryEfficientSwish", activation=lambda layer: (SILU, 0.0))
 declare("monai.networks.blocks.activation:Swish", activation=_swish)
+declare("monai.networks.layers.simplelayers:SkipConnection", "submodule", _skip_connection)
+declare("monai.networks.nets.unet:UNet", "model")
+for _name in ("", "121", "169", "201", "264"):
+    declare(f"monai.networks.nets.densenet:DenseNet{_name}", "features class_layers", shrinks=True)
 declare("monai.networks.nets.densenet:_DenseLayer", grows="layers")
 _NNUNET = "dynamic_network_architectures.building_blocks"
 declare(f"{_NNUNET}.simple_conv_blocks:ConvDropoutNormReLU", "all_modules")
@@ -136,13 +146,10 @@ declare("monai.networks.nets.dynunet:DynUNetSkipLayer", may_start_region=False)
 _RUN_AS_WRITTEN = {
     "blocks.dynunet_block": "UnetOutBlock UnetUpBlock",
     "blocks.unetr_block": "UnetrBasicBlock UnetrPrUpBlock UnetrUpBlock",
-    "layers.simplelayers": "SkipConnection",
     "nets.attentionunet": "AttentionBlock AttentionLayer AttentionUnet ConvBlock UpConv",
     "nets.basic_unet": "BasicUNet UpCat",
-    "nets.densenet": "DenseNet DenseNet121 DenseNet169 DenseNet201 DenseNet264",
     "nets.dynunet": "DynUNet",
     "nets.segresnet": "SegResNet",
-    "nets.unet": "UNet",
     "nets.vnet": "InputTransition VNet",
 }
 for _module, _names in _RUN_AS_WRITTEN.items():

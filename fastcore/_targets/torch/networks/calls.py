@@ -13,15 +13,18 @@ from torch import Tensor, nn
 from fastcore._compat.dispatch import call_taking_ops, why_ops_are_not_taken
 from fastcore._compat.module_calls import WHY_HOOKS_ARE_HIDDEN, are_modules_watched, children_unless_customized
 from fastcore._compat.saved_tensors import WHY_SAVING_IS_HIDDEN, is_in_checkpoint
-from fastcore._compat.tracing import is_recording, is_transforming
+from fastcore._compat.tracing import is_followed, is_recording, is_transforming
+from fastcore._ops.convolution.table import SMALL
 from fastcore._ops.select import cpu_implementation
 from fastcore._targets.torch.networks import plan as plans
-from fastcore._targets.torch.networks.known import Known, are_functions_stock, known
+from fastcore._targets.torch.networks.known import PLAIN_LAYERS, Known, are_functions_stock, known
 from fastcore._targets.torch.networks.replay import Replay
 from fastcore._targets.torch.networks.state import Call, current, is_plain
 from fastcore._targets.torch.networks.steps import on_plain_tensor, wrapper_of
 from fastcore._tree import as_plain_tensor
 
+# On less, a network that shrinks its input has few layers that gain, and hundreds that each cost a look.
+MIN_SHRINKING_INPUT = 1 << 14
 _RETRY = 64  # an idle network is tried again after this many calls, since its layers may have changed
 
 
@@ -47,7 +50,8 @@ class Network:
         """
         inputs = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
         self.calls += 1
-        if not inputs or not all(map(is_plain, inputs)):  # on MetaTensors, a plan is faster at any size
+        # On MetaTensors, a plan is faster at any size. A tracer would warn of each look at a size.
+        if not inputs or not all(map(is_plain, inputs)) or is_followed():
             return Call()
         training = getattr(module, "training", False)  # which a frozen TorchScript module lacks
         modes = training, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), cpu_implementation("norm")
@@ -55,6 +59,9 @@ class Network:
         size, (largest, call) = sum(map(Tensor.numel, inputs)), self._latest.get(key, (-1, None))
         if not call or not call.is_idle or size > largest or not self.calls % _RETRY:
             self._latest[key] = size, (call := Call())
+            if size < MIN_SHRINKING_INPUT and (entry := known(type(module))) and entry.shrinks:
+                call.note("network", False, SMALL)
+                call.is_idle = True
         return call
 
 
@@ -66,7 +73,7 @@ def run_network(call: Call, stock: Callable[..., Any], module: nn.Module, args: 
     before, current.call = current.call, call
     try:
         if call.is_idle:
-            return stock(*args, **kwargs)
+            return _run_idle(stock, module, args) if not kwargs and _is_on_gpu(args) else stock(*args, **kwargs)
         if reason := why_ops_are_not_taken():
             call.notes.add(f"convolutions and lone norms are left to torch, as {reason}")
         if reason := WHY_HOOKS_ARE_HIDDEN or WHY_SAVING_IS_HIDDEN:
@@ -79,10 +86,21 @@ def run_network(call: Call, stock: Callable[..., Any], module: nn.Module, args: 
         current.call = before
 
 
+def _run_idle(stock: Callable[..., Any], module: nn.Module, args: Any) -> Any:
+    """A network that is one chain of layers costs a GPU's host less by a bare plan than by torch's nested calls."""
+    entry = known(type(module))
+    is_chain = entry and ((entry.chain and not entry.forward) or isinstance(module, nn.Sequential))
+    if is_chain and len(args) == 1 and _may_fuse():
+        plan, modules, _ = plans.read(module, set(), is_bare=True)
+        if plan.chains[0]:
+            return plan.run(0, modules, *args)
+    return stock(*args)
+
+
 def run_module(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
     """Run a module inside a network: by its plan, or else as it is written."""
     call = current.call
-    if call is None or call.is_idle:
+    if call is None or call.is_idle or (type(module) in PLAIN_LAYERS and not call.region):
         return stock(*args, **kwargs)
     if call.region:
         plan, modules, places = call.region
@@ -97,11 +115,11 @@ def run_module(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: 
         region = plan, modules, _ = plans.read(module, call.notes)
         fused = functools.partial(plan.run, 0, modules)
         # Any other subclass of Tensor runs code of its own on each tensor.
-        is_region = plan.is_region and len(modules) > 1 and len(args) == 1
-        if is_region and (is_plain(args[0]) or wrapper_of(type(args[0]))) and not is_in_checkpoint():
+        is_region = plan.is_region and len(modules) > 1 and args
+        if is_region and (all(map(is_plain, args)) or _is_one_wrapper(*args)) and not is_in_checkpoint():
             call.region = region
             try:
-                return on_plain_tensor(fused, args[0])
+                return on_plain_tensor(fused, *args)
             finally:
                 call.region = call.norm_output = call.norm_input = None
         if not plan.chains[0]:
@@ -114,6 +132,10 @@ def run_module(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: 
     return stock(*args, **kwargs) if result is NotImplemented else result
 
 
+def _is_one_wrapper(first: Any, *others: Any) -> bool:
+    return not others and wrapper_of(type(first)) is not None
+
+
 def _is_on_gpu(args: Any) -> bool:
     return bool(args) and isinstance(args[0], Tensor) and as_plain_tensor(args[0]).is_cuda
 
@@ -121,7 +143,7 @@ def _is_on_gpu(args: Any) -> bool:
 def _may_fuse() -> bool:
     if WHY_HOOKS_ARE_HIDDEN or WHY_SAVING_IS_HIDDEN or are_modules_watched():
         return False
-    return not (is_recording() or is_transforming()) and are_functions_stock()
+    return not is_followed() and are_functions_stock()
 
 
 def _may_replace(layer: nn.Module, entry: Known) -> bool:

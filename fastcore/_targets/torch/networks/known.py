@@ -47,6 +47,7 @@ class Known(NamedTuple):
     shortcut: str = ""  # if its result is the sum of two children's: the name of the main one, and then the other
     shares_input: bool = False  # whether the first chain's input goes to a shortcut too, through `passed_on`
     grows: str = ""  # if its result is its input and this child's, joined along the channels
+    shrinks: bool = False  # whether nearly all its layers work on images far smaller than its input
     may_start_region: bool = True
     activation: Callable[[Any], tuple[int, float] | None] | None = None  # gives a layer's fields of `NormSpec`, if any
     replacement: Callable[..., Any] | None = None  # takes the module and its arguments, and may return NotImplemented
@@ -74,6 +75,10 @@ def path_of(kind: type) -> str:
 
 for _kind in (*CONVOLUTIONS, *NORMS, *ACTIVATIONS, *DROPOUTS, *(getattr(nn, n) for n in _POOLS + _OTHERS.split())):
     declare(path_of(_kind), activation=ACTIVATIONS.get(_kind))
+
+
+# No plan has anything to do for these, when they are called by themselves.
+PLAIN_LAYERS = frozenset({*ACTIVATIONS, *DROPOUTS, nn.Identity, nn.Linear, nn.LayerNorm, nn.Softmax})
 
 
 def known(kind: type) -> Known | None:

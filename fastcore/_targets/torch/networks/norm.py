@@ -172,12 +172,16 @@ def run_norm(neighbours: Neighbours, input: Any, layer: Any, activation: Any = N
     if input.is_cuda and (0 if activation is None else input.nbytes) < MIN_CUDA_BYTES:
         _backend("on a GPU, it has no activation to fuse with" if activation is None else SMALL, input)
         return _run_stock(False, input, layer, activation)
+    is_fixed = family == "batch" and not layer.training and layer.track_running_stats
+    sizes = family if not is_fixed else "running statistics" if activation is None else "running statistics, activated"
+    if input.numel() < MIN_SIZES[sizes][0] and shortcut is None and input.is_cpu and input.is_contiguous():
+        current.call.note("norm", False, SMALL)  # early, since a small layer feels each call
+        output = call_taking_ops(False, layer.forward, input)
+        return output if activation is None else activation.forward(output)
     if not (fusion := fusion_of(activation, input.is_cpu)):
         return activation.forward(run_norm(Neighbours(neighbours.owns_input, False, False), input, layer))
     # torch's other norms give channels-last input a contiguous output, which the caller may view.
     keeps_layout = family == "batch" or (family == "group" and input.is_cpu)
-    is_fixed = family == "batch" and not layer.training and layer.track_running_stats
-    sizes = family if not is_fixed else "running statistics" if activation is None else "running statistics, activated"
     if input.dtype not in FLOATS or not (input.is_cpu or input.is_cuda):
         reason = "its input is not a float32, float16 or bfloat16 tensor on the CPU or a CUDA device"
     elif input.dim() != (spatial_axes or max(input.dim() - 2, 1)) + 2:

@@ -19,7 +19,7 @@ from fastcore._targets.torch.networks.convolution import run_convolution, run_wi
 from fastcore._targets.torch.networks.known import CONVOLUTIONS, DROPOUTS, NORMS, Known, activation_of, known
 from fastcore._targets.torch.networks.norm import Neighbours, run_norm
 from fastcore._targets.torch.networks.shortcuts import run_dense_block, run_norm_and_sum, run_sum
-from fastcore._targets.torch.networks.steps import FOREIGN, NESTED, SUM, Step, run_steps
+from fastcore._targets.torch.networks.steps import FOREIGN, NESTED, STOCK, SUM, Step, run_steps
 
 _SUMS = {"+": False, "+=": True}  # whether each is written in place
 _CONVOLVING = (run_convolution, run_with_shortcut)
@@ -34,11 +34,7 @@ def _call(input: Any, layer: Any) -> Any:
     return layer(input)
 
 
-def _forward(input: Any, layer: Any) -> Any:
-    return layer.forward(input)
-
-
-def read(root: nn.Module, notes: set[str]) -> tuple[Plan, list[Any], dict[int, int]]:
+def read(root: nn.Module, notes: set[str], is_bare: bool = False) -> tuple[Plan, list[Any], dict[int, int]]:
     """The plan, the modules that it refers to, and the place of each by its id. `notes` gets what upstream changed."""
     modules: list[Any] = [root]
     places: dict[int, int] = {}
@@ -60,11 +56,14 @@ def read(root: nn.Module, notes: set[str]) -> tuple[Plan, list[Any], dict[int, i
         else:
             structure.append((kind, *children))
             modules += children.values()
-    return _plan(tuple(structure)), modules, places
+    return _plan(tuple(structure), is_bare), modules, places
 
 
 class Plan:
-    def __init__(self, structure: tuple[Any, ...]) -> None:
+    """A bare plan replaces no layer. It only spares the host torch's calls around each."""
+
+    def __init__(self, structure: tuple[Any, ...], is_bare: bool) -> None:
+        self.is_bare = is_bare
         self.kinds: list[Any] = []
         self.children: list[dict[str, int]] = []
         places = (entry if type(entry) is int else place for place, entry in enumerate(structure))
@@ -96,7 +95,9 @@ class Plan:
             return Chain([self._steps(part, block.shares_input and part is parts[0]) for part in parts], block)
         steps = self._steps([place])
         return (
-            None if [step.layers for step in steps if step.role in (FOREIGN, NESTED)] == [(place,)] else Chain([steps])
+            None
+            if [step.layers for step in steps if step.role in (STOCK, FOREIGN, NESTED)] == [(place,)]
+            else Chain([steps])
         )
 
     def _parts(self, place: int) -> list[list[int | str]] | None:
@@ -116,7 +117,7 @@ class Plan:
                 yield Step(functools.partial(run_sum, _SUMS[place]), (), SUM)
                 continue
             kind, entry, children = self.kinds[place], self.entries[place], self.children[place]
-            if kind in CONVOLUTIONS or kind in NORMS:
+            if (kind in CONVOLUTIONS or kind in NORMS) and not self.is_bare:
                 yield Step(run_convolution if kind in CONVOLUTIONS else run_norm, (place,))
             elif kind and issubclass(kind, nn.Sequential):
                 yield from self._flatten(list(children.values()))
@@ -129,7 +130,7 @@ class Plan:
             elif entry and children and self.is_region:
                 yield Step(functools.partial(self.run, place), (place,), NESTED)
             elif kind is not nn.Identity:
-                yield Step(_forward if entry and not children else _call, (place,), FOREIGN)
+                yield Step(None, (place,), STOCK) if entry and not children else Step(_call, (place,), FOREIGN)
 
     def _dense_layer(self, place: int) -> list[Step] | None:
         """If the module appends to its input the result of steps of which the first is a norm: those."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastcore._compat.dispatch import KERNELS
-from fastcore._compat.tracing import is_recording, is_transforming
+from fastcore._compat.tracing import is_followed
 from fastcore._targets.difference import Difference
 from fastcore._targets.target import Reporter
 
@@ -54,7 +54,7 @@ def takes(*ops: str) -> Callable[[Callable[..., Any]], None]:
 
     def declare(function: Callable[..., Any]) -> None:
         def kernel(input: Any, *rest: Any) -> Any:
-            is_ours = current.call and not (is_recording() or is_transforming())
+            is_ours = current.call and not is_followed()
             return function(input, *rest) if is_ours and is_dense(input) else None
 
         KERNELS.update(dict.fromkeys(ops, kernel))

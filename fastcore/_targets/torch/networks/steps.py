@@ -16,23 +16,26 @@ class Role(enum.Enum):
     """What a step's function takes."""
 
     OURS = "a plain input, and the layers"
+    STOCK = "nothing: the layer's `forward` runs"
     FOREIGN = "any input, and the layers"
     SUM = "any input, the shortcut, and the layers"
     NESTED = "all of the plan's modules, and any input"
 
 
-OURS, FOREIGN, SUM, NESTED = Role
+OURS, STOCK, FOREIGN, SUM, NESTED = Role
 
 
 class Step(NamedTuple):
-    run: Callable[..., Any]
+    run: Any
     layers: tuple[int, ...]
     role: Role = OURS
 
 
 def run_steps(steps: list[Step], modules: list[Any], input: Any, shortcut: Any = None) -> Any:
     for run, layers, role in steps:
-        if role is NESTED:
+        if role is STOCK:
+            input = modules[layers[0]].forward(input)
+        elif role is NESTED:
             input = run(modules, input)
         elif role is SUM:
             input = run(input, shortcut(), *map(modules.__getitem__, layers))
