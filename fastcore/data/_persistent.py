@@ -165,10 +165,8 @@ class PersistentDataset(PersistentDatasetHooks):
 
     def _look(self, reads_tables: bool, has_computed: bool = False) -> None:
         """Take the transforms' fingerprint again if they have changed since the last look."""
-        previous, transforms = self._outline, self._cached_transforms()
-        if previous and not reads_tables and previous.is_surely_of(transforms):
-            return
-        outline = Outline(transforms, previous)
+        previous = self._outline
+        outline = Outline(self._cached_transforms(), previous)
         changes = set() if previous and outline.parts == previous.parts else {"settings"}
         tables = outline.read_tables() if reads_tables or changes else self._tables
         changes |= {"tables"} if tables != self._tables else set()
@@ -180,7 +178,7 @@ class PersistentDataset(PersistentDatasetHooks):
             self._fingerprint_transforms(has_computed and (is_alone or changes <= self._own_changes))
             self._outline, self._tables = outline, tables  # last, so that no other thread goes on with the old digest
         elif previous:
-            previous.pickled = outline.pickled
+            previous.plain = outline.plain
 
     def _fingerprint_transforms(self, is_own_change: bool = False) -> None:
         digest, self._opaque = fingerprint(self._cached_transforms())

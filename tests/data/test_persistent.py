@@ -208,3 +208,11 @@ def test_an_entry_is_checksummed_once_among_all_forked_workers(tmp_path, monkeyp
     list(loader)
     monkeypatch.setattr(Entry, "_checksum", None)
     assert next(iter(loader)).sum() == dataset[0].sum() == 2000
+
+
+def test_an_option_that_changes_after_many_hits_is_noticed(tmp_path):
+    shift = transforms.ShiftIntensityd("image", 1.0)
+    dataset = PersistentDataset([{"image": torch.zeros(1, 2, 2)}], [shift], tmp_path)
+    assert [dataset[0]["image"].max() for _ in range(4)] == [1] * 4
+    shift.shifter.offset = 2.0
+    assert dataset[0]["image"].max() == 2

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+from monai.transforms import Transform
 
 from fastcore._compat.datasets import TorchDataset
 from fastcore._targets.monai.datasets.users_code import is_users
@@ -18,6 +19,7 @@ from fastcore.data._caching.fingerprint import ATOMS, Walk, fingerprint
 _LONG = 64  # items: a longer container is a table
 _LARGE = 4096  # elements of a numeric array, or characters of a string
 _DEEP = 512  # values in all, for a table that is nested and not long
+_REFERENCES = ("table ", "again ", "cycle ")  # the parts that stand for something outside a transform's own
 
 
 class Outline(Walk):
@@ -31,19 +33,14 @@ class Outline(Walk):
         self._tables: dict[int, Any] = {}  # held, so that no other object can get the same id
         self._known_tables = previous._tables if previous else {}
         self._callables = 0
-        # Before the walk, so that it cannot hold a change by another thread that the walk has missed.
-        pickled = _pickled(value) if previous and previous.is_plain else None
+        # By id, the pickle and the parts of each transform that holds no table and none of the user's code.
+        self.plain: dict[int, tuple[bytes | None, list[str]]] = {}
+        self._known_plain = previous.plain if previous else {}
         try:
             self.add(value)
         except RecursionError:  # the fingerprint reports it
             self.parts = ["too deep"]
-        self._known_tables = {}
-        self.is_plain = not (self._tables or self._code or self.opaque)  # a short pickle then shows all of it
-        self.pickled = pickled if self.is_plain else None
-
-    def is_surely_of(self, value: Any) -> bool:
-        """A quicker test than making another outline, for the usual transforms. False says nothing."""
-        return self.pickled is not None and self.pickled == _pickled(value)
+        self._known_tables, self._known_plain = {}, {}
 
     def __reduce__(self) -> Any:
         return Outline, ()  # ids mean nothing in a copy, so it starts as the outline of no transforms
@@ -64,7 +61,7 @@ class Outline(Walk):
             return
         if callable(value) or isinstance(value, (TorchDataset, types.ModuleType)):
             self._callables += not isinstance(value, type)
-            super().add(value)
+            (self._add_transform if isinstance(value, Transform) else super().add)(value)
             return
         size = _size(value)
         numeric = isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and not value.dtype.hasobject)
@@ -77,6 +74,20 @@ class Outline(Walk):
             del self.parts[start:]
         self._tables[id(value)] = value
         self.parts.append(f"table {id(value)} {size}")
+
+    def _add_transform(self, transform: Any) -> None:
+        """A plain one whose pickle is the same as last time needs no walk, which takes many times longer."""
+        known = self._known_plain.get(id(transform))
+        pickled = _pickled(transform) if known else None  # first, or it could hold a change that the walk has missed
+        if known and pickled and pickled == known[0]:
+            self.parts += known[1]
+            self.plain[id(transform)] = known
+            return
+        start, unusual = len(self.parts), len(self._code) + len(self.opaque)
+        super().add(transform)
+        parts = self.parts[start:]
+        if len(self._code) + len(self.opaque) == unusual and not any(part.startswith(_REFERENCES) for part in parts):
+            self.plain[id(transform)] = pickled, parts
 
     def _module_source(self, module: str) -> None:
         """A module that is imported does not change with its file."""
