@@ -84,5 +84,5 @@ def library_of(root: str) -> str:
 def check_all() -> None:
     """Check now the declarations whose libraries are in use, so that each child process need not."""
     for upstream in list(DECLARED):
-        if all(library_of(root) in sys.modules for root in upstream.roots):
+        if "reason" not in vars(upstream) and all(library_of(root) in sys.modules for root in upstream.roots):
             upstream.reason  # noqa: B018

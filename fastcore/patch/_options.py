@@ -15,7 +15,7 @@ PARTS = {
     "preprocessing": "nnU-Net's cropping and resampling",
     "workers": "nnU-Net's worker processes for preprocessing and export, which otherwise become threads",
     "inferers": "sliding-window inference",
-    "postprocessing": "Activations, AsDiscrete, Invertd, the transforms of connected components, and nnU-Net's export",
+    "postprocessing": "Activations, AsDiscrete, Invertd, connected components, decollating, saving, nnU-Net's export",
     "metrics": "Dice, IoU and the surface metrics, also in MONAI's handlers",
     "boxes": "MONAI's box overlaps, conversions and non-maximum suppression",
 }

@@ -72,6 +72,17 @@ def test_a_picture_loads_as_in_monai(tmp_path, tracks, kind):
         assert_matches(*run_both([T.LoadImaged("image", ensure_channel_first=True)], [{"image": name}])[1:])
 
 
+def test_a_reader_of_the_users_comes_first(tmp_path):
+    class Blank(PILReader):
+        __hash__ = None
+
+        def get_data(self, image):
+            return np.zeros((2, 2)), {}
+
+    (loader := T.LoadImage()).register(Blank())
+    assert same(lambda: loader(picture(tmp_path)), None).shape == (2, 2)
+
+
 def test_pictures_share_no_metadata(tmp_path):
     _, (first, second), _ = run_both([T.LoadImage(), T.EnsureChannelFirst()], [picture(tmp_path)] * 2)
     first.affine.zero_()

@@ -17,7 +17,8 @@ from fastcore._targets.monai.datasets.memory_cache import cached_sample, held_sa
 from fastcore._targets.monai.datasets.storage import Fresh
 from fastcore._targets.monai.datasets.transforms import fallback_reason
 from fastcore._targets.monai.fusing.calls import explain_steps, fallbacks_of
-from fastcore._targets.monai.fusing.planning import plan_steps, unsupported_compose_options
+from fastcore._targets.monai.fusing.planning import flattened, plan_steps, unsupported_compose_options
+from fastcore._targets.monai.rules.forms import array_form
 from fastcore._targets.monai.rules.label_crop import LABEL_CROPS, candidate_centers
 from fastcore._targets.monai.sample import borrow, samples_in
 from fastcore._targets.upstream import Upstream
@@ -77,7 +78,10 @@ class Reader:
         return (is_listed or is_whole) and not loads and not dataset.hash_as_key
 
     def prepare(self) -> None:
-        """Index each cached label now, in the main process, or each worker process would do so in each epoch."""
+        """Do now, in the main process, what each worker process would do in each epoch, such as indexing labels."""
+        for step in () if self.fallback_reason else flattened(plan_steps(self.dataset.transform.transforms)):
+            if step.rule:
+                array_form(step.transform)  # its first `isinstance` of each type visits all of MONAI's transforms
         if self.fallback_reason or not self._is_in_memory or type(held := held_samples(self.dataset)) is not list:
             return
         transforms = self.dataset.transform.transforms[self.start :]

@@ -70,14 +70,15 @@ def _reader(loader: Any, name: str | Path) -> Any:
     if not loader.auto_select:
         return loader.readers[-1]
     stem, _, suffixes = os.path.basename(name).partition(".")
-    return _reader_of_suffixes(tuple(loader.readers), suffixes) if stem else None
+    index = _reader_index(tuple(map(type, loader.readers)), suffixes) if stem else None
+    return None if index is None else loader.readers[index]
 
 
 @functools.lru_cache(256)
-def _reader_of_suffixes(readers: tuple[Any, ...], suffixes: str) -> Any:
-    for reader in reversed(readers):
-        if type(reader) not in _JUDGE_BY_SUFFIX:
+def _reader_index(kinds: tuple[type, ...], suffixes: str) -> int | None:
+    for index, kind in reversed(list(enumerate(kinds))):
+        if kind not in _JUDGE_BY_SUFFIX:
             return None
-        if reader.verify_suffix(f"any.{suffixes}"):
-            return reader
+        if kind().verify_suffix(f"any.{suffixes}"):
+            return index
     return None
