@@ -1,5 +1,10 @@
 // Depthwise convolutions, plain and transposed, and their weight's gradient.
+//
+// Rows are padded with zeros, and a zero times a weight or a gradient that is not finite is NaN. Each function returns
+// false where that can happen, and the caller computes the result another way.
 #include <pybind11/stl.h>
+
+#include <cmath>
 
 #include "walk.h"
 
@@ -38,12 +43,19 @@ void check_weight(const Images& weight, const Images& input, const Axis& depth, 
       require(entry.factor >= 0 && entry.factor <= taps - 1, "the axes must fit the weight");
 }
 
+bool is_finite(const Images& weight) {
+  int found = 0;  // with no early exit, the loop runs on vectors
+  for (int64_t i = 0; i < weight.numel(); ++i) found |= !std::isfinite(weight.data[i]);
+  return !found;
+}
+
 // The stride and the padding are those along a row.
-void convolve(py::handle input_in, py::handle weight_in, py::handle bias_in, py::handle output_in, const Axis& depth,
+bool convolve(py::handle input_in, py::handle weight_in, py::handle bias_in, py::handle output_in, const Axis& depth,
               const Axis& height, int stride, int padding, bool transposed, int threads) {
   const Images input(input_in, "the input"), weight(weight_in, "the weight"), output(output_in, "the output");
   const float* const bias = bias_in.is_none() ? nullptr : floats(bias_in, input.channels, "the bias");
   check_weight(weight, input, depth, height);
+  if (!is_finite(weight)) return false;
   const Along along(input.width, output.width, weight.width, stride, padding, transposed);
   const Walk walk(input, output, depth, height, kTasksPerThread * threads, along.before, along.after);
   const py::gil_scoped_release unlocked;
@@ -60,10 +72,11 @@ void convolve(py::handle input_in, py::handle weight_in, py::handle bias_in, py:
       walk.write(tile, z, plane);
     }
   });
+  return true;
 }
 
 // Of a plain convolution. The sums are float32 within a row, a plane and a tile in turn, and float64 across tiles.
-void weight_gradient(py::handle input_in, py::handle upstream_in, py::handle result_in, const Axis& depth,
+bool weight_gradient(py::handle input_in, py::handle upstream_in, py::handle result_in, const Axis& depth,
                      const Axis& height, int stride, int padding, int threads) {
   const Images input(input_in, "the input"), upstream(upstream_in, "the output's gradient");
   const Images result(result_in, "the weight's gradient");
@@ -93,6 +106,7 @@ void weight_gradient(py::handle input_in, py::handle upstream_in, py::handle res
     for (int64_t c = 0; c < std::min(lanes, input.channels - group * lanes); ++c)
       for (int64_t t = 0; t < taps; ++t) result.data[(group * lanes + c) * taps + t] = totals[t * lanes + c];
   });
+  return is_finite(result);
 }
 
 const Binding binding([](py::module_& m) {

@@ -5,7 +5,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from fastcore._ops.convolution import convolve, depthwise, table
+from fastcore._ops.convolution import convolve, depthwise, reference, table
 from fastcore._ops.convolution.spec import Geometry
 from tests.faults.memory import layouts, on_each_isa, on_the_best_isa
 from tests.ops.test_convolution import in_float64, with_gradients
@@ -86,6 +86,20 @@ def test_nan_and_infinity_reach_the_voxels_that_they_do_in_torch(backend, value,
     tensors[0][0, 1, 2, 3, 0] = tensors[0][0, 2, 2, 3, -1] = tensors[3][0, 3, 1, 1, 1] = value
     for ours, exact in zip(with_gradients(by_kernel, tensors, geometry), in_float64(tensors, geometry), strict=True):
         torch.testing.assert_close(ours, exact.float(), equal_nan=True, rtol=1e-4, atol=1e-4)
+
+
+@on_the_best_isa
+@pytest.mark.parametrize("spoilt", [0, 1, 3], ids=["input", "weight", "upstream"])
+@pytest.mark.parametrize("shape", [(2, 8, 9, 10), (2, 8, 5, 9, 10)])
+@pytest.mark.parametrize(("stride", "transposed"), [(1, False), (2, False), (2, True)])
+def test_an_infinity_that_meets_the_padding_reaches_what_it_does_in_torch(backend, spoilt, shape, stride, transposed):
+    shape, kernel, geometry = layer(shape, 3, stride, transposed)
+    tensors = sample(shape, kernel, geometry)
+    tensors[spoilt].view(-1)[0] = torch.inf
+    expected = with_gradients(reference.forward, tensors, geometry)
+    torch.testing.assert_close(
+        with_gradients(by_kernel, tensors, geometry), expected, equal_nan=True, rtol=1e-4, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastcore._ops.axes import why_not_images, windows
 from fastcore._ops.buffers import new_empty
-from fastcore._ops.convolution import cpu
+from fastcore._ops.convolution import cpu, reference
 from fastcore._ops.convolution.spec import Geometry, Layer, along_three_axes, as_volumes
 from fastcore._ops.memory import readable
 from fastcore._ops.select import extension, threads
@@ -34,7 +34,8 @@ def why_not(layer: Layer, computed: str) -> str | None:
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     bias = None if bias is None else readable(bias).contiguous()
     shape = geometry.output_shape(input.shape, weight.shape)
-    return _convolve(input, weight, bias, shape, geometry, geometry.transposed)
+    output = _convolve(input, weight, bias, shape, geometry, geometry.transposed)
+    return reference.forward(input, weight, bias, geometry) if output is None else output
 
 
 def backward(
@@ -44,21 +45,25 @@ def backward(
     of_input = of_weight = None
     if needed[0]:
         of_input = _convolve(upstream, weight, None, input.shape, geometry, not geometry.transposed)
+        if of_input is None:
+            return reference.backward(upstream, input, weight, geometry, needed)
     if needed[1]:
         of_weight = weight.new_empty(weight.shape)
         large, small = (upstream, input) if geometry.transposed else (input, upstream)
         axes = _axes(large.shape[2:], small.shape[2:], weight.shape[2:], geometry, False)
-        extension().depthwise_weight_gradient(as_volumes(large), as_volumes(small), of_weight, *axes, threads())
+        if not extension().depthwise_weight_gradient(as_volumes(large), as_volumes(small), of_weight, *axes, threads()):
+            of_weight = reference.backward(upstream, input, weight, geometry, (False, True, False))[1]
     return of_input, of_weight, cpu.backward(upstream, input, weight, geometry, (False, False, needed[2]))[2]
 
 
 def _convolve(
     input: Tensor, weight: Tensor, bias: Tensor | None, shape: Sequence[int], geometry: Geometry, transposed: bool
-) -> Tensor:
+) -> Tensor | None:
+    """None if a weight is not finite."""
     output = new_empty(input, shape)
     axes = _axes(input.shape[2:], shape[2:], weight.shape[2:], geometry, transposed)
-    extension().depthwise_convolve(as_volumes(input), as_volumes(weight), bias, output, *axes, transposed, threads())
-    return output
+    tensors = as_volumes(input), as_volumes(weight), bias, output
+    return output if extension().depthwise_convolve(*tensors, *axes, transposed, threads()) else None
 
 
 @functools.lru_cache(maxsize=1024)
