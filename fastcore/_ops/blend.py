@@ -10,18 +10,20 @@ nnU-Net sums in float16, and has an entry point of its own.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from fastcore._ops.memory import readable
+from fastcore._ops.memory import in_memory, readable
 from fastcore._ops.select import extension, implementation, select, threads
 from fastcore._ops.volume import FLOATS
 
 Point = Sequence[int]
 _T = TypeVar("_T")
+_BLOCK = 512  # voxels of a window for each of a GPU's programs
 
 
 def add_windows(
@@ -85,6 +87,43 @@ def cpu_add_windows(
     )
 
 
+def cuda_add_windows(
+    sums: Tensor, origin: Point, predictions: Tensor, weights: Tensor, starts: Sequence[Point], indices: Sequence[Point]
+) -> None:
+    """One launch for each window, since they overlap, and no sync."""
+    from fastcore._ops.launch import capturing, ceil_div, launch, on  # which import Triton
+    from fastcore.kernels import _blend as kernels
+
+    with on(sums.device):
+        if capturing(sums.device):  # a replay would upload the table again, from memory that has been freed
+            return reference_add_windows(sums, origin, predictions, weights, starts, indices)
+    size, entries, firsts = _three_axes(weights.shape, 1), list[int](), []
+    for axis_starts, length, offset in zip(_three_axes(starts, [0]), size, _three_axes(origin, 0), strict=True):
+        firsts.append(len(entries) + 1)
+        entries += (start - offset for start in (axis_starts[0] - length, *axis_starts, axis_starts[-1] + length))
+    table = torch.tensor(entries, dtype=torch.int32, device="cpu")
+    table = table.pin_memory().to(sums.device, non_blocking=True) if sums.is_cuda else table
+    predictions, weights = in_memory(predictions).view(*predictions.shape[:2], *size), in_memory(weights).contiguous()
+    layout = (len(sums), sums.stride(0), *_three_axes(sums.shape[1:], 1)[1:], *size, *predictions.stride()[1:])
+    for prediction, index in zip(predictions, indices, strict=True):
+        launch(
+            kernels.blend_kernel,
+            ceil_div(weights.numel(), _BLOCK),
+            *(sums, prediction, weights, table, *map(operator.add, firsts, _three_axes(index, 0)), *layout),
+            BLOCK=_BLOCK,
+            enable_fp_fusion=False,  # MONAI rounds the product before it adds it
+        )
+
+
+def cuda_self_check(device: torch.device) -> None:
+    ramp = torch.arange(4 * 2 * 5 * 7, dtype=torch.float32, device=device).view(4, 2, 5, 7)
+    arguments = ([0, 0], ramp.sin(), ramp[0, 1].sqrt(), [[0, 2], [0, 3]], [(0, 0), (0, 1), (1, 0), (1, 1)])
+    found, expected = ramp.new_empty(2, 2, 7, 10)
+    cuda_add_windows(found, *arguments)
+    reference_add_windows(expected, *arguments)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 def add_half_window(sums: Tensor, prediction: Tensor, weights: Tensor) -> None:
     """Weigh one window's prediction, and add it to float16 sums with nnU-Net's roundings. The caller divides.
 
@@ -104,6 +143,9 @@ def add_half_window(sums: Tensor, prediction: Tensor, weights: Tensor) -> None:
 
 def reference_add_half_window(sums: Tensor, prediction: Tensor, weights: Tensor) -> None:
     sums += (prediction * weights).to(prediction.dtype)
+
+
+cuda_add_half_window = reference_add_half_window  # nnU-Net's own code blends on a GPU
 
 
 def cpu_add_half_window(sums: Tensor, prediction: Tensor, weights: Tensor) -> None:

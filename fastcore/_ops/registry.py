@@ -22,7 +22,7 @@ class Op(NamedTuple):
 OPS = {
     "adam": Op("step", CPU_AND_GPU, ("step",)),
     "attention": Op("attention", CPU_ONLY, ("attend",)),
-    "blend": Op("blend", CPU_ONLY, ("add_windows", "add_half_window")),
+    "blend": Op("blend", CPU_AND_GPU, ("add_windows", "add_half_window")),
     "box_convert": Op("box_convert", CPU_AND_GPU, ("convert",)),
     "box_overlap": Op("box_overlap", CPU_AND_GPU, ("overlap", "gradient")),
     "channels": Op("channels", CPU_ONLY, ("argmax", "one_hot", "softmax", "softmax_argmax", "sigmoid", "threshold")),

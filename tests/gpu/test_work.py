@@ -214,6 +214,18 @@ def test_an_export_stores_the_labels_and_not_the_resampled_channels():
     assert peak < 3 * result.nbytes
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_blending_launches_one_kernel_for_each_window(dtype):
+    def prepare():
+        image, outputs = logits()[:1, :1], torch.randn(15, 1, CLASSES, 8, 4, 8).to(DEVICE, dtype)
+        remaining = iter(outputs)
+        return partial(monai.inferers.sliding_window_inference, image, (8, 4, 8), 1, lambda _: next(remaining), 0.5)
+
+    (ours, result, _), (stock, expected) = with_patch(prepare), measured(prepare)
+    assert torch.equal(result, expected)
+    assert (ours.launches < stock.launches / 2, ours.moved < 0.6 * stock.moved) == (True, True), (ours, stock)
+
+
 def test_a_fused_norm_moves_less_and_waits_no_more(monkeypatch):
     """It launches more kernels, which is why only a large one is fused."""
     monkeypatch.setattr(norm, "MIN_CUDA_BYTES", 0)

@@ -27,7 +27,7 @@ def compare(inputs, *args, **options):
 @given(jobs())
 def test_the_result_has_monais_bits(backend, job):
     compare(job[0].to(backend.device), **job[1])
-    assert set(backend.ran()) == ({"add_windows"} if backend.device == "cpu" else set())  # MONAI blends on a GPU
+    assert set(backend.ran()) == {"add_windows"}
     if backend.device != "cpu":
         compare(job[0].to(backend.device), **job[1], device="cpu")
 

@@ -33,6 +33,7 @@ NARROW_CASES = {
     "norm: group, odd length",
 }
 NARROW_KERNELS = {
+    "blend_kernel",
     "dice_finalize_kernel",
     "step_scalars_kernel",
     "all_pairs_overlap_kernel",

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from fastcore._ops.blend import cuda_add_windows
 from fastcore._ops.box_convert import cuda as box_convert
 from fastcore._ops.box_convert.spec import Plan
 from fastcore._ops.box_overlap import cuda as box_overlap
@@ -69,6 +70,12 @@ def _norm(input: Tensor, spec: NormSpec, parameter_count: int) -> None:
     norm.backward(input, statistics, spec, parameters, output, [index <= parameter_count for index in range(4)])
 
 
+def _blend(predictions: Tensor) -> None:
+    channels, *size = predictions.shape[1:]
+    origin = [0] * len(size)
+    cuda_add_windows(torch.empty(channels, *size), origin, predictions, torch.empty(size), [[0]] * len(size), [origin])
+
+
 def _volume(channels: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.empty(2, channels, 4096, dtype=dtype)
 
@@ -120,6 +127,8 @@ CASES: dict[str, Callable[[], object]] = {
     ),
     "norm: running statistics, bf16": partial(_norm, _volume(8, torch.bfloat16), NormSpec(8, True, True), 0),
     "norm: group, odd length": partial(_norm, _odd, NormSpec(1, False, activation=RELU), 2),
+    "blend: 3D, fp16": partial(_blend, torch.empty(1, 14, 16, 16, 16, dtype=torch.float16)),
+    "blend: 2D, channels last": partial(_blend, torch.empty(1, 33, 35, 3).movedim(-1, 1)),
     "convert: 2D, odd length": partial(box_convert.convert, _boxes_2d, _centre),
     "convert: 2D, clipped fractions": partial(box_convert.convert, _boxes_2d, _fractions),
     "convert: 2D, fp64, to pixels": partial(box_convert.convert, _boxes_2d.double(), _pixels),

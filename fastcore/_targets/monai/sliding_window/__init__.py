@@ -23,7 +23,6 @@ from fastcore._targets.target import Reporter, Target, Unsupported, summary
 from fastcore._targets.upstream import Upstream
 from fastcore._tree import map_leaves
 
-_CPU = torch.device("cpu")
 _CHECKED_CHANNELS = 2  # a check keeps these of every window's output. All of them may not fit in memory
 
 
@@ -72,14 +71,15 @@ class _SlidingWindows(Target):
                     reporter.note("MONAI blended the outputs that need a gradient, or are not float32 or narrower")
                     call.arguments["predictor"] = predict.replaying(windows, prediction)
                     return self.original(*call.args, **call.kwargs)
-                stitchers = [ValueStitcher(each) for each in output_grids(predict.grid, outputs, predict.weights, _CPU)]
+                grids = output_grids(predict.grid, outputs, predict.weights, _device(given))
+                stitchers = [ValueStitcher(each) for each in grids]
             add_outputs(stitchers, outputs, windows)
             del prediction, outputs  # before the predictor makes the next
 
         # MONAI's last step, which gives a lone output the metadata of the inputs, and a tuple's or dictionary's none.
         inputs = given.inputs
         like = MetaTensor([]).copy_meta_from(inputs, copy_attr=False) if isinstance(inputs, MetaTensor) else inputs
-        return convert_to_dst_type(pack(keys, [each.result() for each in stitchers]), like, device=_CPU)[0]
+        return convert_to_dst_type(pack(keys, [each.result() for each in stitchers]), like, device=_device(given))[0]
 
 
 def _plan(call: Any) -> WindowPredictor:
@@ -90,10 +90,14 @@ def _plan(call: Any) -> WindowPredictor:
     grid = Grid(call.inputs, call.roi_size, call.overlap, call.sw_batch_size)
     if call.inputs.dtype != torch.float32 or len(grid.roi_size) > 3:
         raise Unsupported("its inputs are not float32, or have more than three spatial axes")
-    device = torch.device(call.device or call.inputs.device)
-    if device.type != "cpu" or not select_if_compiled("blend", device):
+    if not select_if_compiled("blend", device := _device(call)):
         raise Unsupported(f"there is no compiled kernel for {device.type} tensors")
     return WindowPredictor(call, grid)
+
+
+def _device(call: Any) -> torch.device:
+    """Where the outputs are blended. A GPU is given its number, since each is checked before its first use."""
+    return torch.empty(0, device=call.device or call.inputs.device).device
 
 
 def _is_plain(tensor: object) -> bool:
