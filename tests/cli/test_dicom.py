@@ -228,3 +228,20 @@ def test_radiographs_are_a_case_each(tmp_path):
     cases = scans.find_images(tmp_path, 1)
     assert [case.name for case in cases] == ["0", "1"]
     assert_equal(scans.read_image(cases[1].paths).voxels[0], LABEL[..., :1])
+
+
+@pytest.mark.parametrize(
+    "kind", [uid.XRayAngiographicImageStorage, uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage]
+)
+def test_slices_keep_a_spacing_that_itk_passes_over(tmp_path, kind):
+    voxels = LABEL.astype(np.int16)
+    assert_reads_as(save_all(tmp_path, slices(voxels, kind=kind)), voxels)
+
+
+def test_a_localizer_beside_an_enhanced_file_is_no_case(tmp_path):
+    voxels = LABEL.astype(np.int16)
+    localizer = slices(voxels, ACROSS, ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"], SeriesInstanceUID="1.9")[0]
+    save_all(tmp_path / "patient", [enhanced(voxels, range(voxels.shape[2])), localizer])
+    (case,) = scans.find_images(tmp_path, 1)
+    assert case.name == "patient"
+    assert_reads_as(case.paths[0], voxels)

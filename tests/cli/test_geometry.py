@@ -182,3 +182,11 @@ def test_minc2_is_read_and_without_h5py_is_only_its_own_cases_fault(monkeypatch)
     monkeypatch.setitem(sys.modules, "h5py", None)
     with refused("small.mnc needs h5py"):
         scans.read_image(path)
+
+
+@pytest.mark.parametrize("name", ["a.nii", "a.hdr"])
+def test_a_missing_pixdim_does_not_overrule_the_sform(tmp_path, name):
+    nibabel.save(nibabel.Nifti1Image(LABEL, OBLIQUE, dtype=LABEL.dtype), path := tmp_path / name)
+    stored = path.read_bytes()
+    path.write_bytes(stored[:80] + bytes(12) + stored[92:])  # pixdim[1:4], which nibabel would repair as it writes
+    np.testing.assert_allclose(scans.read_header(path).affine, OBLIQUE, atol=1e-5)

@@ -93,6 +93,20 @@ def test_segments_that_no_class_is_named_for(tmp_path, like):
         assert_equal(read("liver", "tumor"), TRUTH)
     with refused("the segment 'tumor' has no class's name"):
         read("tumor", "liver")
+    with refused("the segment 'Segment_1' has no class's name"):  # only the empty segment shows that 1 is no liver
+        read("Segment_1", "Segment_2", "liver")
+
+
+@pytest.mark.parametrize("habit", ["counts from 0", "gives a binary file a maximum"])
+def test_a_writers_habit_empties_no_segment(tmp_path, like, habit):
+    written = segmentation(SOURCES, {"liver": TRUTH == 1, "tumour": TRUTH == 2})
+    if habit == "counts from 0":
+        for each in written.iterall():
+            if each.keyword in ("SegmentNumber", "ReferencedSegmentNumber"):
+                each.value -= 1
+    else:
+        written.MaximumFractionalValue = 255
+    assert_equal(scans.read_label(save(tmp_path / "a.dcm", written), like).voxels[0], TRUTH)
 
 
 @pytest.mark.parametrize("kept", [[2], [2, 5], [1, 2, 5]], ids=str)

@@ -26,7 +26,7 @@ _GEOMETRY = (
 
 
 def read_header(path: Path) -> Header:
-    stored = _stored_header(path)
+    stored = stored_header(path)
     shape, channels = split_shape(stored.get_data_shape())
     dtype = stored.get_data_dtype()
     check_file_size(path, _data_offset(stored) + math.prod(shape) * channels * dtype.itemsize, _is_gzip(path))
@@ -41,7 +41,7 @@ def placed(header: Header, stored: Any) -> Header:
     other = stored.get_qform() if stored["sform_code"] and stored["qform_code"] else None
     axes = 3 if header.shape[2] > 1 else 2
     spacing, pixdim = nibabel.affines.voxel_sizes(affine)[:axes], stored["pixdim"][1 : axes + 1]
-    if spacing.all() and pixdim.all() and not np.allclose(spacing, pixdim, rtol=1e-3, atol=0):
+    if spacing.all() and not np.allclose(spacing, pixdim, rtol=1e-3, atol=0):
         # MONAI and ITK both believe pixdim then. ITK may still take the sform's directions.
         former, rescaled = affine, affine * [*pixdim / spacing, 1, 1][:4]
         affine, other = (rescaled, None) if other is None else (other, rescaled)
@@ -55,7 +55,7 @@ def placed(header: Header, stored: Any) -> Header:
 
 
 def read_voxels(header: Header, label: bool) -> np.ndarray:
-    stored = _stored_header(header.path)
+    stored = stored_header(header.path)
     shape = (*header.shape, split_shape(stored.get_data_shape())[1])
     voxels = read_stored(header.path, _data_offset(stored), stored.get_data_dtype(), shape)
     if voxels.dtype.names:
@@ -69,7 +69,7 @@ def read_voxels(header: Header, label: bool) -> np.ndarray:
 
 def write(path: Path, values: np.ndarray, like: Header) -> None:
     if format_of(like.path) is NIFTI:
-        source = _stored_header(like.path)
+        source = stored_header(like.path)
         stored = type(source)()
         stored.set_data_shape(values.shape[: len(source.get_data_shape())])
         for field in _GEOMETRY:  # both forms as they are, since programs differ in which one they believe
@@ -104,13 +104,16 @@ def _is_gzip(path: Path) -> bool:
     return path.name.lower().endswith(".gz")
 
 
-def _stored_header(path: Path) -> Any:
+def stored_header(path: Path) -> Any:
     with nibabel.openers.ImageOpener(str(path)) as file:
         block = file.read(nibabel.Nifti2Header.sizeof_hdr)
     kind = next((each for each in (nibabel.Nifti1Header, nibabel.Nifti2Header) if each.may_contain_header(block)), None)
     if kind is None:
         raise ValueError("it does not start with a NIfTI header")
     stored = kind(block[: kind.sizeof_hdr], check=False)
+    if stored["sform_code"]:  # nibabel would make a missing pixdim 1, which would then overrule the sform
+        pixdim = stored["pixdim"][1:4]
+        np.copyto(pixdim, nibabel.affines.voxel_sizes(stored.get_sform()), where=pixdim == 0)
     stored.check_fix(logger=_Silent())
     if (norm := math.hypot(*(stored[field] for field in _QUATERNION))) > 1:  # from rounding, but nibabel would raise
         for field in _QUATERNION:

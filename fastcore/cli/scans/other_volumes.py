@@ -24,7 +24,8 @@ def read_header(path: Path) -> Header:
         check_file_size(data, needed, compressed=data.suffix.lower() not in (".img", ".mgh"))
     header = Header(path, shape, channels, volume.affine.astype(np.float64))
     if isinstance(volume.header, nibabel.Nifti1Header):
-        placed = nifti.placed(header, volume.header)
+        file = volume.file_map.get("header", volume.file_map["image"])
+        placed = nifti.placed(header, nifti.stored_header(Path(file.filename)))
         return placed if np.allclose(placed.affine, header.affine) else replace(placed, former_affine=header.affine)
     if isinstance(volume.header, nibabel.AnalyzeHeader):
         return in_units(header, [millimetres(volume.header["vox_units"].item().decode(errors="replace"))])

@@ -78,11 +78,12 @@ def _inner(header: Header, found: dict[Segment, tuple[int, tuple[int, ...]]], *v
 
 
 def _check_unmatched(
-    header: Header, found: dict[Segment, tuple[int, tuple[int, ...]]], declared: Iterable[str]
+    header: Header, found: Iterable[Segment], declared: dict[str, tuple[int, tuple[int, ...]]]
 ) -> None:
     """A segment with another name keeps its number only if the file numbers the others as the classes are."""
     unmatched = [each for each in found if name_key(each.name) not in declared]
-    if unmatched and any(value != each.number for each, (value, _) in found.items()):
+    matched = [each for each in header.segments if name_key(each.name) in declared]  # the empty ones too
+    if unmatched and any(declared[name_key(each.name)][0] != each.number for each in matched):
         raise UserError(
             f"{header.path} numbers its segments otherwise than the classes, and the segment {unmatched[0].name!r} has "
             "no class's name; rename it, or declare it in dataset.json"

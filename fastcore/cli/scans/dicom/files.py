@@ -96,7 +96,7 @@ def lone_images(paths: list[Path], segmentations: bool, is_top: bool) -> list[Pa
 
     Only as many headers are read as it takes to tell: for a series, two.
     """
-    kinds, seen = {}, set()
+    kinds, seen, has_volume = {}, set(), False
     for path in paths:
         try:
             file = read_file(path)
@@ -107,8 +107,11 @@ def lone_images(paths: list[Path], segmentations: bool, is_top: bool) -> list[Pa
             continue
         if file.kind != SEGMENTATION and file.get("SeriesInstanceUID") in seen:
             return None
-        kinds[path] = IMAGE if file.kind == OVERVIEW else file.kind
+        kinds[path] = file.kind
+        has_volume |= file.kind == IMAGE and "PerFrameFunctionalGroupsSequence" in file.dataset
         seen.add(file.get("SeriesInstanceUID"))
+    if not has_volume:  # radiographs may be stored as screenshots are
+        kinds = {path: IMAGE if kind == OVERVIEW else kind for path, kind in kinds.items()}
     best = min(kinds.values(), default=IMAGE)
     images = [path for path, kind in kinds.items() if kind == best]
     # One image is named by its folder, as a series is. In the folder of all the labels, a segmentation keeps its name.

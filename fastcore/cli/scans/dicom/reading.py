@@ -98,7 +98,10 @@ def _stacked(path: Path, frames: list[Frame]) -> Header:
     affine, colours = stacking.affine_of(first, slices[0], step), first.file.get("SamplesPerPixel", 1)
     if not _has_own_frames(first):  # ITK makes rounded directions perpendicular again, and knows of palettes
         single = itk.read_header(first.file.path)
-        affine[:3, :2], colours = single.affine[:3, :2], single.channels
+        colours = single.channels
+        # For some classes of file, such as a cone-beam CT's X-ray slices, it passes over the spacing.
+        if not first.file.get("PixelSpacing") or np.allclose(single.spacing[:2], first.plane[:5:-1], 1e-3, 0):
+            affine[:3, :2] = single.affine[:3, :2]
     upright = affine.copy()  # ITK reads a tilted series as if it were not, and labels are drawn on that
     upright[:3, 2] = stacking.normal(first) * np.linalg.norm(step)
     header = Header(path, (*first.size, count), len(volumes) * colours, affine, other_affine=upright, source=volumes)

@@ -26,9 +26,11 @@ def read_header(path: Path, frames: list[Frame]) -> Header:
     indices = _indices(heights, (spacing, gap, thickness) if len(slices) > 3 else (spacing, thickness, gap))
     step = (slices[-1] - slices[0]) / indices[-1] if indices[-1] else stacking.normal(frames[0]) * (spacing or 1)
     is_map, segments = _is_label_map(frames[0]), []
-    for each in frames[0].file.dataset.SegmentSequence:
+    described = frames[0].file.dataset.SegmentSequence
+    shift = any(each.SegmentNumber == 0 for each in described)  # some writers count from 0, which is the background
+    for each in described:
         name, number = str(each.get("SegmentLabel") or ""), int(each.SegmentNumber)
-        segments.append(Segment(name, 0, number, number) if is_map else Segment(name, number, 1, number))
+        segments.append(Segment(name, 0, number, number) if is_map else Segment(name, number, 1, number + shift))
     shape, affine = (*frames[0].size, int(indices[-1]) + 1), stacking.affine_of(frames[0], slices[0], step)
     source = list(zip(frames, indices[places].tolist(), strict=True))
     return Header(path, shape, 1, affine, cropped=True, segments=tuple(segments), source=source)
@@ -59,7 +61,8 @@ def read_layers(header: Header) -> Iterator[Layer]:
             "that is wrong if it was drawn on a series with thicker slices there",
             stacklevel=1,
         )
-    is_map, highest = _is_label_map(first), first.file.get("MaximumFractionalValue", 1)
+    is_map = _is_label_map(first)
+    highest = 1 if first.file.get("SegmentationType") == "BINARY" else first.file.get("MaximumFractionalValue", 1)
     for (frame, z), values in zip(header.source, stored_frames(first.file), strict=True):
         number = 0 if is_map else frame.get("SegmentIdentificationSequence", "ReferencedSegmentNumber")
         if number is None:
