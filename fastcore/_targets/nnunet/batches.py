@@ -57,14 +57,14 @@ class Batch(Target):
 
     def run_checked(self, reporter: Reporter, loader: Any, /) -> dict[str, Any]:
         rewind, transforms = _saved_generators(), copied_for_check(lambda: copy.deepcopy(loader.transforms))
-        batch = self.run(reporter, loader)
+        batch = reporter.timed("ours", self.run, reporter, loader)
         resume = _saved_generators()
         with reporter.checking() as record:
             try:
                 found, spare = batch | _next_draws(), copy.copy(loader)
                 spare.transforms = transforms.result()
                 rewind()
-                record(compare(found, self.original(spare) | _next_draws()))
+                record(compare(found, reporter.timed("stock", self.original, spare) | _next_draws()))
             finally:
                 resume()
         return batch

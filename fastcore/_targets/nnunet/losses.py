@@ -72,8 +72,9 @@ class CompoundLoss(Target):
     def run_checked(self, reporter: Reporter, loss: Any, /, net_output: Tensor, target: Tensor) -> Tensor:
         result = self.run(reporter, loss, net_output, target)
         with reporter.checking() as record, isolated(net_output):
-            found = value_and_gradient(functools.partial(self.run, reporter, loss), net_output, target)
-            expected = value_and_gradient(functools.partial(self.original, loss), net_output, target)
+            ours, stock = functools.partial(self.run, reporter, loss), functools.partial(self.original, loss)
+            found = reporter.timed("ours", value_and_gradient, ours, net_output, target)
+            expected = reporter.timed("stock", value_and_gradient, stock, net_output, target)
             for each in (found, expected):  # the terms have opposite signs, so their sum is no measure of rounding
                 each["loss"] = each["loss"] + loss.weight_dice
             record(compare(found, expected))
@@ -125,6 +126,8 @@ class DiceAndBinaryCrossEntropy(CompoundLoss):
             raise Unsupported("a target that is not one mask for each region")
         count = logits.numel()
         if has_mask:
+            if logits.is_cuda:
+                raise Unsupported("with an ignore label, counting the other voxels would wait for the GPU")
             is_kept = target[:, -1:] != 1
             logits, target = torch.where(is_kept, logits, -_CERTAIN), target[:, :-1] * is_kept
             count = max(int(is_kept.count_nonzero()), 1)  # here nnU-Net adds up the regions, and does not average them

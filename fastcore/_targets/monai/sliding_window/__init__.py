@@ -68,7 +68,7 @@ class _SlidingWindows(Target):
             keys, outputs = unpack(prediction := predict(windows))
             if not stitchers:  # only a prediction shows its dtype, and whether it needs gradients
                 if not all(_is_plain(output) and output.dtype in FLOATS for output in outputs):
-                    reporter.note("MONAI blended the outputs that need a gradient, or are not float32 or narrower")
+                    reporter.count("its outputs need a gradient, or are not float32 or narrower")
                     call.arguments["predictor"] = predict.replaying(windows, prediction)
                     return self.original(*call.args, **call.kwargs)
                 grids = output_grids(predict.grid, outputs, predict.weights, _device(given))
