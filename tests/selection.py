@@ -2,7 +2,7 @@
 
 import collections
 
-from tests import support
+from tests import forks, support
 
 # The longest files start first, so that no worker is left with one at the end. `make test` prints the slowest tests.
 LONGEST_FILES = [
@@ -38,7 +38,7 @@ def starts_a_process(item):
     names = vars(item.module)
     functions = [item.function, *(getattr(names.get(name), "__wrapped__", None) for name in item.fixturenames)]
     used = [names.get(name) for function in filter(None, functions) for name in function.__code__.co_names]
-    return any(value is helper for value in used for helper in (support.run, support.python, support.torchrun))
+    return any(value is helper for value in used for helper in (forks, support.run, support.python, support.torchrun))
 
 
 def is_slow(item):

@@ -1,6 +1,6 @@
 """The package imports where Python lacks what only Unix has."""
 
-from tests.support import python
+from tests import forks
 
 WITHOUT_UNIX = """
 import importlib, mmap, os, pkgutil, signal, sys, monai, torch
@@ -24,4 +24,4 @@ print(len(names))
 
 
 def test_every_package_imports_as_on_windows():
-    assert int(python(WITHOUT_UNIX).stdout) > 15
+    assert int(forks.python("-c", WITHOUT_UNIX).stdout) > 15

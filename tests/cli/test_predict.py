@@ -21,7 +21,7 @@ from fastcore.cli.predict.steps import Steps
 from fastcore.cli.scans.labels import Labels
 from fastcore.cli.stored_run import loading as _run
 from fastcore.cli.stored_run.plan import WINDOW_RANGE, Plan
-from tests import support
+from tests import forks
 from tests.cli.runs import metrics_of, train
 from tests.cli.scan_files import OBLIQUE, reoriented, save_scan
 from tests.support import ROOT, decathlon
@@ -284,10 +284,11 @@ def test_two_processes_share_the_cases_and_the_exit_status(tmp_path):
     images, out = decathlon(tmp_path / "data", shape=(16, 18), cases=4) / "imagesTr", tmp_path / "out"
     (images / "case_1.nii.gz").write_bytes(b"junk")
     command = ("-m", "fastcore", "predict", ROOT / "tests/formats/run_v1.pt", images, "--out", out, "--device", "cpu")
-    done = support.run(*support.torchrun(), *command, check=False)
-    assert (done.returncode, done.stderr.count("1 of 4 case(s) failed")) == (1, 1)
+    first, second = forks.two_ranks(*command, check=False)
+    assert (first.returncode, second.returncode) == (1, 1)
+    assert (first.stderr + second.stderr).count("1 of 4 case(s) failed") == 1
     assert names_in(out) == [f"case_{number}.nii.gz" for number in (0, 2, 3)]
-    assert all(done.stdout.count(name) == 1 for name in names_in(out))
+    assert all((first.stdout + second.stdout).count(name) == 1 for name in names_in(out))
 
 
 @pytest.mark.parametrize(("reads_units", "spacing"), [(True, 0.002), (False, 0.002), (False, 1), (True, 1)])

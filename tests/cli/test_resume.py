@@ -10,8 +10,9 @@ import torch
 from fastcore.cli import main
 from fastcore.cli.train import loop as _loop
 from fastcore.cli.train import validation as _validation
+from tests import forks
 from tests.cli.runs import arguments, assert_same_run, checkpoint_of, edit, metrics_of, train
-from tests.support import decathlon, python, save
+from tests.support import decathlon, save
 
 FLAGS = ("--patch-size", "8")  # four steps an epoch
 
@@ -113,7 +114,7 @@ _loop.Trainer._step = dying
 main({arguments(data, tmp_path / "out", *FLAGS, epochs=3)!r})
 """
     threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    assert python(code, check=False, env=threads).returncode == -signal.SIGKILL
+    assert forks.python("-c", code, check=False, env=threads).returncode == -signal.SIGKILL
     assert len(checkpoint_of(tmp_path / "out")["progress"]["losses"]) == 6
     assert train(data, tmp_path / "out", *FLAGS, "--resume", epochs=3) == 0
     assert train(data, tmp_path / "whole", *FLAGS, epochs=3) == 0

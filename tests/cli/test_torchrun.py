@@ -14,8 +14,9 @@ from fastcore.cli.common.job import Job
 from fastcore.cli.train.cases.folder import read_folder
 from fastcore.cli.train.validation import validate
 from fastcore.metrics import DiceMetric
+from tests import forks
 from tests.cli.runs import arguments, assert_same_run, checkpoint_of, metrics_of, train
-from tests.support import LOOPBACK, ROOT, decathlon, environment, run, save, torchrun
+from tests.support import LOOPBACK, ROOT, decathlon, environment, save, torchrun
 
 FLAGS = ("--patch-size", "8", "--batch-size", "2")
 
@@ -53,7 +54,7 @@ def runs(folder):
         "crash": plan("crash", crash=2),
     }
     (folder / "plans.json").write_text(json.dumps(plans))
-    run(*torchrun(), "-m", "tests.cli.two_ranks", folder, env=LOOPBACK)
+    forks.two_ranks("-m", "tests.cli.two_ranks", folder)
     ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
     return {name: [rank[name] for rank in ranks] for name in plans}
 

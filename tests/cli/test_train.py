@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import sys
 
@@ -23,8 +24,9 @@ from fastcore.cli.train.stopwatch import Stopwatch
 from fastcore.cli.train.validation import metric_options, validate
 from fastcore.metrics import DiceMetric
 from fastcore.optim import Adam
+from tests import forks
 from tests.cli.runs import checkpoint_of, edit, metrics_of, train
-from tests.support import decathlon, run
+from tests.support import decathlon
 
 TORCHS_CONVOLUTION = {name: getattr(convolution, name) for name in ("forward", "backward")}
 
@@ -148,8 +150,9 @@ def test_an_earlier_run_is_kept_unless_asked_and_survives_a_failed_write(data, t
 
 def test_accents_on_an_ascii_console(data, tmp_path):
     edit(data, lambda listing: listing.update(name="Données"))
-    command = (sys.executable, "-m", "fastcore", "train", data, "--out", tmp_path / "out", "--epochs=1")
-    assert r"Donn\xe9es" in run(*command, env={"PYTHONIOENCODING": "ascii"}).stdout
+    with open(tmp_path / "console", "w", encoding="ascii") as console, contextlib.redirect_stdout(console):
+        assert main(["train", str(data), "--out", str(tmp_path / "out"), "--epochs=1"]) == 0
+    assert r"Donn\xe9es" in (tmp_path / "console").read_text()
     assert metrics_of(tmp_path / "out")["data"]["name"] == "Données"
 
 
@@ -263,7 +266,7 @@ def test_a_resumed_demo_of_version_0_1_has_its_slabs_standardised_together(tmp_p
 
 @pytest.mark.slow
 def test_the_demo_reaches_its_score(tmp_path):
-    done = run(sys.executable, "-m", "fastcore", "train", "--out", tmp_path, "--device", "cpu")
+    done = forks.python("-m", "fastcore", "train", "--out", tmp_path, "--device", "cpu")
     assert "easy task" in done.stdout
     assert "warning" not in done.stderr
     assert metrics_of(tmp_path)["backend"] == "cpp"

@@ -1,4 +1,4 @@
-"""Runs the train command several times in each process that torchrun starts, since starting is slow."""
+"""Runs the train command several times on each of two ranks."""
 
 import contextlib
 import io
@@ -30,7 +30,7 @@ def run(plan, store, rank):
             raise MemoryError("no room")
         return real_step(self, batch)
 
-    def init(backend):  # torchrun's store would still hold the addresses of the run before
+    def init(backend):  # the job's store would still hold the addresses of the run before
         real_init(backend, f"file://{store}", rank=rank, world_size=int(os.environ["WORLD_SIZE"]))
 
     with contextlib.ExitStack() as patches:

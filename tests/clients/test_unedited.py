@@ -15,6 +15,7 @@ from monai.apps.detection.networks import retinanet_detector
 from monai.utils import optional_import
 
 from fastcore import patch
+from tests import forks
 from tests.support import LOOPBACK, decathlon, run, torchrun
 
 PROGRAMS = Path(__file__).parent / "unedited"
@@ -127,7 +128,7 @@ def test_a_bundle(data, folders):
 
 
 def test_two_gloo_ranks(data, folders):
-    run(*torchrun(), PROGRAMS / "ranks.py", data, folders[1], env=LOOPBACK)
+    forks.two_ranks(PROGRAMS / "ranks.py", data, folders[1])
     report = run(*torchrun(), *UNDER_FASTCORE, PROGRAMS / "ranks.py", data, folders[0], env=LOOPBACK).stderr
     assert_listed(report, "DiceLoss", "Adam", "DataLoader(Rand", "DiceMetric")
     assert "two ranks have the same seed" in report

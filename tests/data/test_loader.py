@@ -13,6 +13,7 @@ from monai import transforms
 
 import fastcore.data
 from fastcore.data import CacheDataset, DataLoader, DataLoaderX, ThreadDataLoader
+from tests import forks
 from tests.data.samples import assert_same, cases, pipeline
 from tests.support import python
 
@@ -255,7 +256,7 @@ try:
 except KeyboardInterrupt:
     print([t.name for t in threading.enumerate() if "fastcore" in t.name], multiprocessing.active_children())
 """
-    assert python(code).stdout == "[] []\n"
+    assert forks.python("-c", code).stdout == "[] []\n"
 
 
 def test_an_unfinished_epoch_neither_holds_up_exit_nor_aborts_it():

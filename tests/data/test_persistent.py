@@ -22,7 +22,9 @@ from monai.utils import SpaceKeys
 import fastcore.transforms
 from fastcore._compat import releases
 from fastcore.data import DataLoader, PersistentDataset
+from fastcore.data._caching import source_files
 from fastcore.data._caching.entry import Entry
+from tests import forks
 from tests.data.samples import KEYS, assert_same
 from tests.support import run, save
 
@@ -37,6 +39,11 @@ def scans(tmp_path):
         save(item["image"], rng.normal(size=(12, 13, 14)).astype(np.float32))
         save(item["label"], rng.integers(3, size=(12, 13, 14), dtype=np.uint8))
     return items
+
+
+def wait_until_settled(path):
+    """A file is checked at each read until its clock has ticked, which takes seconds on some file systems."""
+    time.sleep(source_files.seconds_until_settled(source_files.file_status(str(path), path.stat())) + 0.01)
 
 
 def preparation(top=2.0):
@@ -135,7 +142,7 @@ def test_a_damaged_entry_is_rebuilt(tmp_path, scans, damage):
     dataset = PersistentDataset(scans, preparation(), tmp_path / "cache")
     expected = dataset[0]
     (entry,) = dataset.cache_dir.iterdir()
-    time.sleep(0.03)  # so that the next read trusts the file from then on
+    wait_until_settled(entry)  # so that the next read trusts the file from then on
     held = dataset[0]
     entry.write_bytes(damage(entry.read_bytes()))
     with pytest.warns(UserWarning, match="is damaged"):
@@ -196,14 +203,16 @@ steps = [*preparation(), Lambdad("image", lambda x: x if "d" in {"e", "f"} | SKI
 PersistentDataset([dict(image=sys.argv[1], label=sys.argv[2])], steps, sys.argv[3])[0]
 print([path.stat().st_ino for path in pathlib.Path(sys.argv[3]).iterdir()])
 """
-    first, second = (run(sys.executable, "-c", code, *scans[0].values(), tmp_path / "cache").stdout for _ in range(2))
+    arguments = ("-c", code, *scans[0].values(), tmp_path / "cache")
+    # Two forks would share the seed of their hashes, and their objects' addresses.
+    first, second = forks.python(*arguments).stdout, run(sys.executable, *arguments).stdout
     assert first == second != "[]\n"
 
 
 def test_an_entry_is_checksummed_once_among_all_forked_workers(tmp_path, monkeypatch):
     dataset = PersistentDataset([torch.ones(2000)], [], tmp_path)
     dataset[0]
-    time.sleep(0.03)  # a file that is younger than a tick of the clock is checked each time
+    wait_until_settled(*tmp_path.iterdir())
     loader = DataLoader(dataset, num_workers=1, multiprocessing_context="fork")
     list(loader)
     monkeypatch.setattr(Entry, "_checksum", None)

@@ -4,14 +4,14 @@ import json
 
 import pytest
 
+from tests import forks
 from tests.data.two_ranks import CHECKS
-from tests.support import LOOPBACK, run, torchrun
 
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    run(*torchrun(), "-m", "tests.data.two_ranks", folder, env=LOOPBACK)
+    forks.two_ranks("-m", "tests.data.two_ranks", folder)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 

@@ -4,7 +4,6 @@ import collections
 import io
 import itertools
 import random
-import sys
 import threading
 
 import monai.data
@@ -18,8 +17,8 @@ from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 from fastcore.data import CacheDataset, DataLoader, DataLoaderX, ThreadDataLoader
 from fastcore.data._resuming import random_state
+from tests import forks
 from tests.data.samples import assert_same, cases, pipeline
-from tests.support import run
 
 THREADS = {"num_workers": 2, "use_thread_workers": True}
 
@@ -247,7 +246,7 @@ loader.load_state_dict(torch.load(sys.argv[1], weights_only=True))
 print([batch["image"].sum().item() for batch in loader])
 """
     expected = [batch["image"].sum().item() for batch in batches]
-    assert run(sys.executable, "-c", code, tmp_path / "state.pt").stdout == f"{expected}\n"
+    assert forks.python("-c", code, tmp_path / "state.pt").stdout == f"{expected}\n"
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from fastcore import _moved, backend, data, nn, optim, patch, training
-from tests import support
+from tests import forks
 from tests.formats import pickled
 from tests.formats.pickled import FASTCORE, STOCK
 
@@ -150,7 +150,9 @@ for module, name in {pairs}:
 def test_a_moved_class_can_be_the_first_that_a_process_loads():
     modules = sorted({old.partition(":")[0] for old in _moved.MOVED})
     by_package = {module.split(".")[1]: module for module in modules}.values()  # the top package makes it work
-    support.python(LOAD_FIRST.format(pairs=[(m, NAMED[m.removeprefix("fastcore.")].split()[0]) for m in by_package]))
+    forks.python(
+        "-c", LOAD_FIRST.format(pairs=[(m, NAMED[m.removeprefix("fastcore.")].split()[0]) for m in by_package])
+    )
 
 
 def assert_trains_on(ours, stock):

@@ -4,26 +4,19 @@ import datetime
 import importlib
 import json
 import os
-import subprocess
 import sys
 import traceback
 from pathlib import Path
 
 import torch.distributed as dist
 
-from tests.support import LOOPBACK, ROOT
+from tests import forks
 
 
 def launch(module, folder):
     """For each check, each rank's traceback, or None if it passed."""
-    env = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"}
-    commands = [[sys.executable, "-m", __name__, module, str(folder), str(rank)] for rank in range(2)]
-    processes = [subprocess.Popen(command, cwd=ROOT, env=env) for command in commands]
-    try:
-        assert [process.wait(timeout=600) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    switches = {name: value for name, value in os.environ.items() if name.startswith(("FASTCORE_", "TRITON_"))}
+    forks.two_ranks("-m", __name__, module, folder, env=switches)
     ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
     return {name: [rank[name] for rank in ranks] for name in ranks[0]}
 
@@ -48,4 +41,4 @@ def main(module, folder, rank):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))
+    main(sys.argv[1], Path(sys.argv[2]), int(os.environ["RANK"]))

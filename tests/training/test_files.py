@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastcore.training import read_checkpoint, write_checkpoint
-from tests.support import python
+from tests import forks
 from tests.training.parts import assert_identical
 
 OLD = {"epoch": 1, "weights": torch.arange(5.0)}
@@ -39,7 +39,7 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 write_checkpoint({{"weights": torch.ones(100_000)}}, {str(path)!r})
 """
-    assert python(code, check=False).returncode == -signal.SIGXFSZ
+    assert forks.python("-c", code, check=False).returncode == -signal.SIGXFSZ
     assert_identical(torch.load(path), OLD)
     assert [file.stat().st_size for file in path.parent.glob(".*.partial")] == [100_000]
     write_checkpoint(OLD, path)
