@@ -155,7 +155,8 @@ def no_fallback_on_a_gpu(request):
 
 @pytest.fixture(autouse=True)
 def seeded():
-    torch.manual_seed(0)
+    # Without a GPU, `torch.manual_seed` would only add a stack trace for each kind of device: milliseconds a test.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
 
 
 @pytest.fixture(autouse=True)
@@ -164,4 +165,5 @@ def restore_monais_switches():
     yield
     if monai := sys.modules.get("monai"):
         monai.data.set_track_meta(True)
-        monai.utils.set_determinism(None)
+        if monai.utils.get_seed() is not None:
+            monai.utils.set_determinism(None)
