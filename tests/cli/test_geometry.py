@@ -1,6 +1,7 @@
 """Units, NIfTI's two forms, the orientation of photos, and backgrounds of NaN."""
 
 import itertools
+import re
 import sys
 from pathlib import Path
 
@@ -104,7 +105,7 @@ def test_a_spacing_file_overrules_a_tiff_and_is_blamed_for_its_own_faults(tmp_pa
     assert scans.read_header(path).spacing == (1, 2, 3)
     for text, problem in {'{"spacing": [3, 1, 2],}': "is not valid JSON", '{"spacing": [3, [1]]}': "has the"}.items():
         beside.write_text(text)
-        with pytest.raises(Exception, match=rf"^\S*a\.json {problem}"):
+        with pytest.raises(Exception, match=f"^{re.escape(str(tmp_path / 'a.json'))} {problem}"):
             scans.read_header(path)
 
 
