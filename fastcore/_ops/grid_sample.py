@@ -5,6 +5,7 @@ torch's kernel gives each sample one thread, and in 3D has no vector code.
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -76,7 +77,8 @@ class _Sampled(torch.autograd.Function):
             outputs = of_image, None if written is None else _by_axis(written, how)
             if extension().grid_sample_gradients(*inputs, *outputs, threads()):
                 return of_image, of_grid, None
-        return *recomputed_gradients(lambda *t: reference_sample(*t, how), (image, grid), needed, upstream), None
+        definition = functools.partial(reference_sample, how=how)
+        return *recomputed_gradients(definition, (image, grid), needed, upstream), None
 
 
 def _by_axis(grid: Tensor, how: Sampling) -> Tensor:

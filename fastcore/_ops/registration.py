@@ -92,8 +92,8 @@ class _Correlation(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         *images, of_moving, of_fixed = ctx.saved_tensors
         if torch.is_grad_enabled():
-            window, needed = ctx.window, ctx.needs_input_grad[:2]
-            found = recomputed_gradients(lambda *t: reference_correlation(*t, window), images, needed, upstream)
+            definition = functools.partial(reference_correlation, window=ctx.window)
+            found = recomputed_gradients(definition, images, ctx.needs_input_grad[:2], upstream)
         else:
             found = [None if gradient is None else gradient * upstream for gradient in (of_moving, of_fixed)]
         return *found, None, None

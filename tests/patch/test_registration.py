@@ -8,6 +8,7 @@ from monai.losses import BendingEnergyLoss, DiffusionLoss, LocalNormalizedCrossC
 from monai.networks.blocks import DVF2DDF, Warp
 from torch.utils.checkpoint import checkpoint
 
+from fastcore._compat import releases
 from fastcore._ops import grid_sample, select
 from tests.patch.comparing import patched, same_as_stock
 
@@ -15,6 +16,7 @@ pytestmark = [
     pytest.mark.skipif(not select.extension(), reason="it tests the C++ backend"),
     pytest.mark.filterwarnings("ignore:.*(native grid_sample|non-tuple sequence)"),
 ]
+jitters = pytest.mark.skipif(not releases.SINCE_1_6_1, reason="in an older MONAI, jitter raises")
 
 
 def replaced(report, name):
@@ -57,7 +59,7 @@ def test_a_velocity_field_is_integrated_in_a_checkpoint():
     [
         (lambda: Warp("nearest"), [(1, 1, 5, 6), (1, 2, 5, 6)]),
         (lambda: Warp(padding_mode="reflection"), [(1, 1, 5, 6), (1, 2, 5, 6)]),
-        (lambda: Warp(jitter=True), [(1, 1, 5, 6), (1, 2, 5, 6)]),
+        pytest.param(lambda: Warp(jitter=True), [(1, 1, 5, 6), (1, 2, 5, 6)], marks=jitters),
         (lambda: LocalNormalizedCrossCorrelationLoss(2, reduction="none"), [(1, 1, 5, 6)] * 2),
         (lambda: BendingEnergyLoss(reduction="none"), [(1, 2, 5, 6)]),
         (DiffusionLoss, [(1, 1, 9)]),

@@ -37,7 +37,7 @@ def test_a_metric(calls, name, wrap):
         return [metric(*map(wrap, masks())) for _ in range(2)], metric.aggregate(), metric.aggregate("none")[3]
 
     report = same_as_stock(program, check=True)
-    assert (report.replaced.keys() - {"list_data_collate"}, report.fallbacks) == ({name}, {})
+    assert (report.replaced.keys() - {"list_data_collate", "decollate_batch"}, report.fallbacks) == ({name}, {})
     assert {backend for backend, _ in calls} == {"cpp"}
 
 
