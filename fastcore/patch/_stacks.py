@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 import os
 import re
 import sysconfig
@@ -96,7 +97,7 @@ def explain(frame: FrameType | None, is_loading: bool) -> Finding | None:
 def _library(inner: list[_Frame], is_transform: bool) -> Finding | None:
     frames = [each for each in inner if not _BASIC.match(each.module)]
     if not (called := [each for each in frames if not _DRIVERS.match(each.module)]):
-        return Finding(frames[0].owner, frames[0].owner) if frames else None
+        return Finding(frames[0].owner, frames[0].owner, frames[0].short_name) if frames else None
     owner = called[-1].owner
     own = [each for each in called if each.owner == owner]
     telling = [each for each in own if each.short_name[:1].isupper() and not each.short_name.endswith(_CONTAINERS)]
@@ -121,5 +122,12 @@ def _owner(path: str, package: str) -> str:
         return package
     if installed := re.search(r"(?:site|dist)-packages[/\\](\w+)", path):
         return installed[1]
+    if package and _has_installed_packages(path.rpartition(f"{os.sep}{package}{os.sep}")[0]):  # pip install --target
+        return package
     is_generated = path.startswith("<") and path != "<stdin>"
     return _PYTHON if is_generated or path.startswith(_STANDARD_FOLDER) else _USERS
+
+
+@functools.cache
+def _has_installed_packages(folder: str) -> bool:
+    return bool(folder and glob.glob("*.dist-info", root_dir=folder))
