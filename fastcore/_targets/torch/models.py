@@ -19,6 +19,8 @@ from fastcore._targets.torch.networks.calls import Network, run_module, run_netw
 from fastcore._targets.torch.networks.state import Call, current
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel, nn.Sequential)
+_COMPILED = Call()
+_COMPILED.is_idle, _COMPILED.notes = True, {"it is compiled"}
 
 
 class _Hook(threading.local):
@@ -51,15 +53,21 @@ class _Models(Observer):
             return result
         # A checkpoint calls parts of a network again in the backward pass.
         reporter = Reporter() if is_in_backward() else reporter.named(network.name)
-        if is_compiled(module) or _is_compiled_wrapper(module):
-            call = Call()
-            call.is_idle, call.notes = True, {"it is compiled"}
-        else:
-            call = network.choose_call(module, args, kwargs)
+        is_left_compiled = is_compiled(module) or _is_compiled_wrapper(module)
+        call = _COMPILED if is_left_compiled else network.choose_call(module, args, kwargs)
+        if call.is_idle:  # its layers may be tiny, so this is the shortest way to them
+            outermost, self._hook.call, current.call = self._hook.call, self.original, call
+            before = reporter.switch_to("models")
+            try:
+                reporter.count(_why_idle(call))
+                return self.original(module, *args, **kwargs)
+            finally:
+                self._hook.call, current.call = outermost, None
+                reporter.switch_to(before)
         # Training and inference run different code, so each has its own first calls.
-        if not call.is_idle and reporter.named(f"{network.name} {torch.is_grad_enabled()}").takes_check():
+        if reporter.named(f"{network.name} {torch.is_grad_enabled()}").takes_check():
             call.checker = reporter
-        outermost, self._hook.call = self._hook.call, self.original if call.is_idle else self.call_inner
+        outermost, self._hook.call = self._hook.call, self.call_inner
         before = reporter.switch_to("models")
         try:
             return run_network(call, functools.partial(self.original, module), module, args, kwargs)
@@ -89,17 +97,21 @@ def _name(module: nn.Module) -> str | None:
     return type(module).__name__ if is_network else None
 
 
+def _notes(call: Call) -> list[str]:
+    left = [f"{count} {kind}{'s' * (count > 1)} left to torch: {why}" for (kind, why), count in call.left.items()]
+    return [*sorted(call.notes), *(text for text in left if not text.endswith(SMALL))]
+
+
+@functools.lru_cache(64)
+def _why_idle(call: Call) -> str:
+    plain = "its layers are small, so torch's are faster" if call.left else "fastcore replaces none of its layers"
+    return next(iter(_notes(call)), plain)
+
+
 def _report(reporter: Reporter, call: Call) -> None:
     """A call counts as replaced only if a kernel of ours ran."""
-    left = [f"{count} {kind}{'s' * (count > 1)} left to torch: {why}" for (kind, why), count in call.left.items()]
-    notes = [*sorted(call.notes), *(text for text in left if not text.endswith(SMALL))]
-    if call.is_replaced:
-        reporter.count()
-    elif notes:
-        reporter.count(notes.pop(0))
-    else:
-        reporter.count("its layers are small, so torch's are faster" if left else "none of its layers has a kernel")
-    for text in notes:
+    reporter.count(None if call.is_replaced else _why_idle(call))
+    for text in _notes(call)[not call.is_replaced :]:
         reporter.note(text)
     if call.difference:
         with reporter.checking() as record:
