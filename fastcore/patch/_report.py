@@ -53,7 +53,11 @@ class Report:
         return self.text
 
     def to_json(self) -> str:
-        """The attributes, as a JSON object. An infinite difference is null."""
+        """Write the report for another program to read.
+
+        Returns:
+            A JSON object with the attributes. An infinite difference is null.
+        """
         return json.dumps(json.loads(json.dumps(asdict(self)), parse_constant=lambda _: None), indent=2)
 
 
