@@ -96,3 +96,16 @@ def test_nested_checkpoints_two_backward_passes_and_a_block_that_is_fused_only_o
     stock, input = Model().eval(), torch.randn(SHAPE)
     assert_same(step(accelerated_copy(stock)), step(stock))
     assert norms_run(calls) > 0
+
+
+def test_a_functional_op_beside_a_fused_block_is_ours_in_both_passes(calls):
+    class Functional(Model):
+        def layers(self, input):
+            return self.block(nn.functional.group_norm(input, 2))
+
+        def forward(self, input):
+            return checkpoint(self.layers, input, use_reentrant=False)
+
+    stock, input = Functional(), torch.randn(SHAPE)
+    assert_same(results(accelerated_copy(stock), input), results(stock, input))
+    assert norms_run(calls) == 6

@@ -66,6 +66,12 @@ def test_a_quarter_less_is_kept_for_the_backward_pass(calls, name):
     assert saved_bytes(accelerated_copy(stock), image) <= 0.75 * saved_bytes(stock, image)
 
 
+@pytest.mark.parametrize("name", ["BasicUNet", "DynUNet residual", "VNet", "DenseNet121", "ResNet bottleneck"])
+def test_no_more_is_kept_than_stock_keeps(calls, name):
+    stock, image = built(name)
+    assert saved_bytes(accelerated_copy(stock), image) <= saved_bytes(stock, image)
+
+
 @pytest.mark.parametrize("name", ["UNet", "DynUNet", "UNETR", "hand-written"])
 def test_a_meta_tensor_keeps_its_metadata(calls, name):
     stock, image = built(name)

@@ -11,8 +11,10 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from fastcore._ops import select
+from fastcore._targets.torch.networks import elementwise
 from fastcore.nn import explain
 from tests.nn.networks import accelerated_copy, assert_same, results, saved_bytes
+from tests.ops import test_pooling as pooling_tests
 from tests.ops.test_convolution import needs_avx2
 
 pytestmark = needs_avx2
@@ -161,6 +163,17 @@ def test_scaled_and_broadcast_products_are_torchs(ran):
     stock, input = Products(12, 12), torch.randn(9, 12)
     assert_same(results(accelerated_copy(stock), input), results(stock, input))
     assert not ran
+
+
+@pytest.mark.parametrize(
+    ("shifts", "dims", "is_ours"),
+    [((-3, 2, 9), (1, 2, 3), True), ((0, 5), (3, 1), True), ((1, 2), (1, 1), False), ((1, 2), (-1, 1), False)],
+)
+def test_a_roll_is_copied_once(monkeypatch, shifts, dims, is_ours):
+    monkeypatch.setattr(elementwise, "MIN_ROLL_ELEMENTS", 1)
+    stock, input = pooling_tests.Calling(lambda x: x.roll(shifts, dims)), torch.randn(1, 5, 6, 7, 3)
+    assert_close(results(accelerated_copy(stock), input), results(stock, input), rtol=0, atol=0, check_stride=True)
+    assert (accelerated_copy(stock)(input.requires_grad_()).grad_fn.name() == "_RollBackward") == is_ours
 
 
 def test_explain_names_each_op():

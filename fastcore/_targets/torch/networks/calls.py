@@ -78,6 +78,7 @@ def run_network(call: Call, stock: Callable[..., Any], module: nn.Module, args: 
             call.notes.add(f"convolutions and lone norms are left to torch, as {reason}")
         if reason := WHY_HOOKS_ARE_HIDDEN or WHY_SAVING_IS_HIDDEN:
             call.notes.add(f"no layers are fused, as {reason}")
+        call.is_in_checkpoint = not WHY_SAVING_IS_HIDDEN and is_in_checkpoint()
         # No op is replaced on a GPU, where the trip through the dispatcher would only cost the host time.
         result = call_taking_ops(not _is_on_gpu(args), run_module, stock, module, args, kwargs)
         call.is_idle = not call.is_replaced

@@ -1,8 +1,9 @@
-"""Takes ELU, whose exponential is slow in torch."""
+"""Takes ELU, whose exponential is slow in torch, and a roll along several axes, which torch copies once for each."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastcore._ops import buffers
-from fastcore._ops.memory import is_unreadable
+from fastcore._ops.memory import is_unreadable, kernel_gradient
 from fastcore._ops.norm.spec import ELU, NormSpec, Parameters
 from fastcore._ops.select import cpu_implementation
 from fastcore._targets.torch.networks.check import checked
@@ -18,6 +19,7 @@ from fastcore._targets.torch.networks.state import current, takes
 from fastcore._tree import as_plain_tensor
 
 MIN_ELU_ELEMENTS = 1 << 15
+MIN_ROLL_ELEMENTS = 1 << 17
 
 
 def _elu(in_place: bool, input: Tensor, alpha: Any = 1, *scales: Any) -> Tensor | None:
@@ -59,3 +61,42 @@ class _Elu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         return torch.ops.aten.elu_backward(upstream, *ctx.options, *ctx.saved_tensors), None, None
+
+
+@takes("roll")
+def _roll(input: Tensor, shifts: list[int], dims: Any = ()) -> Tensor | None:
+    """As Swin shifts its windows. The values are copied by torch, so there is nothing to check or report."""
+    is_usual = 2 <= len(shifts) == len(dims) == len(set(dims) & set(range(input.dim()))) <= 3
+    if not (is_usual and input.is_cpu and input.is_floating_point() and input.numel() >= MIN_ROLL_ELEMENTS):
+        return None
+    # With an axis of one element, only torch knows whether its output is channels-last.
+    return (
+        _Roll.apply(as_plain_tensor(input), shifts, dims)
+        if input.is_contiguous() and 1 not in input.shape[1:]
+        else None
+    )
+
+
+class _Roll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
+        ctx.inverse = [-shift for shift in shifts], dims
+        return _rolled(input, shifts, dims)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        plain = kernel_gradient(upstream)
+        return upstream.roll(*ctx.inverse) if plain is None else _rolled(plain, *ctx.inverse), None, None
+
+
+def _rolled(input: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
+    output = buffers.new_empty(input, input.shape)
+    blocks = [(input, output)]
+    for shift, dim in zip(shifts, dims, strict=True):
+        wrapped = shift % input.shape[dim]
+        lengths = [input.shape[dim] - wrapped, wrapped]
+        halves = (zip(old.split(lengths, dim), new.split(lengths[::-1], dim)[::-1], strict=True) for old, new in blocks)
+        blocks = list(itertools.chain.from_iterable(halves))
+    for old, new in blocks:
+        new.copy_(old)
+    return output

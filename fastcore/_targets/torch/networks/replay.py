@@ -6,6 +6,7 @@ recorded, and the recomputation takes over its module's calls itself.
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -27,11 +28,12 @@ class Replay(Recomputation):
         self._modules: dict[int, nn.Module] = {}
         # A module may be fused in only some of its calls. The number of tensors saved before each tells them apart.
         self._fused: dict[tuple[int, int], Callable[..., Any]] = {}
+        self._is_in_network = False  # if so, the ops between its modules were replaced too
         self._force_backend = keeping_backend()
 
     def record(self, fused: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         """The result of `fused`, which takes the module's arguments, and may return NotImplemented."""
-        key = id(module), self.saved()
+        key, self._is_in_network = (id(module), self.saved()), not current.call.is_in_checkpoint
         if (result := fused(*args, **kwargs)) is not NotImplemented:
             self._modules[id(module)], self._fused[key] = module, fused
         return result
@@ -40,7 +42,8 @@ class Replay(Recomputation):
         with _overriding, overriding(self._modules.values(), self._run_module):
             before, current.replay, undo = current.replay, self, self._force_backend()
             try:
-                return super().__call__(*args, **kwargs)
+                run = functools.partial(super().__call__, *args, **kwargs)
+                return _in_call(Call(), run) if self._is_in_network else run()
             finally:
                 current.replay = before
                 undo()
@@ -49,10 +52,15 @@ class Replay(Recomputation):
         fused = current.replay is self and is_in_recomputation() and self._fused.get((id(module), self.saved_again()))
         if not fused:
             return stock(*args, **kwargs)
-        before, current.call = current.call, Call()
-        current.call.is_replay = True
-        try:
-            result = call_taking_ops(True, fused, *args, **kwargs)
-        finally:
-            current.call = before
+        call = Call()
+        call.is_replay = True
+        result = _in_call(call, functools.partial(fused, *args, **kwargs))
         return stock(*args, **kwargs) if result is NotImplemented else result
+
+
+def _in_call(call: Call, run: Callable[[], Any]) -> Any:
+    before, current.call = current.call, call
+    try:
+        return call_taking_ops(True, run)
+    finally:
+        current.call = before

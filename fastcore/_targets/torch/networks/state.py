@@ -25,6 +25,7 @@ class Call:
     norm_input: tuple[Tensor, Tensor] | None = None  # the latest that a norm has passed on, and its alias
     checker: Reporter | None = None  # if each op is to be compared with torch's
     difference: Difference | None = None
+    is_in_checkpoint = False  # from its start, so that the checkpoint may hold other code too
     is_replay = False  # whether a checkpoint is repeating a fused call
     is_replaced = False
     is_idle = False  # whether it has ended with nothing replaced. Later calls like it then run as stock
