@@ -61,7 +61,7 @@ def rank_what_is_left(shares: Shares) -> list[dict[str, Any]]:
         }
         for (subject, action), seconds in details.items()
     ]
-    return sorted(left, key=lambda item: item["seconds"], reverse=True)  # type: ignore[arg-type,return-value]
+    return sorted(left, key=lambda item: item["seconds"], reverse=True)
 
 
 def _descending(seconds: dict[str, float]) -> dict[str, float]:

@@ -27,8 +27,8 @@ LOAD_ACTION = "load in workers (num_workers), or prepare once what is not random
 _WAIT_ACTION = "raise num_workers, or prepare once what is not random"
 # Each is a pattern of "module:function", then the account, the subject and the action. The first that fits counts.
 _KINDS = [
-    (re.compile(pattern), *rest)
-    for pattern, *rest in [
+    (re.compile(pattern), account, subject, action)
+    for pattern, account, subject, action in [
         (r"(torch\.serialization|safetensors\.\w+):_?save", "checkpoints", "saving checkpoints", "save less often"),
         (r"(torch\.serialization|safetensors\.\w+):_?load", "checkpoints", "loading checkpoints", ""),
         (r"monai\.data\.thread_buffer:", "loaders", "waiting for a ThreadDataLoader", _WAIT_ACTION),
