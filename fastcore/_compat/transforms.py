@@ -5,16 +5,20 @@ from __future__ import annotations
 from operator import attrgetter
 from typing import Any
 
+import monai.apps.detection.transforms.dictionary
 import monai.transforms
 from monai.transforms.compose import Compose, OneOf, RandomOrder, SomeOf
 
 __all__ = ["Compose", "OneOf", "RandomOrder", "SomeOf"]
 
+TRANSFORMS = (monai.transforms.Transform, monai.transforms.MapLabelValue)  # the second has no base class
+
 # Each stock transform's `__call__`, by which a class that has since been patched can be told.
 STOCK_CALLS = {
     kind: kind.__call__
-    for kind in vars(monai.transforms).values()
-    if isinstance(kind, type) and issubclass(kind, monai.transforms.Transform)
+    for module in (monai.transforms, monai.apps.detection.transforms.dictionary)
+    for kind in vars(module).values()
+    if isinstance(kind, type) and issubclass(kind, TRANSFORMS)
 }
 
 drawn_axis = attrgetter("_axis")  # of RandAxisFlip
@@ -33,6 +37,10 @@ def has_fired(transform: Any) -> bool:
 
 def set_fired(transform: Any, fired: bool) -> None:
     transform._do_transform = fired
+
+
+def set_drawn_zoom(transform: Any, factors: list[float]) -> None:
+    transform._zoom = factors
 
 
 def stock_class(transform: Any) -> type:

@@ -33,6 +33,9 @@ class VoxelIndex:
         bits = np.unpackbits(self._bits[block * BLOCK // 8 : (block + 1) * BLOCK // 8])
         return block * BLOCK + int(bits.view(bool).nonzero()[0][rank - self._before[block]])
 
+    def all(self) -> np.ndarray:
+        return np.unpackbits(self._bits).view(bool).nonzero()[0][: len(self)]  # the last byte may be filled up
+
     def is_set(self, indices: np.ndarray) -> np.ndarray:
         """The mask's value, 0 or 1, at some flat indices."""
         return self._bits[indices >> 3] >> (7 - (indices & 7)) & 1
@@ -109,14 +112,14 @@ def index_voxels(
     guides = [label] if image is None else [label, image]
     cached = [guide.cached for guide in guides if guide.cached and _is_reoriented_at_most(guide, label.orientation)]
     if len(cached) < len(guides):
-        return _search([(read_values(guide), guide.dtype) for guide in guides], *options, max_per_class, False)
+        return search([(read_values(guide), guide.dtype) for guide in guides], *options, max_per_class, False)
     is_moved = label.orientation != UNCHANGED_ORIENTATION
     max_count = None if is_moved else max_per_class  # which voxels it keeps depends on their order
     key = (image and image.cached, image_threshold, num_classes, max_count, is_from_numpy)
     is_kept = cached[0].lookups is not None and cached[-1].lookups is not None
     kept: Any = cached[0].lookups if is_kept else {}
     if key not in kept:
-        kept[key] = _search([(array.values, array.dtype) for array in cached], *options, max_count, is_kept)
+        kept[key] = search([(array.values, array.dtype) for array in cached], *options, max_count, is_kept)
     if not is_moved:
         return kept[key]
     shape = (1,) * (4 - label.ndim) + cached[0].values.shape[1:]
@@ -130,7 +133,7 @@ def _is_reoriented_at_most(image: LazyImage, orientation: Orientation) -> bool:
     return is_whole and not image.program and image.orientation == orientation
 
 
-def _search(
+def search(
     guides: list[tuple[Tensor, torch.dtype]],
     image_threshold: float,
     num_classes: int | None,

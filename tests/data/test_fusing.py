@@ -64,7 +64,7 @@ def test_other_transforms_run_in_their_place_and_explain_says_why(calls):
     assert str(loader.explain()).splitlines() == [
         "SpatialPadd: cached, fused",
         "RandSpatialCropSamplesd: fused",
-        "Lambdad: not fused, as it has no rule",
+        "Lambdad: fused",
         "RandFlipd: fused",
         "OwnFlip: not fused, as it is a subclass of RandFlipd",
         "RandCoarseDropoutd: fused",

@@ -27,6 +27,23 @@ CASES = {
     "repeat, array": Case(lambda rank: T.RepeatChannel(2)),
     "transpose": Case(lambda rank: T.Transposed(KEYS, (0, rank, *range(1, rank)))),
     "transpose, array": Case(lambda rank: T.Transpose((0, rank, *range(1, rank)))),
+    "transpose channels": alone(lambda rank: [T.Flipd("label"), T.Transposed(KEYS, (rank, *range(rank)))]),
+    "transpose all, array": alone(lambda rank: [T.Transpose(None), T.Flip(0)]),
+    "squeeze": alone(
+        lambda rank: [T.CenterSpatialCropd(KEYS, (9, 1, 8)), T.SqueezeDimd(KEYS, 2), T.RandFlipd(KEYS, 0.5)],
+        ranks=(3,),
+        is_invertible=False,
+    ),
+    "squeeze channels": alone(lambda rank: [T.Flipd(KEYS), T.SqueezeDimd("label")], is_invertible=False),
+    "squeeze, array": alone(
+        lambda rank: [T.CenterSpatialCrop((9, 8, 1)), T.SqueezeDim(-1, False), T.Flip(1)],
+        ranks=(3,),
+        is_invertible=False,
+    ),
+    "split": alone(
+        lambda rank: [T.Flipd(KEYS), T.SplitDimd("image"), T.Flipd("image_1")], ranks=(3,), is_invertible=False
+    ),
+    "split, array": alone(lambda rank: [T.Flip(), T.SplitDim(0), T.Flip(0)]),
     "brats": alone(lambda rank: T.ConvertToMultiChannelBasedOnBratsClassesd(("label", "bare")), item=brats, ranks=(3,)),
     "brats, array": Case(
         lambda rank: T.ConvertToMultiChannelBasedOnBratsClasses(), item=lambda *args: brats(*args)["label"], ranks=(3,)

@@ -1,3 +1,5 @@
+import math
+
 from monai import transforms as T
 
 from tests.lazy.harness import KEYS, Case
@@ -26,6 +28,12 @@ CASES = {
         lambda rank: T.RandRotated(KEYS, 1, 1, 1, 0.7, False, padding_mode="zeros", align_corners=True, dtype=float)
     ),
     "rotate, array": linear(lambda rank: T.RandRotate(0.5, 0.5, prob=0.7)),
+    "fixed affine": linear(lambda rank: T.Affined(KEYS, 0.4, 0.1, (2, -1.5), (1.2, 0.9), padding_mode="zeros")),
+    "fixed affine, nearest": linear(lambda rank: T.Affined(KEYS, scale_params=(2, 2), mode=BOTH), combines=False),
+    "fixed affine, array": linear(lambda rank: T.Affine(0.3, spatial_size=(9, 30, -1)[:rank], image_only=True)),
+    "fixed angle": linear(lambda rank: T.Rotated(KEYS, 0.7, False, padding_mode="zeros")),
+    "fixed angle, nearest": linear(lambda rank: T.Rotated(KEYS, math.pi / 2, mode=BOTH), combines=False),
+    "fixed angle, array": linear(lambda rank: T.Rotate(0.3 if rank == 2 else (0.3, 0, -1))),
     "distort": linear(lambda rank: T.RandGridDistortiond(KEYS, 3, 0.7, 0.3)),
     "distort, array": nearest(lambda rank: T.RandGridDistortion(4, 0.7, 0.1, "nearest", "reflection")),
     "elastic 2-D": linear(lambda rank: T.Rand2DElasticd(KEYS, (5, 7), (0.2, 1), prob=0.7, **RANGES), ranks=(2,)),

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from monai import transforms as T
+from monai.apps.detection.transforms.dictionary import RandCropBoxByPosNegLabeld
 from torch import Tensor
 
 from fastcore._compat.storage import write_counts
@@ -35,6 +36,7 @@ _HOLDERS = {
     T.RandRicianNoised: "rand_rician_noise",
     T.KeepLargestConnectedComponentd: "converter",
 }
+_SEVERAL = (T.MultiSampleTrait, RandCropBoxByPosNegLabeld)
 # These always return new arrays, as do their dictionary forms.
 _COPIERS = ("AdjustContrast", "Flip", "GaussianSmooth", "ScaleIntensityRange", "ShiftIntensity", "ThresholdIntensity")
 
@@ -96,7 +98,7 @@ def _form(image: Any) -> tuple[Any, ...]:
 
 
 def _makes_several_crops(transform: Any) -> bool:
-    cropper = getattr(transform, "cropper", transform) if isinstance(transform, T.MultiSampleTrait) else None
+    cropper = getattr(transform, "cropper", transform) if isinstance(transform, _SEVERAL) else None
     return cropper is not None and getattr(cropper, "num_samples", 1) > 1
 
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from monai.data import MetaTensor, get_track_meta
-from monai.transforms import Lambdad, RandLambdad, apply_transform
+from monai.transforms import apply_transform
 from monai.transforms.lazy.functional import apply_pending_transforms
 from monai.utils import TraceKeys
+from torch import Tensor
 
 from fastcore._compat import releases
 from fastcore._compat.transforms import Compose, OneOf, RandomOrder, SomeOf, stock_class
@@ -27,13 +28,10 @@ from fastcore._targets.monai.metadata import Metadata
 from fastcore._targets.monai.rules import Images, Rule, UnsupportedSample
 from fastcore._targets.monai.sample import ARRAY, Sample, materialize, materialize_keys, samples_in, settle
 from fastcore._targets.target import DROP_IN
-from fastcore._targets.upstream import Upstream
 from fastcore._tree import unchanged
 
 # Why a sample did not fit a rule, by the step's position and name.
 Fallbacks = dict[tuple[tuple[int, ...], str], str]
-
-_TOUCH_ONLY_THEIR_KEYS = {kind: Upstream(kind) for kind in (Lambdad, RandLambdad)}
 
 
 class Job(NamedTuple):
@@ -78,16 +76,9 @@ class Pipeline:
 
     def _run_user_code(self, step: PlannedStep, data: Any) -> Any:
         self._has_run_user_code = True
-        if not step.fallback_reason:
+        if _own_keys(step, data) is not None:
             return self._run_fused([step], data)
-        if (keys := _own_keys(step, data)) is None:
-            return apply_pending_transforms(apply_transform(step.transform, materialize(data), lazy=False), None)
-        for sample in samples_in(data):
-            own = {key: sample.values[key] for key in keys if key in sample.values}
-            results: Any = apply_pending_transforms(apply_transform(step.transform, own, lazy=False), None)
-            for key, value in results.items():
-                sample.set(key, value)
-        return data
+        return apply_pending_transforms(apply_transform(step.transform, materialize(data), lazy=False), None)
 
     def _run_fused(self, steps: Sequence[PlannedStep], data: Any) -> Any:
         for step in steps:
@@ -152,11 +143,17 @@ def _compute_input(step: PlannedStep, data: Any) -> Any:
 
 def _own_keys(step: PlannedStep, data: Any) -> Sequence[Any] | None:
     """The only keys whose values a step needs computed, or None if it needs all."""
-    if not step.fallback_reason:
+    if step.fallback_reason:
+        return None
+    if not (step.rule and step.rule.calls_user_code):
         return ()
-    upstream = _TOUCH_ONLY_THEIR_KEYS.get(type(step.transform))
-    are_dicts = all(type(s) is Sample and ARRAY not in s.values for s in (data if type(data) is list else [data]))
-    return step.transform.keys if upstream and not upstream.reason and are_dicts else None
+    items = data if type(data) is list else [data]
+    if step.rule.takes_dicts:
+        are_dicts = all(type(each) is dict or (type(each) is Sample and ARRAY not in each.values) for each in items)
+        return step.transform.keys if are_dicts else None
+    # A Lambda may be given a dict too, and may change that very dict.
+    are_arrays = all(ARRAY in e.values if type(e) is Sample else isinstance(e, Tensor | np.ndarray) for e in items)
+    return (ARRAY,) if are_arrays else None
 
 
 def _images(transform: Any, rule: Rule, sample: Sample, originals: Images) -> Images:

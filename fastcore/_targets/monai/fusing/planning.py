@@ -13,7 +13,7 @@ from monai.config import USE_META_DICT
 from monai.data import ImageReader, MetaTensor
 from monai.transforms import InvertibleTransform, Transform
 
-from fastcore._compat.transforms import STOCK_CALLS, Compose, OneOf, RandomOrder, SomeOf, stock_class
+from fastcore._compat.transforms import STOCK_CALLS, TRANSFORMS, Compose, OneOf, RandomOrder, SomeOf, stock_class
 from fastcore._targets.monai.rules import RULES, Rule
 from fastcore._targets.monai.rules.zero_tests import WARPS, unsupported_before
 from fastcore._targets.target import DROP_IN, Reporter, summary
@@ -114,7 +114,8 @@ def _plan_step(transform: Any, position: tuple[int, ...], following: Sequence[An
         if not reason and stock in WARPS:
             reason = unsupported_before(transform, following)
         if not reason:
-            return PlannedStep(transform, position, rule, None, _takes_code(stock) and _holds_user_code(transform))
+            runs_user_code = rule.calls_user_code or (_takes_code(stock) and _holds_user_code(transform))
+            return PlannedStep(transform, position, rule, None, runs_user_code)
     elif upstream := COMPOSES.get(stock):
         reason = upstream.reason or _unsupported_changes(transform, stock) or unsupported_compose_options(transform)
         if stock in (RandomOrder, SomeOf):
@@ -140,7 +141,7 @@ def _unsupported_changes(transform: Any, kind: type) -> str | None:
     for name, part in attributes.items():
         if not callable(part) or name in _arguments(kind):
             continue
-        if not isinstance(part, Transform):
+        if not isinstance(part, TRANSFORMS):
             return f"its {name} has been replaced"
         if reason := _unsupported_changes(part, stock_class(part)):
             return reason
@@ -151,7 +152,7 @@ def _holds_user_code(option: Any, is_undone: bool = False) -> bool:
     """Whether this is, or holds, a function, a transform or a file reader that is not MONAI's."""
     if type(option) in (list, tuple):
         return any(_holds_user_code(each, is_undone) for each in option)
-    if isinstance(option, type) or not (callable(option) or isinstance(option, ImageReader)):
+    if option is None or isinstance(option, type) or not (callable(option) or isinstance(option, ImageReader)):
         return False
     if not str(getattr(option, "__module__", "")).startswith(("monai.", "fastcore.")):
         return True

@@ -19,7 +19,7 @@ from fastcore._targets.monai.sample import Sample, materialize, samples_in
 from fastcore._targets.target import Reporter, summary
 
 # These have no rule, and are replaced as post-processing.
-_REPORTED_APART = ("FillHoles", "KeepLargestConnectedComponent", "RemoveSmallObjects")
+_REPORTED_APART = ("FillHoles", "RemoveSmallObjects")
 
 
 class SupervisedPipeline(Pipeline):
@@ -76,9 +76,9 @@ class SupervisedPipeline(Pipeline):
         return result
 
     def _run_user_code(self, step: PlannedStep, data: Any) -> Any:
-        if not step.fallback_reason:
+        if not (step.fallback_reason or (step.rule and step.rule.calls_user_code)):
             return super()._run_user_code(step, data)
-        if step.name.removesuffix("d") not in _REPORTED_APART:
+        if step.fallback_reason and step.name.removesuffix("d") not in _REPORTED_APART:
             self._note_fallback(step, step.fallback_reason)
         with self._crops.warning_of_writes(self.reporter, step.name):
             return super()._run_user_code(step, data)

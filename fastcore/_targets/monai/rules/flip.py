@@ -21,7 +21,7 @@ from fastcore._targets.monai.sample import Sample
 def flip(transform: Any, images: Images, sample: Sample) -> None:
     flipper = array_form(transform)
     for image in images.values():
-        _flip(flipper, image, spatial_axes(image, flipper.spatial_axis))
+        flip_and_record(flipper, image, spatial_axes(image, flipper.spatial_axis))
 
 
 @rule(T.RandFlip, T.RandFlipd)
@@ -31,7 +31,7 @@ def rand_flip(transform: Any, images: Images, sample: Sample) -> None:
     fires = draw(transform)
     for image, own_axes in zip(images.values(), axes, strict=True):
         if fires:
-            _flip(flipper, image, own_axes)
+            flip_and_record(flipper, image, own_axes)
         image.metadata.wrap_record(transform, image.spatial_shape)
 
 
@@ -43,7 +43,7 @@ def rand_axis_flip(transform: Any, images: Images, sample: Sample) -> None:
         inner.flipper.spatial_axis = drawn_axis(inner)
     for image in images.values():
         if fires:
-            _flip(inner.flipper, image, [drawn_axis(inner)])
+            flip_and_record(inner.flipper, image, [drawn_axis(inner)])
         wrap_records(transform, image)
 
 
@@ -51,16 +51,16 @@ def rand_axis_flip(transform: Any, images: Images, sample: Sample) -> None:
 def rotate90(transform: Any, images: Images, sample: Sample) -> None:
     rotator = array_form(transform)
     for image in images.values():
-        _turn(rotator, image, _plane(image, rotator.spatial_axes), rotator.k)
+        turn_and_record(rotator, image, plane_of(image, rotator.spatial_axes), rotator.k)
 
 
 @rule(T.RandRotate90, T.RandRotate90d)
 def rand_rotate90(transform: Any, images: Images, sample: Sample) -> None:
-    planes = [_plane(image, transform.spatial_axes) for image in images.values()]
+    planes = [plane_of(image, transform.spatial_axes) for image in images.values()]
     fires = draw(transform)
     for image, plane in zip(images.values(), planes, strict=True):
         if fires:
-            _turn(transform, image, plane, drawn_quarter_turns(transform) % 4, "Rotate90")
+            turn_and_record(transform, image, plane, drawn_quarter_turns(transform) % 4, "Rotate90")
         image.metadata.wrap_record(transform, image.spatial_shape)
 
 
@@ -84,18 +84,18 @@ def spatial_axes(image: LazyImage, given: Any) -> list[int]:
     return axes
 
 
-def _plane(image: LazyImage, given: Any) -> list[int]:
+def plane_of(image: LazyImage, given: Any) -> list[int]:
     if len(axes := spatial_axes(image, given)) != 2:
         raise UnsupportedSample("it is not given two axes")
     return axes
 
 
-def _flip(flipper: Any, image: LazyImage, axes: list[int]) -> None:
+def flip_and_record(flipper: Any, image: LazyImage, axes: list[int]) -> None:
     flip_axes(image, axes)
     image.metadata.push_record(flipper, image.spatial_shape, {"axes": flipper.spatial_axis})
 
 
-def _turn(transform: Any, image: LazyImage, plane: list[int], turns: int, name: str | None = None) -> None:
+def turn_and_record(transform: Any, image: LazyImage, plane: list[int], turns: int, name: str | None = None) -> None:
     image.metadata.push_record(transform, image.spatial_shape, {"axes": plane, "k": turns}, name)
     quarter_turn(image, plane, turns % 4)
 

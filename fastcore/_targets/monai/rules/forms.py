@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from monai.data import MetaTensor, get_track_meta
-from monai.transforms import MapTransform, Transform
+from monai.transforms import MapTransform
 from torch import Tensor
 
-from fastcore._compat.transforms import has_fired
+from fastcore._compat.transforms import TRANSFORMS, has_fired
 from fastcore._lazy.image import LazyImage
 from fastcore._targets.monai.metadata import Metadata
 from fastcore._targets.monai.rules.registry import Images, UnsupportedSample
@@ -22,7 +22,7 @@ def array_form(transform: Any) -> Any:
     """The transform to which a dictionary transform hands each image, or else the transform itself."""
     if (name := _ARRAY_FORMS.get(type(transform))) is None:
         parts = vars(transform).items() if isinstance(transform, MapTransform) else ()
-        name = _ARRAY_FORMS[type(transform)] = next((name for name, part in parts if isinstance(part, Transform)), "")
+        name = _ARRAY_FORMS[type(transform)] = next((name for name, part in parts if isinstance(part, TRANSFORMS)), "")
     return getattr(transform, name, transform) if name else transform
 
 
@@ -76,6 +76,13 @@ def convert_to_tensor(image: LazyImage) -> None:
     tracked = get_track_meta()
     if image.metadata.kind is not (MetaTensor if tracked else Tensor):
         image.metadata = Metadata.default(tracked, image.ndim)
+
+
+def own_metadata(image: LazyImage) -> Metadata:
+    """The metadata of a torch op's result: a copy of the input's, or none while metadata is not tracked."""
+    if image.metadata.is_tracked and not get_track_meta():
+        return Metadata.default(False, image.ndim)
+    return image.metadata.private_copy()
 
 
 def draw(transform: Any, data: Any = None) -> bool:

@@ -34,9 +34,13 @@ def crop_by_label_key(transform: Any, images: Images, sample: Sample) -> list[Sa
 @rule(T.RandCropByPosNegLabel, T.RandCropByLabelClasses)
 def crop_by_own_label(transform: Any, images: Images, sample: Sample) -> list[Sample]:
     shape = common_shape(images)
-    label = _checked(lazy_image(transform.label, True, sample.backends), shape)
+    label = checked_guide(lazy_image(transform.label, True, sample.backends), shape)
     if (indices := _own_indices(transform)) is None:
-        image = None if transform.image is None else _checked(lazy_image(transform.image, True, sample.backends), shape)
+        image = (
+            None
+            if transform.image is None
+            else checked_guide(lazy_image(transform.image, True, sample.backends), shape)
+        )
         indices = _find_indices(transform, label, image, label.metadata.kind is np.ndarray)
     return _draw_and_crop(transform, label, indices, images, sample)
 
@@ -46,7 +50,7 @@ def rand_weighted_crop(transform: Any, images: Images, sample: Sample) -> list[S
     cropper, shape = array_form(transform), common_shape(images)
     is_own = cropper is transform
     given = lazy_image(cropper.weight_map, True, sample.backends) if is_own else sample.image(transform.w_key)
-    weights = _checked(given, shape)
+    weights = checked_guide(given, shape)
     # MONAI shifts negative weights in place, which changes the map itself where the possible centres are contiguous.
     sizes = fall_back_tuple(cropper.spatial_size, shape)
     if 1 in shape or sum(length > size + 1 for length, size in zip(shape, sizes, strict=True)) < 2:
@@ -62,18 +66,18 @@ def rand_weighted_crop(transform: Any, images: Images, sample: Sample) -> list[S
 
 def candidate_centers(transform: Any, sample: Sample, shape: tuple[int, ...]) -> tuple[LazyImage, list[Any]]:
     """A dictionary crop's label, and its flat indices for each class: the user's, if they have given any."""
-    cropper, label = transform.cropper, _checked(sample.image(transform.label_key), shape)
+    cropper, label = transform.cropper, checked_guide(sample.image(transform.label_key), shape)
     if _own_indices(cropper) is not None:
         raise UnsupportedSample("its cropper holds indices")
     given = [sample.values.get(key) for key in _index_keys(transform)]
     if all(indices is not None for indices in given):
-        return label, map_leaves(_readable_indices, given if len(given) == 2 else given[0])
-    image = _checked(sample.image(transform.image_key), shape) if transform.image_key in sample.values else None
+        return label, map_leaves(readable_indices, given if len(given) == 2 else given[0])
+    image = checked_guide(sample.image(transform.image_key), shape) if transform.image_key in sample.values else None
     is_from_numpy = label.metadata.kind is np.ndarray or transform.label_key in sample.numpy_keys
     return label, _find_indices(cropper, label, image, is_from_numpy)
 
 
-def _checked(guide: LazyImage | None, shape: tuple[int, ...]) -> LazyImage:
+def checked_guide(guide: LazyImage | None, shape: tuple[int, ...]) -> LazyImage:
     if guide is None or guide.spatial_shape != shape:
         raise UnsupportedSample("the label, image or weight map that guides it is not an image of its keys' size")
     return guide
@@ -91,7 +95,7 @@ def _own_indices(cropper: Any) -> Any:
     return None if any(each is None for each in indices) else indices
 
 
-def _readable_indices(value: Any) -> Any:
+def readable_indices(value: Any) -> Any:
     """Without a copy, since only a few of them are read."""
     if isinstance(value, CompactArray):
         value = value.values

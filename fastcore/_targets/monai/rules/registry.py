@@ -31,6 +31,7 @@ class Rule(NamedTuple):
     unsupported_options: Callable[[Any], str | None]
     takes_images: bool
     converts_to_tensor: bool
+    calls_user_code: bool
     takes_dicts: bool
     is_random: bool
     is_postprocessing: bool
@@ -49,6 +50,7 @@ def rule(
     unsupported_options: Callable[[Any], str | None] = lambda transform: None,
     takes_images: bool = True,
     converts_to_tensor: bool = True,
+    calls_user_code: bool = False,
     relies_on: Any = None,
 ) -> Callable[[Apply], Apply]:
     """Register a function as the rule of some MONAI classes.
@@ -59,6 +61,7 @@ def rule(
         takes_images: If false, the rule gets no images, and works on the sample's values, whatever they are.
         converts_to_tensor: Whether each image first becomes a MetaTensor, or a plain tensor while metadata is not
             tracked, as in most of MONAI's transforms.
+        calls_user_code: Whether the transform hands the values of its keys to a function, whoever wrote that.
         relies_on: A root (see `Upstream`) that the rule also stands for, and that the classes run without naming it.
     """
 
@@ -66,7 +69,9 @@ def rule(
         for kind in kinds:
             form = (issubclass(kind, MapTransform), issubclass(kind, RandomizableTrait))
             origin = (kind.__module__.startswith("monai.transforms.post."), Upstream(kind, *filter(None, [relies_on])))
-            RULES[kind] = Rule(apply, unsupported_options, takes_images, converts_to_tensor, *form, *origin)
+            RULES[kind] = Rule(
+                apply, unsupported_options, takes_images, converts_to_tensor, calls_user_code, *form, *origin
+            )
         return apply
 
     return register

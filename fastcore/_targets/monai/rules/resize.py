@@ -78,22 +78,27 @@ def resize(transform: Any, images: Images, sample: Sample) -> None:
 @rule(T.Zoom, T.Zoomd)
 def zoom(transform: Any, images: Images, sample: Sample) -> None:
     zoomer = array_form(transform)
-    for image, how, padding in _zoom_options(transform, zoomer, images, ensure_tuple(zoomer.zoom)):
-        _zoom(zoomer, image, ensure_tuple_rep(zoomer.zoom, image.ndim - 1), how, padding)
+    for image, how, padding in zoom_options(transform, zoomer, images, ensure_tuple(zoomer.zoom)):
+        zoom_and_record(zoomer, image, ensure_tuple_rep(zoomer.zoom, image.ndim - 1), how, padding)
 
 
 @rule(T.RandZoom, T.RandZoomd)
 def rand_zoom(transform: Any, images: Images, sample: Sample) -> None:
     zoomer, rank = array_form(transform), common_rank(*images.values())
-    if not 0 < len(least := list(map(min, zoomer.min_zoom, zoomer.max_zoom))) <= rank:
-        raise UnsupportedSample(f"it has {len(least)} factors for {rank} spatial axes")
-    options = _zoom_options(transform, zoomer, images, least[:1] * (rank - len(least)) + least)
+    options = zoom_options(transform, zoomer, images, least_zoom(zoomer, rank))
     fires = draw_both(transform, first_image(images), always=True)
     for image, how, padding in options:
         if fires:
-            _zoom(zoomer, image, drawn_zoom(zoomer), how, padding, "Zoom")
+            zoom_and_record(zoomer, image, drawn_zoom(zoomer), how, padding, "Zoom")
         image.cast(torch.float32)
         wrap_records(transform, image)
+
+
+def least_zoom(zoomer: Any, rank: int) -> list[float]:
+    """The smallest factor that a `RandZoom` can draw for each axis."""
+    if not 0 < len(least := list(map(min, zoomer.min_zoom, zoomer.max_zoom))) <= rank:
+        raise UnsupportedSample(f"it has {len(least)} factors for {rank} spatial axes")
+    return least[:1] * (rank - len(least)) + least
 
 
 def resize_to(image: LazyImage, size: tuple[int, ...], how: Interpolation, sigmas: Sequence[float] = ()) -> None:
@@ -149,7 +154,7 @@ def _new_size(resizer: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     return size
 
 
-def _zoom_options(transform: Any, zoomer: Any, images: Images, least: Sequence[float]) -> list[tuple[Any, ...]]:
+def zoom_options(transform: Any, zoomer: Any, images: Images, least: Sequence[float]) -> list[tuple[Any, ...]]:
     """Each image with its interpolation and padding mode, which must work for every zoom from `least` up."""
     found, names = [], ("padding_mode", "mode", "align_corners", "dtype")
     for image, padding, *options in with_options(transform, images, zoomer, *names):
@@ -165,7 +170,9 @@ def _zoom_options(transform: Any, zoomer: Any, images: Images, least: Sequence[f
     return found
 
 
-def _zoom(zoomer: Any, image: LazyImage, factors: Any, how: Interpolation, padding: Any, name: Any = None) -> None:
+def zoom_and_record(
+    zoomer: Any, image: LazyImage, factors: Any, how: Interpolation, padding: Any, name: Any = None
+) -> None:
     shape, metadata = image.spatial_shape, image.metadata
     size = tuple(math.floor(length * float(factor)) for length, factor in zip(shape, factors, strict=True))
     resize_to(image, size, how)

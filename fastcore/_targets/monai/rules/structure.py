@@ -9,14 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 from monai import transforms as T
-from monai.data import get_track_meta
 from torch import Tensor
 
+from fastcore._compat.meta_tensor import META, SPATIAL_NDIM
 from fastcore._lazy import executor
 from fastcore._lazy.compact import CompactArray, private_copy
 from fastcore._lazy.image import LazyImage
-from fastcore._targets.monai.metadata import Metadata
-from fastcore._targets.monai.rules.forms import array_form, present_keys
+from fastcore._targets.monai.metadata import AFFINE, Metadata
+from fastcore._targets.monai.rules.forms import (
+    apply_to_value,
+    array_form,
+    convert_to_tensor,
+    own_metadata,
+    present_keys,
+)
 from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
 from fastcore._targets.monai.sample import ARRAY, Sample, is_ordinary_metadata, materialize_keys
 
@@ -44,7 +50,7 @@ def copy_items(transform: Any, images: Images, sample: Sample) -> None:
             sample.set(name, copy.copy(value))
         elif image := sample.image(key):
             sample.set(name, twin := image.copy())
-            twin.metadata = _own_metadata(image)
+            twin.metadata = own_metadata(image)
         else:
             sample.set(name, private_copy(value))
 
@@ -60,7 +66,7 @@ def concat_items(transform: Any, images: Images, sample: Sample) -> None:
     dtype = first.narrow_dtype if len({part.narrow_dtype for part in parts}) == 1 else first.dtype
     joined = executor.allocate((sum(channels), *first.spatial_shape), dtype, first.device)
     executor.write_batch(parts, joined.split(channels))
-    sample.set(transform.name, LazyImage(joined, first.dtype, _own_metadata(first), first.backend, False))
+    sample.set(transform.name, LazyImage(joined, first.dtype, own_metadata(first), first.backend, False))
 
 
 @rule(T.RepeatChannel, T.RepeatChanneld)
@@ -75,13 +81,65 @@ def repeat_channel(transform: Any, images: Images, sample: Sample) -> None:
 
 @rule(T.Transpose, T.Transposed)
 def transpose(transform: Any, images: Images, sample: Sample) -> None:
-    indices = array_form(transform).indices
-    for image in images.values():
-        if not indices or indices[0] != 0 or sorted(indices) != list(range(image.ndim)):
-            raise UnsupportedSample("it moves the channel axis")
-        image.permute([index - 1 for index in indices[1:]])  # MONAI leaves the affine as it is
+    for key, image in images.items():
+        indices = array_form(transform).indices or range(image.ndim)[::-1]
+        if sorted(indices) != list(range(image.ndim)):
+            raise UnsupportedSample(f"its indices are not the numbers from 0 to {image.ndim - 1}")
+        if indices[0] == 0:
+            image.permute([index - 1 for index in indices[1:]])  # MONAI leaves the affine as it is
+        else:
+            image = sample.values[key] = _viewed(image, executor.read_values(image).permute(*indices))
         if isinstance(transform, T.Transposed):
             image.metadata.push_record(transform, image.spatial_shape, {"indices": indices})
+
+
+@rule(T.SqueezeDim, T.SqueezeDimd, takes_images=False)
+def squeeze_dim(transform: Any, images: Images, sample: Sample) -> None:
+    converter = array_form(transform)
+    for key in present_keys(transform, sample):
+        if (image := sample.image(key)) and (squeezed := _as_slice(image, converter.dim, converter.update_meta)):
+            sample.values[key] = squeezed
+        else:
+            apply_to_value(converter, sample, key)
+
+
+def _as_slice(image: LazyImage, dim: Any, updates_affine: Any) -> LazyImage | None:
+    """The 2-D image that a 3-D one is without an axis of one voxel. None if MONAI's code must do it, or warn."""
+    if image.ndim != 4 or type(dim) is not int or dim not in (1, 2, 3, -1, -2, -3) or image.shape[dim] != 1:
+        return None
+    convert_to_tensor(image)
+    metadata = image.metadata
+    if updates_affine and metadata.is_tracked:
+        attributes, kept = metadata.final_attributes(), [axis for axis in range(4) if axis != dim % 4 - 1]
+        affine = attributes[META].get(AFFINE)
+        if affine is None or not np.linalg.det(affine := affine.double().numpy().take(kept, 0).take(kept, 1)):
+            return None
+        attributes[META][AFFINE] = torch.from_numpy(affine)
+        metadata = Metadata(
+            metadata.kind, attributes | ({SPATIAL_NDIM: 2} if SPATIAL_NDIM in attributes else {}), False
+        )
+    squeezed = _viewed(image, executor.read_values(image).squeeze(dim))
+    squeezed.metadata = metadata
+    return squeezed
+
+
+def _viewed(image: LazyImage, view: Tensor) -> LazyImage:
+    """The image with other axes. `view` is one of its `read_values`."""
+    return LazyImage(view, image.dtype, image.metadata, image.backend, image.is_borrowed)
+
+
+def _unsupported_list(transform: Any) -> str | None:
+    return "it has list_output=True" if getattr(transform, "list_output", False) else None
+
+
+@rule(T.SplitDim, T.SplitDimd, unsupported_options=_unsupported_list, takes_images=False)
+def split_dim(transform: Any, images: Images, sample: Sample) -> Any:
+    """The parts are views of the whole, so that is computed, and MONAI's code makes them. Other keys stay lazy."""
+    materialize_keys([sample], present_keys(transform, sample))
+    if ARRAY in sample.values:
+        return transform(sample.values[ARRAY])
+    sample.values = transform(sample.values)
+    return None
 
 
 @rule(T.ConvertToMultiChannelBasedOnBratsClasses, T.ConvertToMultiChannelBasedOnBratsClassesd, converts_to_tensor=False)
@@ -95,7 +153,7 @@ def brats_regions(transform: Any, images: Images, sample: Sample) -> None:
         labels = executor.read_values(image)
         regions = _brats_regions(labels[0] if image.ndim == 4 else labels, enhancing)
         is_strided = not regions.is_contiguous()
-        sample.values[key] = LazyImage(regions, torch.bool, _own_metadata(image), image.backend, is_strided)
+        sample.values[key] = LazyImage(regions, torch.bool, own_metadata(image), image.backend, is_strided)
 
 
 def _brats_regions(labels: Tensor, enhancing: int) -> Tensor:
@@ -107,10 +165,3 @@ def _brats_regions(labels: Tensor, enhancing: int) -> Tensor:
     torch.eq(labels, 1, out=core).logical_or_(active)
     torch.eq(labels, 2, out=whole).logical_or_(core)
     return regions.permute(0, *(np.argsort(order) + 1).tolist())
-
-
-def _own_metadata(image: LazyImage) -> Metadata:
-    """The metadata of a torch op's result: a copy of the input's, or none while metadata is not tracked."""
-    if image.metadata.is_tracked and not get_track_meta():
-        return Metadata.default(False, image.ndim)
-    return image.metadata.private_copy()

@@ -1,4 +1,4 @@
-"""Random affine transforms, rotations and grid distortions, and what all rules that sample a grid share.
+"""Affine transforms, rotations and grid distortions, and what all rules that sample a grid share.
 
 MONAI's grids hold coordinates in voxels from the image's centre. Here they are separable `steps`: see `LazyImage.warp`.
 """
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from monai import transforms as T
 from monai.data import get_track_meta
-from monai.transforms.utils import create_rotate
+from monai.transforms.utils import create_rotate, create_scale, create_shear, create_translate
 from monai.utils import TraceKeys, convert_to_tensor, ensure_tuple_rep, fall_back_tuple
 from torch import Tensor
 
@@ -77,8 +77,11 @@ def draw_matrix(grid: Any, rank: int) -> np.ndarray:
     """Have a `RandAffineGrid` draw, and keep its matrix as it would, without making the grid."""
     grid.randomize()
     parameters = (grid.rotate_params, grid.shear_params, grid.translate_params, grid.scale_params)
-    grid.affine = T.AffineGrid(*parameters)((1,) * rank, lazy=True)[1].float()
-    return grid.affine.numpy().astype(np.float64)
+    matrix: Any = np.eye(rank + 1)
+    for create, own in zip((create_rotate, create_shear, create_translate, create_scale), parameters, strict=True):
+        matrix = matrix @ create(rank, own) if own else matrix  # type: ignore[operator]
+    grid.affine = torch.from_numpy(matrix := matrix.astype(np.float32))
+    return matrix.astype(np.float64)
 
 
 def sample_grid(
@@ -131,48 +134,100 @@ def _apply_affine(transform: Any, steps: list[np.ndarray] | None, image: LazyIma
     if image.metadata.is_tracked:
         # As in MONAI, this is the last matrix that was drawn, even if the transform has not fired this time.
         drawn = transform.rand_affine_grid.get_transformation_matrix()
-        options = {"mode": mode, "padding_mode": padding, "do_resampling": steps is not None}
-        extra_info = {"affine": drawn, **options, "align_corners": transform.resampler.align_corners}
-        image.metadata.push_record(transform, shape, extra_info)
-        image.metadata.multiply_affine(_about_centers(drawn.cpu().numpy(), shape, image.spatial_shape))
+        _record_affine(transform, image, shape, drawn, mode=mode, padding_mode=padding, do_resampling=steps is not None)
+
+
+def _record_affine(transform: Any, image: LazyImage, shape: tuple[int, ...], matrix: Tensor, **options: Any) -> None:
+    extra_info = {"affine": matrix, **options, "align_corners": transform.resampler.align_corners}
+    image.metadata.push_record(transform, shape, extra_info)
+    image.metadata.multiply_affine(_about_centers(matrix.cpu().numpy(), shape, image.spatial_shape))
+
+
+def _unsupported_affine(transform: Any) -> str | None:
+    inner = array_form(transform)
+    grid, resampler = inner.affine_grid, inner.resampler
+    if bool(inner.image_only) != (inner is transform):
+        return "it returns its matrix too; set image_only=True" if inner is transform else "it has image_only=True"
+    if not resampler.norm_coords or resampler.align_corners is not False or grid.align_corners is not False:
+        return "it has normalized=True or align_corners=True"
+    if grid.device is not None or {grid.dtype, dtypes.of(resampler.dtype)}.difference(dtypes.FULL_FLOATS):
+        return "it has a device, or a dtype other than float32 and float64"
+    return regrid.unsupported_sampling(_each(transform.mode), _each(transform.padding_mode))
+
+
+@rule(T.Affine, T.Affined, unsupported_options=_unsupported_affine)
+def affine(transform: Any, images: Images, sample: Sample) -> None:
+    """A fixed matrix often samples whole planes halfway between voxels, so MONAI's code does the nearest sampling."""
+    inner = array_form(transform)
+    for key, (image, mode, padding) in zip(
+        images, with_options(transform, images, inner, "mode", "padding_mode"), strict=True
+    ):
+        shape = image.spatial_shape
+        size = fall_back_tuple(inner.spatial_size, shape)
+        if mode == "nearest" or not all(type(length) is int for length in size):
+            apply_to_value(inner, sample, key, None, mode, padding, False)
+            sample.set(key, sample.values[key] if inner is transform else sample.values[key][0])
+            continue
+        matrix = convert_to_tensor(inner.affine_grid(size, lazy=True)[1], inner.affine_grid.dtype)
+        sample_grid(image, regrid.index_steps(matrix.cpu().double().numpy(), size, is_centered=True), mode, padding)
+        _record_affine(inner, image, shape, matrix.cpu(), mode=mode, padding_mode=padding, do_resampling=True)
 
 
 def _unsupported_rotation(transform: Any) -> str | None:
     inner, modes = array_form(transform), _each(transform.mode)
-    if "nearest" in modes and any(map(_is_fixed, (inner.range_x, inner.range_y, inner.range_z))):
+    is_random = isinstance(inner, T.RandRotate)
+    if is_random and "nearest" in modes and any(map(_is_fixed, (inner.range_x, inner.range_y, inner.range_z))):
         return _TIES
     return regrid.unsupported_sampling(modes, _each(transform.padding_mode))
 
 
+@rule(T.Rotate, T.Rotated, unsupported_options=_unsupported_rotation, relies_on=SAMPLER)
+def rotate(transform: Any, images: Images, sample: Sample) -> None:
+    """As in `affine`, MONAI's code does the nearest sampling."""
+    inner = array_form(transform)
+    order = {"rotate_order": inner.rotate_order} if releases.SINCE_1_6_1 else {}
+    for key, (image, *options) in zip(images, _rotation_options(transform, images), strict=True):
+        if options[0] == "nearest":
+            apply_to_value(inner, sample, key, *options, False)
+        else:
+            angles = ensure_tuple_rep(inner.angle, 1 if image.ndim == 3 else 3)
+            _rotate(inner, create_rotate(image.ndim - 1, angles, **order), None, image, *options)
+
+
 @rule(T.RandRotate, T.RandRotated, unsupported_options=_unsupported_rotation, relies_on=SAMPLER)
 def rand_rotate(transform: Any, images: Images, sample: Sample) -> None:
-    inner = array_form(transform)
-    rows = with_options(transform, images, inner, "mode", "padding_mode", "align_corners", "dtype")
+    inner, rows = array_form(transform), _rotation_options(transform, images)
+    fires = draw_both(transform, always=True)
+    for image, *options in rows:
+        if fires:
+            angles = (inner.x,) if image.ndim == 3 else (inner.x, inner.y, inner.z)
+            _rotate(inner, create_rotate(image.ndim - 1, angles), "Rotate", image, *options)
+        image.cast(torch.float32)
+        wrap_records(transform, image)
+
+
+def _rotation_options(transform: Any, images: Images) -> list[tuple[Any, ...]]:
+    rows = with_options(transform, images, array_form(transform), "mode", "padding_mode", "align_corners", "dtype")
     for image, _, padding, align_corners, dtype in rows:
         dtypes.require(dtypes.of(dtype, image.dtype))
         if reason := regrid.unsupported_alignment(align_corners):
             raise UnsupportedSample(reason)
         if align_corners and (padding == "reflection" or 1 in image.spatial_shape):
             raise UnsupportedSample("it has align_corners=True, and reflects or meets an axis of one voxel")
-    fires = draw_both(transform, always=True)
-    for image, *options in rows:
-        if fires:
-            _rotate(inner, image, *options)
-        image.cast(torch.float32)
-        wrap_records(transform, image)
+    return rows
 
 
-def _rotate(drawn: Any, image: LazyImage, mode: str, padding: str, align_corners: Any, dtype: Any) -> None:
+def _rotate(rotator: Any, rotation: Any, name: str | None, image: LazyImage, *given: Any) -> None:
+    mode, padding, align_corners, dtype = given
     shape, size, dtype = image.spatial_shape, image.spatial_shape, dtypes.of(dtype, image.dtype)
-    rotation: Any = create_rotate(len(shape), (drawn.x,) if len(shape) == 2 else (drawn.x, drawn.y, drawn.z))
-    if not drawn.keep_size:
+    if not rotator.keep_size:
         size = tuple(math.floor(extent + 0.5) for extent in np.abs(rotation[:-1, :-1]) @ shape)
     matrix = _about_centers(rotation, shape, size)
     _warp(image, regrid.index_steps(matrix, size), mode, padding)
     if image.metadata.is_tracked:
         align_corners = TraceKeys.NONE if align_corners is None else align_corners
         options = {"mode": mode, "padding_mode": padding, "align_corners": align_corners, "dtype": str(dtype)[6:]}
-        image.metadata.push_record(drawn, shape, {"rot_mat": matrix, **options}, "Rotate")
+        image.metadata.push_record(rotator, shape, {"rot_mat": matrix, **options}, name)
         image.metadata.multiply_affine(matrix)
 
 

@@ -21,6 +21,7 @@ from fastcore._targets.monai.sample import ARRAY
 
 WARPS: set[type] = {T.RandAffine, T.RandRotate, T.RandGridDistortion, T.Rand2DElastic, T.Rand3DElastic}
 WARPS |= {T.RandAffined, T.RandRotated, T.RandGridDistortiond, T.Rand2DElasticd, T.Rand3DElasticd}
+WARPS |= {T.Affine, T.Affined, T.Rotate, T.Rotated}
 
 # The transforms that may compare voxels with 0, with the attributes that name the keys in which they do.
 _TESTS = {
