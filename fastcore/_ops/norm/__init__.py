@@ -98,7 +98,8 @@ def recomputation(output: Tensor) -> Callable[[], Tensor] | None:
 def _saved(node: Any) -> tuple[Tensor, Parameters, Tensor | None, Tensor | None]:
     """The input and the parameters, laid out as in the forward pass; and any saved weight and output."""
     input, _, _, current_weight, _, _, slope, output = node.saved_tensors
-    parameters = Parameters(*node.affine, slope if slope is None else slope.contiguous())
+    weight, bias = node.affine
+    parameters = Parameters(weight, bias, slope if slope is None else slope.contiguous())
     return _laid_out(as_plain_tensor(input), node.strides), parameters, current_weight, output
 
 

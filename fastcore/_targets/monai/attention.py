@@ -138,7 +138,7 @@ def _attend(query: Any, key: Any, value: Any, bias: Any, mask: Any, scale: Any, 
     def run(query: Tensor) -> Tensor:
         if not is_plain(query):
             return by_torch()
-        tensors = *(as_plain_tensor(each).float() for each in (query, *heads[1:])), bias
+        tensors = query.float(), as_plain_tensor(heads[1]).float(), as_plain_tensor(heads[2]).float(), bias
         call, ours = current.call, functools.partial(attention.attend, *tensors, mask, scale)
         output = checked(call, ours, by_torch, tensors, torch.float64, largest(tensors[2])) if call.checker else ours()
         if torch.is_autocast_enabled("cpu"):

@@ -120,7 +120,7 @@ for _path, _chain, _name in (
     ("torchvision.models.resnet:Bottleneck", _BOTTLENECK, "relu"),
 ):
     declare(_path, _chain.format(_name), _resnet_block)
-declare("monai.networks.nets.resnet:ResNet", "conv1 bn1 act", _resnet, shrinks=True)
+declare("monai.networks.nets.resnet:ResNet", "conv1 bn1 act", _resnet)
 declare(
     "monai.networks.nets.diffusion_model_unet:DiffusionUNetResnetBlock",
     "norm1 nonlinearity, conv1, norm2 nonlinearity conv2",
