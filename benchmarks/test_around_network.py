@@ -26,9 +26,9 @@ CASES = {
     "Around the network: cached CTs": ("cached_cts", 40),
     "Around the network: uncached CTs": ("uncached_cts", 2),
     "Around the network: small pictures": ("pictures", 2),
-    "Around the network: patches of pictures": ("slices", 6),
+    "Around the network: patches of pictures": ("slices", 10),
     "Around the network: predicting and saving CTs": ("prediction", 1),
-    "Around the network: two workers": ("workers", 2),
+    "Around the network: two workers": ("workers", 1),
     "Around the network: two workers, short epochs": ("short_epochs", 10),
 }
 LAUNCHERS = {"fastcore": ["-m", "fastcore", "run"], "MONAI": []}
