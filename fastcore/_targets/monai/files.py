@@ -15,7 +15,7 @@ import torch
 from isal import igzip
 from monai.data import MetaTensor, NibabelWriter, get_track_meta
 from monai.transforms import LoadImage, SpatialResample
-from monai.utils import ensure_tuple
+from monai.utils import convert_to_tensor, ensure_tuple
 from torch import Tensor
 
 from fastcore._lazy import executor
@@ -70,7 +70,8 @@ class _Resample(Target):
     part = "postprocessing"
 
     def name(self, writer: Any, /, meta_dict: Any, resample: Any = True, **options: Any) -> str | None:
-        return "SaveImage's resampling" if resample and meta_dict and "original_affine" in meta_dict else None
+        goes_back = resample and get_track_meta() and "original_affine" in (meta_dict or ())
+        return "SaveImage's resampling" if goes_back else None
 
     def run(
         self,
@@ -87,11 +88,11 @@ class _Resample(Target):
     ) -> None:
         check_unchanged(writer, NibabelWriter, "set_metadata")
         values, (target, source, size) = writer.data_obj, writer.get_meta_info(meta_dict)
-        if type(values) is not MetaTensor or values.pending_operations or not get_track_meta():
-            raise Unsupported("it is not given a MetaTensor without pending operations")
+        if type(values) not in (MetaTensor, np.ndarray) or getattr(values, "pending_operations", None):
+            raise Unsupported("it is not given an array, or a MetaTensor without pending operations")
         if [tuple(np.shape(each)) for each in (source, target, size)] != [(4, 4), (4, 4), (3,)] or min(size) < 1:
             raise Unsupported("the metadata is not that of a volume")
-        volume = MetaTensor(as_plain_tensor(values)[None], affine=source)
+        volume = MetaTensor(convert_to_tensor(values)[None], affine=source)
         if volume.dim() != 4 or not (image := lazy_image(volume, True, Backends())):
             raise Unsupported("it is not given a volume with one channel")
         try:
@@ -102,14 +103,16 @@ class _Resample(Target):
         (result,) = executor.materialize([image])
         if writer.output_dtype is None:
             writer.output_dtype = values.dtype
-        writer.data_obj, writer.affine = result[0], MetaTensor(result.affine)
+        wrap: Any = MetaTensor if type(values) is MetaTensor else Tensor.numpy
+        writer.data_obj, writer.affine = wrap(as_plain_tensor(result)[0]), wrap(result.affine)
 
     def run_checked(self, reporter: Reporter, writer: Any, /, *args: Any, **kwargs: Any) -> None:
         twin = copy.copy(writer)
         self.run(reporter, writer, *args, **kwargs)
         with reporter.checking() as record:
             self.original(twin, *args, **kwargs)
-            record(compare(*([as_plain_tensor(w.data_obj), as_plain_tensor(w.affine)] for w in (writer, twin))))
+            found, expected = (convert_to_tensor([each.data_obj, each.affine]) for each in (writer, twin))
+            record(compare(found, expected))
 
 
 class _Write(Target):
@@ -138,6 +141,13 @@ class _Write(Target):
 
 def _in_fortran_order(values: Any) -> Any:
     """NIfTI's order, to which NumPy would transpose a volume many times more slowly."""
+    if (
+        type(values) is np.ndarray
+        and values.dtype == np.float32
+        and values.flags.writeable
+        and values.flags.c_contiguous
+    ):
+        values = torch.from_numpy(values)
     if not isinstance(values, Tensor) or values.dim() not in (3, 4):
         return values
     backwards = as_plain_tensor(values).permute(*reversed(range(values.dim())))
