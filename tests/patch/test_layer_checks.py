@@ -28,7 +28,7 @@ def test_a_check_finds_only_a_wrong_kernel(calls, monkeypatch, kernel, kind):
         output.square().sum().backward()
 
     def spoiled(input, *rest, real=getattr(select.extension(), kernel)):  # noqa: B008
-        real(input + 0.1, *rest)
+        return real(input + 0.1, *rest)
 
     report = patched(program, check=True)[1]
     assert len(report.differences) == 1
