@@ -51,10 +51,16 @@ def dense(leaf):
 RULES = {name: case for name, case in CASES.items() if name != "structure: to device"}
 
 
+def widened(leaf):
+    return leaf.double() if isinstance(leaf, torch.Tensor) and leaf.dtype == torch.float32 else leaf
+
+
+@pytest.mark.parametrize("is_float64", [False, True], ids=["as given", "float64"])
 @pytest.mark.parametrize("case", RULES.values(), ids=RULES)
-def test_a_rule(case):
+def test_a_rule(case, is_float64):
     rank = case.ranks[-1]
     compose, items = T.Compose(case.transforms(rank)), [case.input(rank, seed) for seed in range(2)]
+    items = map_leaves(widened, items) if is_float64 else items
 
     def prepare():
         given = to_gpu(items)

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from monai.data import MetaTensor, get_track_meta
-from monai.transforms import apply_transform
+from monai.transforms import Pad, Padd, apply_transform
 from monai.transforms.lazy.functional import apply_pending_transforms
 from monai.utils import TraceKeys
 from torch import Tensor
@@ -166,6 +167,8 @@ def _images(transform: Any, rule: Rule, sample: Sample, originals: Images) -> Im
             if key not in sample.values and transform.allow_missing_keys:
                 continue
             raise UnsupportedSample(sample.why_no_image(key))
+        if image.dtype is torch.float64 and image.device.type == "cuda" and _computes_values(transform, rule):
+            raise UnsupportedSample("MONAI's code is faster for a float64 image on a GPU")
         if key in images:
             raise UnsupportedSample(f"its keys name {key!r} twice")
         kind = image.metadata.kind
@@ -181,6 +184,12 @@ def _images(transform: Any, rule: Rule, sample: Sample, originals: Images) -> Im
     if not images:
         raise UnsupportedSample("the sample has none of its keys")
     return images
+
+
+def _computes_values(transform: Any, rule: Rule) -> bool:
+    """Whether it does arithmetic in its image's dtype, or fills in a value. The gather's kernels do so in float32."""
+    is_intensity = type(transform).__module__.startswith(("monai.transforms.intensity.", "monai.transforms.signal."))
+    return is_intensity or rule.is_postprocessing or isinstance(transform, (Pad, Padd))
 
 
 def _draw_some(some_of: Any) -> list[int]:
