@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from monai.data import get_track_meta
+import monai.transforms
+import numpy as np
+from monai.data import MetaTensor, get_track_meta
 from monai.transforms import Activations, AsDiscrete, Flip, RandFlip
 from torch import Tensor
 
@@ -16,8 +19,12 @@ from fastcore._targets.monai.fusing.planning import NO_RULE, unsupported_compose
 from fastcore._targets.monai.fusing.supervision import SupervisedPipeline
 from fastcore._targets.monai.sample import materialize
 from fastcore._targets.target import Reporter, Target, Unsupported
+from fastcore._tree import as_plain_tensor
 
 _TRIFLE = 1 << 16  # elements
+_SMALL = 1 << 14
+_QUICK_NAMES = ("CastToType", "EnsureType", "Identity", "ScaleIntensity", "ToDevice", "ToNumpy", "ToTensor")
+_QUICK = {getattr(monai.transforms, name + form) for name in _QUICK_NAMES for form in ("", "d")}
 
 
 class _ComposeCall(Target):
@@ -27,7 +34,7 @@ class _ComposeCall(Target):
     is_repeatable = False  # the user's transforms must not run twice. The pipeline repeats what lies between them
 
     def intercept(self, reporter: Reporter, compose: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and _is_trifle(compose, *args):
+        if len(args) == 1 and not kwargs and (_is_trifle(compose, *args) or _is_quick(compose, *args)):
             return _apply_alone(compose.transforms[0], *args)
         return reporter.replace(compose, *args, **kwargs)
 
@@ -86,7 +93,21 @@ def _is_trifle(compose: Any, item: Any) -> bool:
     return is_quick and not is_lazy and not unsupported_compose_options(compose, compose.lazy)
 
 
-def _apply_alone(transform: Any, item: Tensor) -> Any:
+def _is_quick(compose: Any, item: Any) -> bool:
+    """The same for a lone conversion or scaling of small arrays, where the patch's supervision adds to the plan."""
+    if len(compose.transforms) != 1 or type(compose.transforms[0]) not in _QUICK:
+        return False
+    values = item.values() if type(item) is dict else [item]
+    return all(map(_is_small, values)) and not unsupported_compose_options(compose, compose.lazy)
+
+
+def _is_small(value: Any) -> bool:
+    if (kind := type(value)) is MetaTensor:
+        return not value.pending_operations and as_plain_tensor(value).numel() <= _SMALL
+    return math.prod(value.shape) <= _SMALL if kind in (Tensor, np.ndarray) else kind in (str, int, float)
+
+
+def _apply_alone(transform: Any, item: Any) -> Any:
     try:
         return transform(item)
     except Exception as error:
