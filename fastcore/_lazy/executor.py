@@ -84,6 +84,12 @@ def read_values(image: LazyImage) -> Tensor:
     return image.source
 
 
+def view_values(image: LazyImage) -> Tensor:
+    """As `read_values`, but a crop that `is_view` is not copied."""
+    view = _final_pass(image).result if is_view(image) else None
+    return read_values(image) if view is None else view
+
+
 def foreground_box(image: LazyImage) -> Box | None:
     """The spatial start and stop of the voxels that are above 0 in any channel, or None if there are none."""
     if image.resample.interpolates:

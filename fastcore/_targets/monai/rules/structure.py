@@ -88,7 +88,7 @@ def transpose(transform: Any, images: Images, sample: Sample) -> None:
         if indices[0] == 0:
             image.permute([index - 1 for index in indices[1:]])  # MONAI leaves the affine as it is
         else:
-            image = sample.values[key] = _viewed(image, executor.read_values(image).permute(*indices))
+            image = sample.values[key] = _viewed(image, executor.view_values(image).permute(*indices))
         if isinstance(transform, T.Transposed):
             image.metadata.push_record(transform, image.spatial_shape, {"indices": indices})
 
@@ -118,13 +118,13 @@ def _as_slice(image: LazyImage, dim: Any, updates_affine: Any) -> LazyImage | No
         metadata = Metadata(
             metadata.kind, attributes | ({SPATIAL_NDIM: 2} if SPATIAL_NDIM in attributes else {}), False
         )
-    squeezed = _viewed(image, executor.read_values(image).squeeze(dim))
+    squeezed = _viewed(image, executor.view_values(image).squeeze(dim))
     squeezed.metadata = metadata
     return squeezed
 
 
 def _viewed(image: LazyImage, view: Tensor) -> LazyImage:
-    """The image with other axes. `view` is one of its `read_values`."""
+    """The image with other axes. `view` is one of its `view_values`."""
     return LazyImage(view, image.dtype, image.metadata, image.backend, image.is_borrowed)
 
 
