@@ -46,7 +46,9 @@ CASES = {
     "random zoom, always": tracked(lambda rank: D.RandZoomBoxd(*NAMES, 1.0), atol=1e-5),
     "crop": tracked(lambda rank: crop((8,) * rank, num_samples=3, whole_box=False), ranks=(3,), is_invertible=False),
     "crop, above a threshold": bare(
-        lambda rank: crop((9,) * rank, neg=3, thresh_image_key="image", image_threshold=0.9), is_invertible=False
+        lambda rank: crop((9,) * rank, neg=3, thresh_image_key="image", image_threshold=0.9),
+        ranks=(3,),
+        is_invertible=False,
     ),
     "clip": tracked(lambda rank: [T.CenterSpatialCropd(KEYS, 5), D.ClipBoxToImaged("box", "class", "image")]),
     "convert": tracked(

@@ -162,7 +162,7 @@ def _center_indices(transform: Any, boxes: Any, shape: tuple[int, ...], guide: L
     """Where a crop's centre is near a box, and where it is not."""
     mask, rank = torch.zeros((1, *shape), dtype=torch.bool), len(shape)
     for box in transform.generate_fg_center_boxes_np(boxes, shape).tolist():
-        mask[(0, *map(slice, box[:rank], box[rank:]))] = True
+        mask[0][tuple(map(slice, box[:rank], box[rank:]))] = True
     guides = [(mask, mask.dtype), *([(read_values(guide), guide.dtype)] if guide else [])]
     return search(guides, transform.image_threshold, None, True, None, False)
 

@@ -70,7 +70,12 @@ def mask_intensity(transform: Any, images: Images, sample: Sample) -> None:
         image.is_borrowed = not masked.is_contiguous()
 
 
-@rule(T.KeepLargestConnectedComponent, T.KeepLargestConnectedComponentd)
+def _unsupported_labels(transform: Any) -> str | None:
+    has_text = any(isinstance(label, str) for label in array_form(transform).applied_labels or ())
+    return "its applied_labels are text, and not numbers" if has_text else None
+
+
+@rule(T.KeepLargestConnectedComponent, T.KeepLargestConnectedComponentd, unsupported_options=_unsupported_labels)
 def keep_largest(transform: Any, images: Images, sample: Sample) -> None:
     converter = array_form(transform)
     if any(map(executor.is_view, images.values())):  # it writes into its input, which other keys may have yet to read
@@ -90,7 +95,8 @@ def _unsupported_shape(transform: Any) -> str | None:
 
 @rule(T.FgBgToIndices, T.FgBgToIndicesd, unsupported_options=_unsupported_shape, converts_to_tensor=False)
 def foreground_and_background(transform: Any, images: Images, sample: Sample) -> Any:
-    image_key, threshold, found = getattr(transform, "image_key", None), array_form(transform).image_threshold, {}
+    image_key, threshold = getattr(transform, "image_key", None), array_form(transform).image_threshold
+    found: dict[str, Any] = {}
     for key, label in images.items():
         guides = [label, checked_guide(sample.image(image_key), label.spatial_shape)] if image_key else [label]
         if any(guide.device.type != "cpu" for guide in guides):
@@ -99,7 +105,7 @@ def foreground_and_background(transform: Any, images: Images, sample: Sample) ->
         both = tuple(_like(label, index.all()) for index in search(values, threshold, None, is_array, None, False))
         if key is ARRAY:
             return both
-        found |= {f"{key!s}{transform.fg_postfix}": both[0], f"{key!s}{transform.bg_postfix}": both[1]}
+        found |= {str(key) + transform.fg_postfix: both[0], str(key) + transform.bg_postfix: both[1]}
     for key, indices in found.items():
         sample.set(key, indices)
     return None

@@ -28,7 +28,7 @@ def _unsupported_function(transform: Any) -> str | None:
 def call_on_array(transform: Any, images: Images, sample: Sample) -> Any:
     materialize_keys([sample])
     value = sample.values[ARRAY]
-    if type(transform) is T.Lambda:
+    if not issubclass(type(transform), T.RandLambda):
         result = _recorded(transform, _tracked(transform, transform.func(value)))
     else:
         fires = draw(transform, value)
