@@ -131,6 +131,7 @@ bool convolve(py::handle input_in, py::handle weights_in, py::handle bias, py::h
   require(!(centres && is_flipped), "only a layer's input can be centred");
   std::optional<Centring> centring;
   if (centres) epilogue.bias = centring.emplace(input, kernel, epilogue.bias, threads).bias.data();
+  if (centres) epilogue.bias_pitch = output.channels;
   prepare_output(Tensor(output_in));
   const Layer layer{tiling,
                     image_of(input, centring ? centring->means.data() : nullptr),
@@ -152,7 +153,10 @@ bool weight_gradient(py::handle input_in, py::handle upstream_in, py::handle gra
           "a convolution's weight must match the channels of its input and output");
   const Tiling tiling(input, upstream, gradient, tile, dilation);
   const float* of_bias = of_bias_in.is_none() ? nullptr : floats(of_bias_in, upstream.channels, "the bias's gradient");
-  const std::vector<float> means = of_bias ? rough_means(input) : std::vector<float>();
+  std::vector<float> means = of_bias ? rough_means(input) : std::vector<float>();
+  for (size_t c = input.channels; c < means.size(); ++c)  // the samples add up, so they can share their average
+    means[c % input.channels] += (means[c] - means[c % input.channels]) / (c / input.channels + 1);
+  for (size_t c = input.channels; c < means.size(); ++c) means[c] = means[c % input.channels];
   const Image image = image_of(input, of_bias ? means.data() : nullptr);
   const Loops& loops = tiling.loops;
   const int64_t lanes = loops.lanes, most_vectors = (tiling.points > 64 ? 64 : 128) / lanes;

@@ -27,7 +27,7 @@ using Axes = Axis[3];  // depth, height, width
 struct Image {
   float* data;
   int64_t channels, size[3];
-  const float* means;  // to subtract from each channel and its padding, or null
+  const float* means;  // to subtract from each sample's channel and its padding, or null
 };
 
 // Consecutive groups of tiles along the width.
@@ -51,8 +51,9 @@ struct Weights {
 
 // What happens to each output before it is stored.
 struct Epilogue {
-  const float* bias;  // for each channel, or null
-  float limit;        // on an output's magnitude
+  const float* bias;       // for each channel, or null
+  float limit;             // on an output's magnitude
+  int64_t bias_pitch = 0;  // between samples
 };
 
 // At one point, sums (+)= scale * left * right.

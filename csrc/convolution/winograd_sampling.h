@@ -47,29 +47,32 @@ struct Sample {
   }
 };
 
+// For each sample and channel. Each sample has its own, or one's large values would drown another's small ones.
 inline std::vector<float> rough_means(const convolution::Batch& input) {
-  std::vector<float> means(input.channels);
-  for (int64_t c = 0; c < input.channels; ++c)
+  std::vector<float> means(input.size[0] * input.channels);
+  for (size_t c = 0; c < means.size(); ++c)
     for (int64_t i = 1; i <= Sample::kEach; ++i)
-      means[c] += input.channel(i % input.size[0] * input.channels + c)[i * kScatter % input.voxels()] / Sample::kEach;
+      means[c] += input.channel(c)[i * kScatter % input.voxels()] / Sample::kEach;
   return means;
 }
 
-// Takes a rough mean out of each of the input's channels, and puts its share of the output into the bias. The padding
-// then holds minus the mean, and a layer without padding would have that in the tiles that overhang the image.
+// Takes a rough mean out of each of the input's channels, and puts its share of the output into a bias for each sample.
+// The padding then holds minus the mean, and a layer without padding would have that in the tiles that overhang the
+// image.
 struct Centring {
   std::vector<float> means, bias;
 
   Centring(const convolution::Batch& input, const convolution::Batch& weights, const float* given, int threads)
-      : means(rough_means(input)), bias(weights.size[0]) {
-    const int64_t taps = weights.voxels();
-    parallel_for(weights.size[0], weights.numel(), threads, [&](int64_t k) {
-      double total = given ? given[k] : 0;
+      : means(rough_means(input)), bias(input.size[0] * weights.size[0]) {
+    const int64_t samples = input.size[0], outputs = weights.size[0], taps = weights.voxels();
+    parallel_for(outputs, weights.numel(), threads, [&](int64_t k) {
+      std::vector<double> totals(samples, given ? given[k] : 0);
       for (int64_t c = 0; c < input.channels; ++c) {
         const float* const kernel = weights.channel(k * input.channels + c);
-        total += double(means[c]) * std::accumulate(kernel, kernel + taps, 0.f);
+        const double gain = std::accumulate(kernel, kernel + taps, 0.f);
+        for (int64_t n = 0; n < samples; ++n) totals[n] += gain * means[n * input.channels + c];
       }
-      bias[k] = total;
+      for (int64_t n = 0; n < samples; ++n) bias[n * outputs + k] = totals[n];
     });
   }
 };

@@ -110,7 +110,7 @@ void to_points(const Axes& axes, const Image& image, const Run& run, int64_t cha
     }
     box.read(image.data + (run.sample * image.channels + channel + lane) * box.voxels, copy);
     for (int x = 0; image.means && x < box.size[0] * box.plane; x += kLanes)
-      store(copy + x, load<Vec>(copy + x) - image.means[channel + lane]);
+      store(copy + x, load<Vec>(copy + x) - image.means[run.sample * image.channels + channel + lane]);
     if (height.points > 1)
       along(height)({copy, box.row, box.plane}, {copy, box.row, box.plane}, box.size[0], box.row / kLanes);
     if (depth.points > 1) along(depth)({copy, box.plane, 0}, {copy, box.plane, 0}, 1, box.plane / kLanes);
@@ -144,7 +144,7 @@ bool output_from_points(const Axes& axes, const Image& image, const Run& run, in
     if (depth.points > 1) along(depth)({copy, box.plane, 0}, {copy, box.plane, 0}, 1, box.plane / kLanes);
     if (height.points > 1)
       along(height)({copy, box.row, box.plane}, {copy, box.row, box.plane}, depth.tile, box.row / kLanes);
-    const float bias = epilogue.bias ? epilogue.bias[channel + lane] : 0;
+    const float bias = epilogue.bias ? epilogue.bias[run.sample * epilogue.bias_pitch + channel + lane] : 0;
     for (int i = 0; i < box.rows; ++i) {
       box.prefetch(to + 2 * box.voxels, i);
       are_within &= write_row(copy + box.slots[i], box.inside, bias, epilogue.limit, to + box.offsets[i]);

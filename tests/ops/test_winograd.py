@@ -125,6 +125,17 @@ def test_a_padded_layer_takes_the_mean_out_of_its_input(backend, trusted, mean):
     assert our_error <= max(BOUND, 3 * stock_error)
 
 
+@on_the_best_isa
+def test_one_samples_mean_does_not_reach_another(backend, trusted):
+    input, weight, _, _ = sample((3, 16, 8, 13, 14), 16, (3, 3, 3), SAME)
+    input[0] += 1000
+    input[2] = 0
+    found, exact = by_winograd(input, weight, None, SAME), by_torch(input.double(), weight.double(), None, SAME)
+    assert trusted == [True]
+    assert max(errors(found[:2], exact[:2])) < BOUND
+    assert not found[2].any()
+
+
 @on_each_isa
 @pytest.mark.parametrize("mean", [3, 100])
 @pytest.mark.parametrize("depth", [4, 30])
