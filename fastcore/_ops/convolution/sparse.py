@@ -33,7 +33,7 @@ def backward(
     padded = F.pad(input.movedim(1, -1), [0, 0, *widths]).contiguous()
     channels_last = padded.flatten(0, -2)
     steps = [math.prod(padded.shape[axis:-1]) for axis in range(1, padded.dim())]
-    corners = sum(index * step for index, step in zip((sample, *voxel), steps, strict=True))
+    corners = (torch.stack([sample, *voxel], 1) * sample.new_tensor(steps)).sum(1)
     of_padded, of_taps = torch.zeros_like(channels_last), []
     by_tap = weight.flatten(2).movedim(2, 0).contiguous()
     for kernel, tap in zip(by_tap, itertools.product(*map(range, weight.shape[2:])), strict=True):
