@@ -8,7 +8,8 @@
 namespace fastcore::winograd {
 namespace {
 
-constexpr int64_t kSteps = 64;  // channels in one running sum. Longer sums would round more
+constexpr int64_t kSteps = 64;        // channels in one running sum. Longer sums would round more
+constexpr int64_t kSmallTile = 1024;  // floats at the points. More such tiles fit in the cache
 constexpr int64_t kCachedWeights =
     1 << 20;  // floats. More of them are read from further away, so each serves more tiles
 
@@ -54,7 +55,8 @@ struct Layer {
   // For a large image. The weights are transformed once, and a task is a block of tiles.
   bool sharing_weights() const {
     const int64_t pair_pitch = inputs * 2 * lanes, weights_pitch = point_pitch(pairs * pair_pitch);
-    const int64_t wanted = tiling.points * weights_pitch > kCachedWeights ? 48 : 24;
+    const bool are_tiles_small = tiling.points * std::max(inputs, weights.outputs) <= kSmallTile;
+    const int64_t wanted = are_tiles_small || tiling.points * weights_pitch > kCachedWeights ? 48 : 24;
     const int64_t block = tiling.block_of(std::min(wanted, ceil_div(tiling.tiles(), threads)));
     const int64_t blocks = ceil_div(tiling.groups, block), vector_pitch = block * tiling.tiles_per_group * lanes;
     const int64_t pitch = point_pitch(std::max(input_vectors, output_vectors) * vector_pitch);
@@ -163,9 +165,11 @@ bool weight_gradient(py::handle input_in, py::handle upstream_in, py::handle gra
   const int64_t input_vectors = ceil_div(input.channels, lanes), output_vectors = ceil_div(upstream.channels, lanes);
   const int64_t rows = even_part(input_vectors, most_vectors), columns = even_part(output_vectors, most_vectors);
   const int64_t row_blocks = ceil_div(input_vectors, rows), column_blocks = ceil_div(output_vectors, columns);
-  const int64_t block = tiling.block_of(48), vector_pitch = block * tiling.tiles_per_group * lanes;
+  const bool are_tiles_large = tiling.points * (rows + columns) * lanes > 16 * kSmallTile;
+  const int64_t block = tiling.block_of(are_tiles_large ? 24 : 48),
+                vector_pitch = block * tiling.tiles_per_group * lanes;
   // Enough tasks for 64 threads, unless the slabs would be so thin that restoring each one's gradient would show.
-  const int64_t wanted_slabs = std::min(ceil_div(128, row_blocks * column_blocks), ceil_div(tiling.tiles(), 96));
+  const int64_t wanted_slabs = std::min(ceil_div(128, row_blocks * column_blocks), ceil_div(tiling.tiles(), 192));
   const int64_t slab = round_up(ceil_div(tiling.groups, wanted_slabs), block), slabs = ceil_div(tiling.groups, slab);
   const int64_t pitch = point_pitch((rows + columns) * vector_pitch),
                 sums_pitch = point_pitch(rows * columns * lanes * lanes);

@@ -75,29 +75,37 @@ struct Lines {
 
 // `from` and `to` may be the same memory.
 template <class Transform>
-void transform_lines(Lines<const float> from, Lines<float> to, int count, int vectors) {
-  for (; count > 0; --count, from.data += from.step, to.data += to.step) {
-    const float* source = from.data;
-    float* target = to.data;
-    for (int left = vectors; left > 0; --left, source += kLanes, target += kLanes) {
-      Vec x[Transform::kFrom], y[Transform::kTo];
+struct TransformLines {
+  static void run(Lines<const float> from, Lines<float> to, int count, int vectors) {
+    for (; count > 0; --count, from.data += from.step, to.data += to.step) {
+      const float* source = from.data;
+      float* target = to.data;
+      for (int left = vectors; left > 0; --left, source += kLanes, target += kLanes) {
+        Vec x[Transform::kFrom], y[Transform::kTo];
 #pragma GCC unroll 6
-      for (int i = 0; i < Transform::kFrom; ++i) x[i] = load<Vec>(source + i * from.pitch);
-      Transform::apply(x, y);
+        for (int i = 0; i < Transform::kFrom; ++i) x[i] = load<Vec>(source + i * from.pitch);
+        Transform::apply(x, y);
 #pragma GCC unroll 6
-      for (int i = 0; i < Transform::kTo; ++i) store(target + i * to.pitch, y[i]);
+        for (int i = 0; i < Transform::kTo; ++i) store(target + i * to.pitch, y[i]);
+      }
     }
   }
+};
+
+// The loop's instance for one size of transform.
+template <template <class> class Loop, template <int, int> class Kind>
+auto with_transform(int terms, int points) {
+  if (points == 1) return Loop<Kind<1, 1>>::run;
+  if (points == 4) return terms == 2 ? Loop<Kind<2, 4>>::run : Loop<Kind<3, 4>>::run;
+  if (terms < 4) return terms == 2 ? Loop<Kind<2, 6>>::run : Loop<Kind<3, 6>>::run;
+  return terms == 4 ? Loop<Kind<4, 6>>::run : Loop<Kind<5, 6>>::run;
 }
 
 using LineTransform = void (*)(Lines<const float>, Lines<float>, int count, int vectors);
 
 template <template <int, int> class Kind>
 LineTransform line_transform(int terms, int points) {
-  if (points == 1) return transform_lines<Kind<1, 1>>;
-  if (points == 4) return terms == 2 ? transform_lines<Kind<2, 4>> : transform_lines<Kind<3, 4>>;
-  if (terms < 4) return terms == 2 ? transform_lines<Kind<2, 6>> : transform_lines<Kind<3, 6>>;
-  return terms == 4 ? transform_lines<Kind<4, 6>> : transform_lines<Kind<5, 6>>;
+  return with_transform<TransformLines, Kind>(terms, points);
 }
 
 }  // namespace
