@@ -41,7 +41,7 @@ FASTCORE_INLINE void multiply_block(const Product& product, int first) {
     for (int p = 0; p < kPassed; ++p) {
       const Vec passed = in_register(kHoldsRows ? right(p) : left(p));
 #pragma GCC unroll 4
-      for (int h = 0; h < kHeld; ++h) (kHoldsRows ? sums[h][p] : sums[p][h]) += held[h] * passed;
+      for (int h = 0; h < kHeld; ++h) add_product(kHoldsRows ? sums[h][p] : sums[p][h], held[h], passed);
     }
     if (kind != Kind::three_taps) factors += kFactorsPerStep;
   };

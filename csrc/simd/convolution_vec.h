@@ -23,6 +23,17 @@ FASTCORE_INLINE Vec in_register(Vec x) {
   return x;
 }
 
+// sum += a * b. Left to itself, GCC moves sums between registers, runs out of them, and keeps one on the stack.
+FASTCORE_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(__FMA__)
+  Vec held = sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(held) : "v"(a), "v"(b));
+  sum = held;
+#else
+  sum += a * b;
+#endif
+}
+
 // The other lanes are zero, and their memory is not touched.
 FASTCORE_INLINE Vec load_where(Ints where, const float* from) {
 #if defined(__AVX512F__)

@@ -124,7 +124,7 @@ FASTCORE_INLINE void multiply_in_registers(const SmallProduct& product, int64_t 
     for (int i = 0; i < kRows; ++i) {
       const Vec value = splat(left[i * kLeftPitch]);
 #pragma GCC unroll 2
-      for (int j = 0; j < kVectors; ++j) sums[i][j] += value * factors[j];
+      for (int j = 0; j < kVectors; ++j) add_product(sums[i][j], value, factors[j]);
     }
   }
   float* out = product.out.at(row, vector);

@@ -21,7 +21,7 @@ struct Sums {
     for (int i = 0; i < kCount; ++i) {
       const Vec value = splat(left[i * left_step]);
 #pragma GCC unroll 3
-      for (int j = 0; j < kVectors; ++j) at[i][j] += value * factors[j];
+      for (int j = 0; j < kVectors; ++j) add_product(at[i][j], value, factors[j]);
     }
   }
 
