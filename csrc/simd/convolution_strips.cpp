@@ -125,7 +125,7 @@ void multiply_block(const RowProduct& product, const int32_t* starts, const floa
       for (int j = 0; j < kColumns; ++j) {
         const Vec weight = in_register(splat(weights[tap * kLanes + j]));
 #pragma GCC unroll 4
-        for (int i = 0; i < kVectors; ++i) add_product(sums[i][j], row[i], weight);
+        for (int i = 0; i < kVectors; ++i) sums[i][j] += row[i] * weight;
       }
     }
 #pragma GCC unroll 4

@@ -5,12 +5,16 @@ Importing torch or MONAI ahead of the program would be too early: it may first s
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+_MANY_OBJECTS = 100_000
 
 
 class ImportWatcher:
@@ -55,7 +59,8 @@ class ImportWatcher:
         with self._lock:
             self._importing += 1
         try:
-            loader.exec_module(module)
+            with _collecting_once() if module.__name__ in self._watched else nullcontext():
+                loader.exec_module(module)
         finally:
             with self._lock:
                 self._importing -= 1
@@ -74,6 +79,23 @@ class ImportWatcher:
             finally:
                 with self._lock:
                     self._importing -= 1
+
+
+@contextmanager
+def _collecting_once() -> Iterator[None]:
+    """A large library's import makes little garbage, and looking for it again and again takes a third of its time."""
+    thresholds = gc.get_threshold()
+    if not thresholds[0]:  # within another such import, or the program wants no collections
+        yield
+        return
+    gc.set_threshold(0)
+    try:
+        yield
+    finally:
+        if not gc.get_threshold()[0]:
+            gc.set_threshold(thresholds[0])
+        if gc.isenabled() and gc.get_count()[0] > _MANY_OBJECTS:
+            gc.collect()  # which spares them a pass in each younger generation
 
 
 class _WatchedLoader:

@@ -184,3 +184,12 @@ def test_lightning_starts_its_other_ranks_under_run():
     python, *program = _basic_subprocess_cmd()
     patch.install(disable=["models"], check=2)
     assert _basic_subprocess_cmd() == [python, "-m", "fastcore", "run", "--no-models", "--check-calls", "2", *program]
+
+
+@pytest.mark.parametrize("setting", ["pass", "gc.disable()", "gc.set_threshold(0)", "gc.set_threshold(50, 3, 4)"])
+def test_an_import_leaves_garbage_collection_as_it_was(setting, tmp_path):
+    write(tmp_path / "torchio.py", "import gc\nkept = [[] for _ in range(200_000)]\ngc.during = gc.get_threshold()[0]")
+    write(tmp_path / "script.py", f"import gc\n{setting}\nimport torchio\nprint(gc.isenabled(), gc.get_threshold())")
+    assert assert_as_python(tmp_path, "script.py")[0] == 0
+    write(tmp_path / "script.py", f"import gc\n{setting}\nimport torchio\nprint(gc.during)")
+    assert outcome(tmp_path, "-m", "fastcore", "run", "--quiet", "script.py")[1] == "0\n"

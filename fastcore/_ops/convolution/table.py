@@ -26,7 +26,8 @@ KERNELS: dict[str, ModuleType] = {
 # Those that, in float32, beat torch's bfloat16 and float16 kernels on a CPU with such instructions for them.
 FASTER_THAN_HALVES: dict[str, tuple[ModuleType, ...]] = {"vector": (depthwise, winograd), "matrix": ()}
 
-MIN_MULTIPLICATIONS = 1 << 21  # below this, the calls through Python cost more than any kernel saves
+MIN_MULTIPLICATIONS = 1 << 22  # below this, the calls through Python cost more than any kernel saves
+_VECTOR, _LEAST_IN_USE = 8, 1 / 16  # for a tiny layer, torch has a kernel without vectors of channels
 SMALL = "its input is small, so torch's layer is faster"
 
 
@@ -79,7 +80,7 @@ def choose_by_shape(
     names = [next((name for name in KERNELS if not KERNELS[name].why_not(layer, each)), "torch's") for each in PASSES]
     if set(names) == {"torch's"}:
         return Choice((), [*KERNELS.values()][-1].why_not(layer, PASSES[0]))
-    if layer.positions * math.prod(layer.weight) < fewest_multiplications(groups):
+    if layer.positions * math.prod(layer.weight) < fewest_multiplications(groups, *layer.weight[:2]):
         return Choice((), SMALL)
     if _may_be_channels_last(layer.input, input_strides) or _may_be_channels_last(layer.weight, weight_strides):
         return Choice((), "it is channels-last, which torch's output keeps")
@@ -87,8 +88,12 @@ def choose_by_shape(
     return Choice(tuple(KERNELS.get(name, reference) for name in names), ", ".join([f"{names[0]} kernel", *others]))
 
 
-def fewest_multiplications(groups: int) -> int:
-    return MIN_MULTIPLICATIONS // depthwise.TORCH_COST if groups > 1 else MIN_MULTIPLICATIONS
+def fewest_multiplications(groups: int, *channels: int) -> int:
+    """For a layer with these channels on its two sides. torch takes as long for a few as for a vector of them."""
+    if groups > 1:
+        return MIN_MULTIPLICATIONS // depthwise.TORCH_COST
+    in_use = min(channels[0], _VECTOR) * min(channels[1], _VECTOR) / _VECTOR**2
+    return int(MIN_MULTIPLICATIONS * max(in_use, _LEAST_IN_USE))
 
 
 def why_never(groups: int, weight: tuple[int, ...]) -> str | None:

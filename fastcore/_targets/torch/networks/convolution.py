@@ -53,7 +53,7 @@ def _why_not(layer: Any, input: Any) -> str | None:
         return None
     if not input.is_cpu:
         return ONLY_ON_THE_CPU
-    fewest = table.fewest_multiplications(layer.groups)
+    fewest = table.fewest_multiplications(layer.groups, layer.in_channels, layer.out_channels)
     return table.SMALL if input.numel() * layer.weight.numel() < fewest * layer.in_channels else None
 
 
