@@ -187,15 +187,18 @@ CALLS = {
     "convert_box_mode": partial(on_boxes, "convert_box_mode", "xyxy", "ccwh"),
     "cross_entropy": partial(on_fields, torch.nn.CrossEntropyLoss, 2),
     "non_max_suppression": partial(on_boxes, "non_max_suppression", scores, 0.3),
+    "collate_meta_tensor_fn": lambda: partial(monai.data.list_data_collate, [monai.data.MetaTensor(logits())] * 2),
+    "decollate_batch": lambda: partial(monai.data.decollate_batch, {"pred": monai.data.MetaTensor(logits())}),
     "sliding_window_inference": lambda: partial(monai.inferers.sliding_window_inference, logits(), 8, 3, torch.cos),
 }
+ON_THE_HOST = {"LoadImage", "NibabelWriter"}
 
 
 def test_every_target_has_a_call():
     patch.install(quiet=True)
     patch.uninstall()
     replacing = [each for each in TARGETS if each.library in ("torch", "monai") and not isinstance(each, Observer)]
-    assert {each.title for each in replacing} - {name.partition(",")[0] for name in CALLS} == set()
+    assert {each.title for each in replacing} - {name.partition(",")[0] for name in CALLS} == ON_THE_HOST
 
 
 @pytest.mark.parametrize("name", CALLS)

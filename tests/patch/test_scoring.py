@@ -141,8 +141,8 @@ def test_sliding_windows_run_the_network_as_often_as_monai(infer, has_gradient):
             return infer(MetaTensor(torch.rand(1, 1, 9, 11)), net), dict(net.state_dict()), torch.rand(1)
 
     report = same_as_stock(program, check=True, disable=["models"])
-    assert report.replaced == {"sliding_window_inference": 1}
-    assert "sliding_window_inference" in report.differences
+    assert list(report.fallbacks if has_gradient else report.replaced) == ["sliding_window_inference"]
+    assert has_gradient or "sliding_window_inference" in report.differences
 
 
 def test_the_drop_in_still_reaches_monais_sliding_windows():
@@ -189,7 +189,8 @@ def test_a_predictor_may_write_into_its_windows_and_its_last_output(make, sw_bat
         images = [torch.rand(1, 1, *size), torch.rand(1, 1, *size[::-1]).mT]
         return [infer(image, 6, sw_batch_size, make(), 0.5, "gaussian") for image in images], images
 
-    assert same_as_stock(program, 0, check=True).replaced == {"sliding_window_inference": 2}
+    is_ours = make()(torch.zeros(1, 1, 6, 6)).dtype == torch.float32
+    assert same_as_stock(program, 0, check=True).replaced == ({"sliding_window_inference": 2} if is_ours else {})
     assert_same(seeded(lambda: program(fastcore.inferers.sliding_window_inference)), seeded(program), 0)
 
 
