@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import _thread
 import gc
 import signal
-import sys
 import threading
 from collections import defaultdict
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
+from fastcore._compat.threads import current_frames, start_unlisted_thread
 from fastcore.patch._stacks import Finding, explain
 
 # What a thread is doing: None, a word such as "backward", a part and a name, or those and why stock code runs.
@@ -59,14 +58,14 @@ class Timeline:
         """Start a thread that the program cannot notice: `threading` does not list it, and it takes no signal."""
         if self._ended or self._samplers or not hasattr(signal, "pthread_sigmask"):
             return
-        locks = _thread.allocate_lock(), _thread.allocate_lock()
+        locks = threading.Lock(), threading.Lock()
         for lock in locks:
             lock.acquire()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # a new thread inherits this
             with suppress(RuntimeError):  # no more threads are allowed, so `other` stays whole
-                _thread.start_new_thread(self._keep_sampling, locks)
+                start_unlisted_thread(self._keep_sampling, locks)
                 self._samplers.append(locks)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -117,5 +116,5 @@ class Timeline:
     def _sample(self, weight: float) -> None:
         activity = self._state["activity"]
         if part_of(activity) not in _OPAQUE:
-            finding = explain(sys._current_frames().get(self._thread), is_loading(activity))
+            finding = explain(current_frames().get(self._thread), is_loading(activity))
             self._samples[activity, finding] += weight

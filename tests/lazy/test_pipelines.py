@@ -57,9 +57,9 @@ def test_any_pipeline(calls, pipeline, seed):
 def test_any_pipeline_in_a_loader(calls, pipeline, seed, cached):
     transforms, rank, atol = pipeline
     items = [volume(SHAPES[rank], index) for index in range(3)]
-    assume(not is_refused(transforms, items, seed))
     if not releases.SKIPPED_DISTORTION_KEEPS_OTHER_KEYS:  # MONAI cannot collate other values that it has converted
         items = [{key: item[key] for key in KEYS} for item in items]
+    assume(not is_refused(transforms, items, seed))
     transforms, results = [*transforms, T.ResizeWithPadOrCropd(KEYS, 8)], []
     for package in (fastcore.data, monai.data):
         compose = T.Compose(transforms)

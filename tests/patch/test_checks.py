@@ -90,5 +90,5 @@ def test_a_network_is_checked_in_inference_after_any_number_of_training_steps(mo
 def test_a_check_that_cannot_run_leaves_the_program_alone():
     patch.install(check=True)
     image = MetaTensor(torch.rand(1, 4, 4), meta={"lock": threading.Lock()})
-    assert Compose([Identity()])(image).shape == (1, 4, 4)
-    assert patch.report().fallbacks["Compose(Identity)"][0].startswith("a check could not run: TypeError")
+    assert Compose([Identity(), Identity()])(image).shape == (1, 4, 4)  # a lone one is not worth fusing
+    assert patch.report().fallbacks["Compose(Identity, Identity)"][0].startswith("a check could not run: TypeError")

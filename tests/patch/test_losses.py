@@ -57,7 +57,8 @@ class Scheduled(L.DiceCELoss):
 def test_a_loss_gives_monais_value_gradient_and_type(calls, kind, options, is_meta):
     calls.clear()
     wrap = (lambda batch: list_data_collate([MetaTensor(x) for x in batch])) if is_meta else lambda batch: batch
-    assert same_as_stock(step(lambda: kind(**OPTIONS, **options), wrap=wrap)).replaced == {kind.__name__: 1}
+    report = same_as_stock(step(lambda: kind(**OPTIONS, **options), wrap=wrap))
+    assert report.replaced == {kind.__name__: 1} | ({"list_data_collate": 2} if is_meta else {})
     assert {name for name, _ in calls} == {"cpp"}
 
 

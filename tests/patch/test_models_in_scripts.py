@@ -180,7 +180,7 @@ def test_parameters_edited_before_the_backward_pass(same, calls, norm, activatio
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("change", ["remove a hook", "add a hook", "stop"])
-def test_a_checkpoint_may_recompute_in_another_way(same, calls, change, training):
+def test_a_checkpoint_recomputes_whatever_has_changed_meanwhile(same, calls, change, training):
     def script(fast):
         model, image = nn.Sequential(network(), nn.InstanceNorm2d(16), nn.GroupNorm(2, 16)), torch.randn(4, 3, 128, 128)
         fast(model.train(training))
@@ -197,7 +197,7 @@ def test_a_checkpoint_may_recompute_in_another_way(same, calls, change, training
         return gradient(model)
 
     same(script)
-    assert norms_run(calls) == (3 if change == "stop" else 6)
+    assert norms_run(calls) == 6  # the recomputation repeats the first pass
 
 
 def test_a_large_outputs_storage_can_be_resized(same):

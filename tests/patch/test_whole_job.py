@@ -23,9 +23,9 @@ NAMES = {
     "optimizers": {"SGD"},
     "transforms": {"Compose(ScaleIntensityd, Spacingd)"},
     "caches": {"CacheDataset"},
-    "loaders": {"DataLoader(RandCropByPosNegLabeld ... RandGaussianNoised)"},
+    "loaders": {"DataLoader(RandCropByPosNegLabeld ... RandGaussianNoised)", "list_data_collate"},
     "inferers": {"sliding_window_inference"},
-    "postprocessing": {"AsDiscrete", "Invertd"},
+    "postprocessing": {"AsDiscrete", "Invertd", "decollate_batch"},
     "metrics": {"DiceMetric", "HausdorffDistanceMetric"},
 }
 
