@@ -87,7 +87,11 @@ class Tiling {
   // The floats that any of the loops needs for itself.
   int64_t scratch() const {
     const int64_t row = round_up((most_groups_ * axes[2].tile + 4) * tiles_per_group, loops.lanes);
-    return round_up(std::max((37 * row + 128) * loops.lanes, int64_t{400} * 8 * loops.lanes), 16);
+    const auto [depth, height, width] = axes;
+    const int64_t per_tile = depth.tile * (height.tile * width.points + height.points) + width.tile;
+    const int64_t for_input = 37 * row + 128, for_weights = 400 * 8;
+    const int64_t for_output = per_tile * most_groups_ * tiles_per_group + loops.lanes;
+    return round_up(std::max({for_input, for_output, for_weights}) * loops.lanes, 16);
   }
 
  private:

@@ -70,6 +70,16 @@ def test_any_layer_and_tile_equals_torch_in_float64(backend, monkeypatch, truste
     assert max(errors(found, in_float64(tensors, geometry))[:3]) < BOUND
 
 
+@on_each_isa
+@pytest.mark.parametrize(("taps", "tile"), [(1, 1), (3, 2), (5, 2)])
+def test_the_longest_runs_of_narrow_tiles(backend, monkeypatch, trusted, taps, tile):
+    monkeypatch.setattr(winograd, "_plan", lambda *_: (0, (4, 4, tile)))
+    geometry = SAME._replace(padding=(1, 1, taps // 2))
+    tensors = sample((1, 5, 4, 4, 124), 250, (3, 3, taps), geometry)
+    assert max(errors(with_gradients(by_winograd, tensors, geometry), in_float64(tensors, geometry))[:3]) < BOUND
+    assert trusted == [True] * 3
+
+
 PICTURE = Geometry((1, 1), (1, 1), False, (0, 0))
 LARGE = {
     "several slabs": ((2, 16, 18, 21, 30), 24, (3, 3, 3), SAME),
