@@ -92,6 +92,19 @@ def test_other_calls_run_the_stock_code(loss, labels):
     assert not same_as_stock(trained(loss, labels)).replaced
 
 
+@pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(), nn.BCEWithLogitsLoss(), FocalLoss(include_background=False)])
+@pytest.mark.parametrize("value", [-torch.inf, torch.inf, torch.nan])
+def test_a_logit_that_is_not_finite(loss, value):
+    logits, labels = torch.randn(SHAPE), masks()
+    logits[0, 0, 0, 0], labels[0, 0, 0, 0] = value, 0
+
+    def program():
+        result = loss(logits.requires_grad_(), labels)
+        return result, *torch.autograd.grad(result, logits)
+
+    torch.testing.assert_close(patched(program)[0], program(), equal_nan=True)
+
+
 def test_a_class_out_of_range_gets_torchs_error():
     with pytest.raises(IndexError, match="out of bounds"):
         patched(trained(F.cross_entropy, lambda: indices() + 1))

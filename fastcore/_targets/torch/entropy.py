@@ -93,6 +93,8 @@ class _Categorical(_Entropy):
                 raise Unsupported("some voxels are ignored, or have no class")
         elif labels.dtype != torch.float32 or labels.shape != logits.shape or options.ignore_index >= 0:
             raise Unsupported("its target is neither int64 indices nor float32 probabilities")
+        elif logits.detach().amin() == -math.inf:
+            raise Unsupported("a logit is minus infinity, which torch turns into NaN where its probability is zero")
         if not 0 <= options.label_smoothing <= 1 or classes == 1:
             raise Unsupported("it has one class, or label_smoothing is out of range")
         weight = _weights(options.weight, [(classes,)])

@@ -158,6 +158,8 @@ class _Focal(Forward):
     def fused(self, loss: Any, input: Tensor, target: Tensor, run: Run) -> Tensor:
         if target.shape != ((len(input), 1, *input.shape[2:]) if loss.to_onehot_y else input.shape):
             raise Unsupported("a target of another shape")
+        if not loss.include_background and not (input.detach()[:, 0].sum() + target[:, 0].sum()).isfinite():
+            raise Unsupported("a background that is not finite")  # MONAI cuts it off, and the op multiplies it by zero
         spec = DiceSpec(indices=bool(loss.to_onehot_y), first_channel=int(not loss.include_background))
         weights, spec = _focal_term(loss, input, spec, 0.0, 1.0)
         return run(input, target, weights, spec._replace(first_channel=input.shape[1]))
