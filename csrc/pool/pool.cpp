@@ -60,7 +60,7 @@ bool start_sweeper() {
 
 int allocate(void** block, size_t alignment, size_t bytes) noexcept {
   const bool fits = bytes >= kSmallest && bytes < kLargest && alignment <= kPage;
-  if (fits && (std::exchange(serves_next, false) || serves_all)) {
+  if (fits && (std::exchange(serves_next, false) || serves_all) && !is_limited()) {
     const std::lock_guard lock(mutex);
     if ((*block = pages.take(bytes))) return 0;
     pages.shrink_to(0);

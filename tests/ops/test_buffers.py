@@ -132,6 +132,7 @@ def test_nothing_stays_idle_under_a_memory_limit(name):
     resource.setrlimit(kind, (1 << 50, limits[1]))
     try:
         del tensors[0]
+        assert not is_pooled(lambda: buffers.new_empty(LIKE, (COUNT,)))
     finally:
         resource.setrlimit(kind, limits)
     assert mapped() == before
