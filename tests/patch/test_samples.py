@@ -211,3 +211,15 @@ def test_a_lone_quick_transform_runs_as_written(tracks):
     same(lambda: [T.Compose([step])(values) for step, values in steps], None)
     with pytest.raises(RuntimeError, match="applying transform"):
         patched(lambda: T.Compose([T.AsDiscrete(to_onehot=2)])(torch.ones(3)))
+
+
+def test_meta_tensors_make_a_plain_batch_while_metadata_is_not_tracked():
+    def program():
+        set_track_meta(True)
+        items = [{key: MetaTensor(torch.rand(1, 4, 5, 6)) for key in KEYS} for _ in range(2)]
+        cache = CacheDataset(items, T.Compose([T.Flipd(KEYS, 0), T.RandFlipd("image", 1.0)]), progress=False)
+        set_track_meta(False)
+        return list(DataLoader(cache, batch_size=2))
+
+    [batch] = same(program, "DataLoader(RandFlipd)")
+    assert type(batch["label"]) is torch.Tensor

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.data import MetaTensor, list_data_collate
+from monai.data import MetaTensor, get_track_meta, list_data_collate
 from monai.utils import TraceKeys
 from torch import Tensor
 from torch.utils.data import default_collate, get_worker_info
@@ -119,7 +119,10 @@ def _like_images(samples: list[Sample], key: Any) -> list[LazyImage]:
     """The values under one key, or none unless they are images that are all alike."""
     images = [image for sample in samples if (image := sample.image(key))] if samples[0].image(key) else []
     kinds = {(image.shape, image.dtype, image.metadata.kind, image.device) for image in images}
-    return images if len(images) == len(samples) and len(kinds) == 1 else []
+    if len(images) != len(samples) or len(kinds) != 1:
+        return []
+    # While metadata is not tracked, MONAI stacks MetaTensors into a plain tensor, and sets attributes on that.
+    return images if get_track_meta() or not images[0].metadata.is_tracked else []
 
 
 def _are_equally_long(items: list[Any]) -> bool:
