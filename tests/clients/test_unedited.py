@@ -85,7 +85,8 @@ def assert_listed(report, *names):
 def test_a_supervised_trainer_and_its_evaluator(run_both, folders):
     replaced = run_both("workflow.py")
     assert replaced >= {"SegResNet", "DiceFocalLoss", "SGD", "CacheDataset", "sliding_window_inference"}
-    assert replaced >= {"KeepLargestConnectedComponent", "DiceMetric", "MeanIoU", "HausdorffDistanceMetric"}
+    assert "Compose(Activationsd ... KeepLargestConnectedComponentd)" in replaced
+    assert replaced >= {"DiceMetric", "MeanIoU", "HausdorffDistanceMetric"}
     assert_same(folders, "results.pt")
     assert_same(folders, "last.pt", "network")
     ours, stock = ({file.name for file in (folder / "cache").iterdir()} for folder in folders)

@@ -100,7 +100,7 @@ def test_a_label_is_searched_once_whichever_way_it_is_turned(gpu_or_cpu, uploads
     items, steps = [volume(SHAPES[rank], seed) for seed in range(2)], [*reorientations(), crop]
     dataset = cached(gpu_or_cpu, items, steps, spilled)
     epochs(dataset)
-    monkeypatch.setattr(voxel_index, "_search", None)
+    monkeypatch.setattr(voxel_index, "search", None)
     with gpu_or_cpu.no_sync() if gpu_or_cpu.is_cuda else nullcontext():
         actual = epochs(dataset)
     assert_matches(actual, monais(items, steps))

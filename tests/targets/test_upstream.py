@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -45,10 +44,11 @@ def test_in_a_later_release_only_the_changed_code_runs_stock(tmp_path):
         (copy / name).write_text(source.replace(old, new))
     (script := tmp_path / "script.py").write_text(PROGRAM)
     env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
-    stock, patched = (run(sys.executable, *launcher, script, env=env) for launcher in ([], ["-m", "fastcore", "run"]))
+    launchers = [], ["-m", "fastcore", "run", "--json", report := tmp_path / "report.json"]
+    stock, patched = (run(sys.executable, *launcher, script, env=env) for launcher in launchers)
     assert json.loads(patched.stdout) == pytest.approx(json.loads(stock.stdout), rel=1e-6)
-    calls = dict(re.findall(r"(\w+) +(\d+) calls?$", patched.stderr, re.MULTILINE))
-    assert [calls[name] for name in ("DiceLoss", "Compose", "DiceMetric", "box_iou")] == ["0", "0", "1", "1"]
+    calls = {row["name"]: row["calls"] for row in json.loads(report.read_text())["rows"]}
+    assert [calls[name] for name in ("DiceLoss", "Compose", "DiceMetric", "box_iou")] == [0, 0, 1, 1]
     assert "in monai 9.0.0 is not code that fastcore was compared with" in patched.stderr
 
 
