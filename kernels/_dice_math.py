@@ -185,7 +185,8 @@ def voxel_gradient(
         grad_x += grad_term * ((1 - t) * sigmoid - pos_weight * t * not_sigmoid)
     elif TERM == FOCAL:
         focal_factor, slope = _focal_factor(x, t, pos_weight, coefficients)
-        grad_x += grad_term * focal_factor * ((1 - t) * sigmoid - t * not_sigmoid - slope * _entropy(x, t, t))
+        grad_focal = grad_term * focal_factor * ((1 - t) * sigmoid - t * not_sigmoid - slope * _entropy(x, t, t))
+        grad_x += tl.where(grad_term != 0, grad_focal, 0.0)  # a background that is left out need not be finite
     if ACTIVATION == SOFTMAX or TERM == CATEGORICAL:
         q, top_not_p, _neg_log_p = _softmax(x, valid)
         grad_log_q = grad_p * q if ACTIVATION == SOFTMAX else tl.zeros_like(x)

@@ -176,7 +176,8 @@ void write_row(const Row row, const DiceOptions options, const DiceSumGrads grad
       grad_log_p -= grads.term * (1.f - options.smoothing) * t + grads.term * row.uniform;
     } else if constexpr (variant == RowVariant::focal) {
       const Focal focal(v.x, t, v.sigmoid, options, row.pos_weight);
-      grad_x += grads.term * focal.factor * (s.error - options.gamma * focal.slope * focal.entropy);
+      if (grads.term != 0)  // a background that is left out need not be finite
+        grad_x += grads.term * focal.factor * (s.error - options.gamma * focal.slope * focal.entropy);
     }
 
     if constexpr (needs_softmax(activation, variant)) {

@@ -165,6 +165,14 @@ def test_huge_equal_and_nan_logits(backend, name, activation):
     assert gradient[1, 2, 69].isnan()
 
 
+@pytest.mark.parametrize("name", ["DiceFocalLoss", "DiceLoss", "TverskyLoss"])
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf])
+def test_a_background_that_is_left_out_need_not_be_finite(backend, name, value):
+    logits, labels = sample((2, 3, 5, 7), "masks", backend.device)
+    logits[0, 0, 1, 2] = value
+    check(backend, name, logits, labels, include_background=False, sigmoid=True)
+
+
 def test_a_logit_of_minus_infinity_rules_a_class_out(backend):
     pred, label = sample((2, 3, 70), "indices", backend.device)
     pred[:, 2] = -torch.inf

@@ -250,9 +250,9 @@ def _gradient(
         grad_x = grad_x + grad_term * ((1 - t) * x.sigmoid() - positive * t * (-x).sigmoid())
     elif spec.term == FOCAL:
         label_sign, error = 2 * t - 1, (1 - t) * x.sigmoid() - t * (-x).sigmoid()
-        grad_x = grad_x + grad_term * v.focal_factor(positive) * (
-            error - spec.gamma * label_sign * (label_sign * x).sigmoid() * v.entropy()
-        )
+        slope = error - spec.gamma * label_sign * (label_sign * x).sigmoid() * v.entropy()
+        # A background that is left out need not be finite.
+        grad_x = grad_x + torch.where(grad_term != 0, grad_term * v.focal_factor(positive) * slope, 0)
     elif spec.term == CATEGORICAL:
         grad_log_p = grad_log_p - grad_term * v.smooth_labels()
     if isinstance(grad_log_p, Tensor):
