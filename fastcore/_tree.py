@@ -17,7 +17,8 @@ from fastcore._compat.storage import without_subclass_dispatch
 
 _IMMUTABLE = (str, int, float, type(None), Enum, np.number, torch.dtype)
 _ATOMS = (*_IMMUTABLE, np.ndarray, Tensor)
-_COMMON = {str, int, float, bool, np.ndarray, Tensor}  # an image's metadata has dozens, and isinstance is slow
+_PLAINEST = {str, int, float, bool, type(None)}
+_COMMON = {*_PLAINEST, np.ndarray, Tensor}  # an image's metadata has dozens, and isinstance is slow
 
 
 def map_leaves(
@@ -33,7 +34,7 @@ def map_leaves(
     if kind is dict and not records:
         return {k: function(v) if type(v) in _COMMON else map_leaves(function, v, None, kept) for k, v in tree.items()}
     if kind is list or kind is tuple:
-        return kind([map_leaves(function, item, records, kept) for item in tree])
+        return kind([function(v) if type(v) in _COMMON else map_leaves(function, v, records, kept) for v in tree])
     if isinstance(tree, _ATOMS):
         return function(tree)
     if isinstance(tree, (dict, UserDict)):
@@ -65,6 +66,8 @@ def unchanged(value: Any) -> Any:
 
 def copied(value: Any) -> Any:
     """A deep copy of a leaf. For what an image's metadata holds, it is several times faster than `copy.deepcopy`."""
+    if type(value) in _PLAINEST:
+        return value
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value.copy("K")
     if isinstance(value, _IMMUTABLE):

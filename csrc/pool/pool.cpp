@@ -12,6 +12,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstdio>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -31,11 +32,23 @@ bool has_sweeper = false;
 std::atomic<bool> serves_all{false};
 thread_local bool serves_next = false;
 
-// `ulimit -d` and `-v` count idle pages too, and NumPy's arrays could not take their place.
-bool is_limited() {
+// `ulimit -d` and `-v` count idle pages too, and NumPy's arrays could not take their place. So the pool serves only
+// while the process uses less than half of either. Call it with the lock held.
+bool is_near_limit() {
   rlimit data, all;
   getrlimit(RLIMIT_DATA, &data), getrlimit(RLIMIT_AS, &all);
-  return data.rlim_cur != RLIM_INFINITY || all.rlim_cur != RLIM_INFINITY;
+  if (data.rlim_cur == RLIM_INFINITY && all.rlim_cur == RLIM_INFINITY) return false;
+  static size_t all_pages, data_pages, mapped_then;
+  static std::chrono::steady_clock::time_point read_at;
+  const auto now = std::chrono::steady_clock::now();
+  if (pages.mapped != mapped_then || now - read_at > std::chrono::milliseconds(10)) {
+    FILE* const file = std::fopen("/proc/self/statm", "re");
+    const bool is_read = file && std::fscanf(file, "%zu %*u %*u %*u %*u %zu", &all_pages, &data_pages) == 2;
+    if (file) std::fclose(file);
+    if (!is_read) return true;
+    mapped_then = pages.mapped, read_at = now;
+  }
+  return 2 * data_pages * kPage > data.rlim_cur || 2 * all_pages * kPage > all.rlim_cur;
 }
 
 // A thread's work, for as long as tensors come and go. It unmaps what the last second had no use for.
@@ -60,9 +73,9 @@ bool start_sweeper() {
 
 int allocate(void** block, size_t alignment, size_t bytes) noexcept {
   const bool fits = bytes >= kSmallest && bytes < kLargest && alignment <= kPage;
-  if (fits && (std::exchange(serves_next, false) || serves_all) && !is_limited()) {
+  if (fits && (std::exchange(serves_next, false) || serves_all)) {
     const std::lock_guard lock(mutex);
-    if ((*block = pages.take(bytes))) return 0;
+    if (!is_near_limit() && (*block = pages.take(bytes))) return 0;
     pages.shrink_to(0);
   }
   return posix_memalign(block, alignment, bytes);
@@ -72,7 +85,7 @@ void deallocate(void* block) noexcept {
   if (block && reinterpret_cast<Address>(block) % kPage == 0) {
     const std::lock_guard lock(mutex);
     if (pages.give_back(block)) {
-      if (is_limited() || !(has_sweeper || (has_sweeper = start_sweeper()))) pages.shrink_to(0);
+      if (is_near_limit() || !(has_sweeper || (has_sweeper = start_sweeper()))) pages.shrink_to(0);
       return;
     }
   }

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastcore._ops import buffers
 from fastcore._tree import copied, map_leaves, wrap_as_subclass
-
-_LARGE_COPY = 4 << 20  # bytes
 
 
 class CompactArray:
@@ -34,18 +32,13 @@ class CompactArray:
         values = self.values
         if values.device != self.device:
             values = values.to(self.device).to(self.dtype)  # so that the narrow form crosses the bus
-        elif values.numel() * self.dtype.itemsize >= _LARGE_COPY and values.is_cpu and values.is_contiguous():
-            values = empty_in_huge_pages(values.shape, self.dtype).copy_(values)
+        elif values.numel() * self.dtype.itemsize >= buffers.MIN_BYTES and values.is_cpu and values.is_contiguous():
+            values = buffers.allocate(values.shape, self.dtype, self.device).copy_(values)
         else:
             values = values.to(self.dtype, copy=True)
         if self.kind is np.ndarray:
             return values.numpy()
         return wrap_as_subclass(values, self.kind, map_leaves(copied, self.attributes))
-
-
-def empty_in_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """NumPy asks the system for huge pages, and torch does not. Faulting in small ones takes longer than a copy."""
-    return torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
 
 
 def private_copy(tree: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -10,14 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastcore._lazy.compact import empty_in_huge_pages
 from fastcore._lazy.image import LazyImage
 from fastcore._lazy.stages import Pass, Reduce
 from fastcore._ops import gather as op
+from fastcore._ops.buffers import allocate
 from fastcore._ops.gather.spec import Box
 from fastcore._tree import wrap_as_subclass
-
-_FRESH_PAGES = 32 << 20  # bytes from which malloc never reuses memory, so that each page of a new tensor faults
 
 Stage = TypeVar("Stage", Pass, Reduce)
 
@@ -98,13 +95,6 @@ def foreground_box(image: LazyImage) -> Box | None:
     _run_inputs([measured])
     box = op.bounding_box(image.backend, measured.plan())
     return box and (box[0][4 - image.ndim :], box[1][4 - image.ndim :])
-
-
-def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An uninitialised contiguous tensor."""
-    if device.type == "cpu" and math.prod(shape) * dtype.itemsize >= _FRESH_PAGES:
-        return empty_in_huge_pages(shape, dtype)
-    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def _final_pass(image: LazyImage) -> Pass:

@@ -49,6 +49,13 @@ def new_empty(like: Tensor, shape: Sequence[int]) -> Tensor:
     return like.new_empty(shape)
 
 
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, in eager mode."""
+    if not _users and device.type == "cpu" and math.prod(shape) * dtype.itemsize >= MIN_BYTES and pool():
+        pool().pool_next()
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
 def empty_like(like: Tensor) -> Tensor:
     """`torch.empty_like(like)`."""
     if not _users:

@@ -17,7 +17,7 @@ from fastcore.patch._stacks import Finding, explain
 Activity = Any
 
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.01, 0.1  # seconds between samples, which grow rarer as the program runs
-_SAMPLES = 500  # intervals make up the time so far, between those bounds
+_SAMPLES = 100  # intervals make up the time so far, between those bounds
 _OPAQUE = ("models", "backward", "checks")  # their stacks would tell the user nothing
 _LOADING = ("loaders", "transforms", "caches")
 

@@ -7,6 +7,7 @@ import json
 import resource
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -124,18 +125,20 @@ def test_idle_memory_serves_other_sizes_or_makes_way_for_them():
     assert mapped() == before
 
 
-@pytest.mark.parametrize("name", ["RLIMIT_DATA", "RLIMIT_AS"])
-def test_nothing_stays_idle_under_a_memory_limit(name):
+@pytest.mark.parametrize(("name", "field"), [("RLIMIT_DATA", "data"), ("RLIMIT_AS", "vms")])
+@pytest.mark.parametrize("is_near", [True, False])
+def test_it_steps_aside_near_a_memory_limit(name, field, is_near):
     before, kind = mapped(), getattr(resource, name)
     tensors, limits = [buffers.new_empty(LIKE, (16 * COUNT,)) for _ in range(2)], resource.getrlimit(kind)
     del tensors[0]
-    resource.setrlimit(kind, (1 << 50, limits[1]))
+    in_use = getattr(psutil.Process().memory_info(), field)
+    resource.setrlimit(kind, (int(in_use * (1.2 if is_near else 3)), limits[1]))
     try:
         del tensors[0]
-        assert not is_pooled(lambda: buffers.new_empty(LIKE, (COUNT,)))
+        assert (mapped() == before) == is_near
+        assert is_pooled(lambda: buffers.new_empty(LIKE, (COUNT,))) != is_near
     finally:
         resource.setrlimit(kind, limits)
-    assert mapped() == before
 
 
 def test_a_forked_child_has_its_own_and_idle_memory_goes_back_by_itself():

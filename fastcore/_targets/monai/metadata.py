@@ -190,6 +190,8 @@ def updated_pixdim(pixdim: Any, affine: np.ndarray) -> Any:
 
 def combined_matrix(index_maps: Sequence[tuple[int, Any]], size: int) -> np.ndarray:
     """The product of the index maps, as a matrix with `size` rows."""
+    if len(index_maps) == 1 and index_maps[0][0] == _MATRIX and index_maps[0][1].shape == (size, size):
+        return np.array([*index_maps[0][1][:-1].tolist(), _IDENTITY[size][-1]], np.float64)
     # At this size, Python's lists are several times faster than NumPy.
     columns = _IDENTITY[size].copy()
     for kind, argument in index_maps:

@@ -150,9 +150,11 @@ def _unsupported_changes(transform: Any, kind: type) -> str | None:
 
 def _holds_user_code(option: Any, is_undone: bool = False) -> bool:
     """Whether this is, or holds, a function, a transform or a file reader that is not MONAI's."""
+    if _is_harmless(type(option)):
+        return False
     if type(option) in (list, tuple):
         return any(_holds_user_code(each, is_undone) for each in option)
-    if option is None or isinstance(option, type) or not (callable(option) or isinstance(option, ImageReader)):
+    if isinstance(option, type) or not (callable(option) or isinstance(option, ImageReader)):
         return False
     if not str(getattr(option, "__module__", "")).startswith(("monai.", "fastcore.")):
         return True
@@ -160,6 +162,13 @@ def _holds_user_code(option: Any, is_undone: bool = False) -> bool:
         return _holds_user_code([each for each in option.transforms if isinstance(each, InvertibleTransform)], True)
     parts = [getattr(option, "inv_func", None)] if is_undone else list(getattr(option, "__dict__", {}).values())
     return isinstance(option, Transform) and _holds_user_code(parts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_harmless(kind: type) -> bool:
+    """Most options are of such a class, and a plan is made for each sample of a user's own data set."""
+    is_monais_reader = issubclass(kind, ImageReader) and kind.__module__.startswith("monai.")
+    return is_monais_reader or kind in (type(None), bool, int, float, str, type)
 
 
 @functools.cache
