@@ -14,8 +14,7 @@ preprocessing:
     - {_target_: EnsureChannelFirstd, keys: image}
     - {_target_: Orientationd, keys: image, axcodes: RAS}
     - {_target_: Spacingd, keys: image, pixdim: [3, 3, 3.5], mode: bilinear}
-    - {_target_: NormalizeIntensityd, keys: image, nonzero: true}
-    - {_target_: ScaleIntensityd, keys: image, minv: -1.0, maxv: 1.0}
+    - {_target_: ScaleIntensityd, keys: image, minv: -1.0, maxv: 1.0}  # Invertd would undo a NormalizeIntensityd
 evaluator:
   _target_: SupervisedEvaluator
   device: $torch.device("cpu")
