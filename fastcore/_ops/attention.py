@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastcore._ops.buffers import new_empty
-from fastcore._ops.memory import kernel_gradient, readable
+from fastcore._ops.memory import dense, kernel_gradient, readable
 from fastcore._ops.select import extension, implementation, select, threads
 
 _TASKS = 64  # that the backward pass aims at. They must not depend on the threads, since they order its sums
@@ -93,7 +93,7 @@ def _total(parts: Any, length: int) -> Tensor:
 
 
 def _for_kernel(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[Any, ...]:
-    return *map(_tokens, (query, key, value)), *(t if t is None else readable(t).contiguous() for t in others)
+    return *map(_tokens, (query, key, value)), *(t if t is None else dense(t) for t in others)
 
 
 def _tokens(tensor: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from fastcore._ops.memory import in_memory, readable
+from fastcore._ops.memory import dense, in_memory, readable
 from fastcore._ops.select import extension, implementation, select, threads
 from fastcore._ops.volume import FLOATS
 
@@ -80,7 +80,7 @@ def cpu_add_windows(
         sums.view(len(sums), *_three_axes(sums.shape[1:], 1)),
         _three_axes(origin, 0),
         readable(predictions).view(*predictions.shape[:2], *_three_axes(weights.shape, 1)),
-        readable(weights).contiguous(),
+        dense(weights),
         _three_axes(starts, [0]),
         [_three_axes(index, 0) for index in indices],
         threads(),
@@ -150,7 +150,7 @@ cuda_add_half_window = reference_add_half_window  # nnU-Net's own code blends on
 
 def cpu_add_half_window(sums: Tensor, prediction: Tensor, weights: Tensor) -> None:
     axes = (slice(None), *[None] * (4 - sums.dim()))
-    extension().add_half_window(sums[axes], readable(prediction)[axes], readable(weights).contiguous(), threads())
+    extension().add_half_window(sums[axes], readable(prediction)[axes], dense(weights), threads())
 
 
 def _three_axes(values: Sequence[_T], filler: _T) -> list[_T]:

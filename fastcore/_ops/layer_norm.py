@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastcore._ops.buffers import new_empty
-from fastcore._ops.memory import kernel_gradient, readable
+from fastcore._ops.memory import dense, kernel_gradient
 from fastcore._ops.select import extension, implementation, select, threads
 
 Results = tuple[Tensor, Tensor, Tensor]  # the output, and each row's mean and reciprocal standard deviation
@@ -36,7 +36,7 @@ class _LayerNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Results:
         output, (mean, scale) = new_empty(input, input.shape), (input.new_empty(*input.shape[:-1], 1) for _ in range(2))
-        shift = input.new_zeros(input.shape[-1]) if bias is None else _dense(bias)
+        shift = input.new_zeros(input.shape[-1]) if bias is None else dense(bias)
         extension().layer_norm(*_for_kernel(input, weight, mean, scale), shift, eps, output, threads())
         ctx.save_for_backward(bias, input, weight, mean, scale)
         ctx.mark_non_differentiable(mean, scale)
@@ -50,13 +50,9 @@ class _LayerNorm(torch.autograd.Function):
             found = torch.ops.aten.native_layer_norm_backward(upstream, input, width, mean, scale, weight, bias, needed)
         else:
             found = new_empty(input, input.shape), input.new_empty(width), input.new_empty(width)
-            extension().layer_norm_gradients(*_for_kernel(input, weight, mean, scale), _dense(plain), *found, threads())
+            extension().layer_norm_gradients(*_for_kernel(input, weight, mean, scale), dense(plain), *found, threads())
         return *(gradient if wanted else None for gradient, wanted in zip(found, needed, strict=True)), None
 
 
 def _for_kernel(input: Tensor, weight: Tensor | None, mean: Tensor, scale: Tensor) -> list[Tensor]:
-    return [_dense(t) for t in (input, input.new_ones(input.shape[-1]) if weight is None else weight, mean, scale)]
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    return readable(tensor).contiguous()
+    return [dense(t) for t in (input, input.new_ones(input.shape[-1]) if weight is None else weight, mean, scale)]

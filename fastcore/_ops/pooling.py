@@ -18,7 +18,7 @@ from torch import Tensor
 from fastcore._compat.tracing import is_plain_eager
 from fastcore._ops.axes import Axis, three_compiled, windows
 from fastcore._ops.buffers import new_empty
-from fastcore._ops.memory import readable
+from fastcore._ops.memory import dense
 from fastcore._ops.select import extension, implementation, select, threads
 from fastcore._tree import as_plain_tensor
 
@@ -159,12 +159,12 @@ def reference_max_pool(input: Tensor, window: Window, indices: Tensor | None) ->
 
 def cpu_resample(input: Tensor, axes: Sequence[Axis]) -> Tensor:
     output = new_empty(input, output_shape(input.shape, axes))
-    extension().resample_axes(readable(input).contiguous(), output, *three_compiled(axes), threads())
+    extension().resample_axes(dense(input), output, *three_compiled(axes), threads())
     return output
 
 
 def cpu_max_pool(input: Tensor, window: Window, indices: Tensor | None) -> Tensor:
     axes = window_axes(input.shape[2:], window)
     output = new_empty(input, output_shape(input.shape, axes))
-    extension().max_pool(readable(input).contiguous(), output, indices, *three_compiled(axes), threads())
+    extension().max_pool(dense(input), output, indices, *three_compiled(axes), threads())
     return output

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastcore._ops.buffers import new_empty
-from fastcore._ops.memory import kernel_gradient, readable
+from fastcore._ops.memory import dense, kernel_gradient, readable
 from fastcore._ops.select import extension, implementation, select, threads
 
 
@@ -42,7 +42,7 @@ def cpu_multiply(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _multiply(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    left, right, bias = readable(left), readable(right), bias if bias is None else readable(bias).contiguous()
+    left, right, bias = readable(left), readable(right), bias if bias is None else dense(bias)
     (rows, terms), columns = left.shape, right.shape[1]
     (down, along), (term, across) = left.stride(), right.stride()
     output = new_empty(left, (rows, columns))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fastcore._ops.memory import readable
+from fastcore._ops.memory import dense
 from fastcore._ops.select import extension, implementation, select, threads
 
 TIES = ("nearest", "lowest", "highest")  # "nearest" is "lowest" where the nearest voxel's label is not among the tied
@@ -67,7 +67,7 @@ def _affine_grid(ballot: Ballot) -> Tensor:
 
 def cpu_vote(labels: Tensor, ballot: Ballot) -> Tensor:
     out = labels.new_empty((len(labels), *ballot.size))
-    box, grid, affine = (x if x is None else readable(x).contiguous() for x in (labels, ballot.grid, ballot.affine))
+    box, grid, affine = (x if x is None else dense(x) for x in (labels, ballot.grid, ballot.affine))
     ties = TIES.index(ballot.ties)
     extension().vote(box, ballot.origin, ballot.whole, grid, affine, ballot.outside, ties, out, threads())
     return out

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fastcore._ops.buffers import new_empty
-from fastcore._ops.convolution.spec import INPUT_GRADIENT, OUTPUT, Geometry, Layer, along_three_axes, dense
+from fastcore._ops.convolution.spec import INPUT_GRADIENT, OUTPUT, Geometry, Layer, along_three_axes
+from fastcore._ops.memory import dense
 from fastcore._ops.select import extension, threads
 
 LARGEST_KERNEL = 7

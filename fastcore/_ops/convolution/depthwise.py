@@ -12,7 +12,7 @@ from fastcore._ops.axes import why_not_images, windows
 from fastcore._ops.buffers import new_empty
 from fastcore._ops.convolution import cpu, reference
 from fastcore._ops.convolution.spec import Geometry, Layer, along_three_axes, as_volumes
-from fastcore._ops.memory import readable
+from fastcore._ops.memory import dense
 from fastcore._ops.select import extension, threads
 
 LARGEST_KERNEL = 7
@@ -32,7 +32,7 @@ def why_not(layer: Layer, computed: str) -> str | None:
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    bias = None if bias is None else readable(bias).contiguous()
+    bias = None if bias is None else dense(bias)
     shape = geometry.output_shape(input.shape, weight.shape)
     output = _convolve(input, weight, bias, shape, geometry, geometry.transposed)
     return reference.forward(input, weight, bias, geometry) if output is None else output
@@ -41,7 +41,7 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geomet
 def backward(
     upstream: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, needed: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
-    upstream = readable(upstream).contiguous()
+    upstream = dense(upstream)
     of_input = of_weight = None
     if needed[0]:
         of_input = _convolve(upstream, weight, None, input.shape, geometry, not geometry.transposed)

@@ -16,7 +16,7 @@ from torch import Tensor
 from fastcore._ops.buffers import new_empty
 from fastcore._ops.convolution import cpu, reference
 from fastcore._ops.convolution.spec import Geometry, Layer, along_three_axes, as_volumes
-from fastcore._ops.memory import readable
+from fastcore._ops.memory import dense
 from fastcore._ops.product import Axis
 from fastcore._ops.select import extension, threads
 
@@ -47,7 +47,7 @@ def why_not(layer: Layer, computed: str) -> str | None:
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     output = new_empty(input, geometry.output_shape(input.shape, weight.shape))
-    tensors = as_volumes(input), as_volumes(weight), bias if bias is None else readable(bias).contiguous()
+    tensors = as_volumes(input), as_volumes(weight), bias if bias is None else dense(bias)
     is_right = (_to_image if geometry.transposed else _to_grid)(*tensors, as_volumes(output), geometry)
     return output if is_right else reference.forward(input, weight, bias, geometry)
 

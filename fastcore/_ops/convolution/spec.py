@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fastcore._ops.memory import readable
+from fastcore._ops.memory import dense
 
 # The passes of a layer. Each may have a kernel of its own.
 PASSES = OUTPUT, INPUT_GRADIENT, WEIGHT_GRADIENT, BIAS_GRADIENT = (
@@ -61,10 +61,6 @@ class Layer(NamedTuple):
         """How many times each weight is used."""
         grid = self.input if self.geometry.transposed else self.geometry.output_shape(self.input, self.weight)
         return grid[0] * math.prod(grid[2:])
-
-
-def dense(tensor: Tensor) -> Tensor:
-    return readable(tensor).contiguous()
 
 
 def as_volumes(tensor: Tensor) -> Tensor:

@@ -25,8 +25,8 @@ from fastcore._ops.convolution.spec import (
     Geometry,
     Layer,
     along_three_axes,
-    dense,
 )
+from fastcore._ops.memory import dense
 from fastcore._ops.select import extension, threads
 
 TILES = {1: (1,), 3: (4, 2), 5: (2,)}  # for each number of taps. More than six points would round too much

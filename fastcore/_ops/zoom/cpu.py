@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastcore._ops.memory import readable
+from fastcore._ops.memory import dense
 from fastcore._ops.select import extension, threads
 
 
@@ -34,4 +34,4 @@ def vote(labels: Tensor, grid: Sequence[Tensor]) -> Tensor:
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    return readable(tensor).contiguous()
+    return dense(tensor)

@@ -11,16 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcore._ops.select import select_if_compiled
 from fastcore._targets.target import Target, Unsupported
 
 TRANSFORMS = "batchgeneratorsv2.transforms"
-
-
-def compiled_backend(op: str) -> str:
-    if not (backend := select_if_compiled(op, torch.device("cpu"))):
-        raise Unsupported("the compiled backend is not available")
-    return backend
 
 
 class Step(Target):

@@ -18,8 +18,9 @@ import torch
 from torch import Tensor
 
 from fastcore._compat.nnunet_training import dataset_of
+from fastcore._targets.backends import compiled_backend
 from fastcore._targets.compare import compare, copied_for_check
-from fastcore._targets.nnunet.augmentation import TRANSFORMS, compiled_backend
+from fastcore._targets.nnunet.augmentation import TRANSFORMS
 from fastcore._targets.nnunet.spatial import SPATIAL, Draw, check_needs_no_voxels
 from fastcore._targets.subclasses import check_unchanged
 from fastcore._targets.target import Reporter, Target, Unsupported

@@ -15,7 +15,8 @@ from fastcore._lazy.image import LazyImage
 from fastcore._lazy.interpolation import interpolate_taps
 from fastcore._ops.gather import statistics
 from fastcore._ops.gather.spec import ADD, DIVIDE, MULTIPLY, POWER, SUBTRACT, Instruction, Plan, Taps
-from fastcore._targets.nnunet.augmentation import TRANSFORMS, Step, compiled_backend
+from fastcore._targets.backends import compiled_backend
+from fastcore._targets.nnunet.augmentation import TRANSFORMS, Step
 from fastcore._targets.target import Reporter, Unsupported
 
 _SMALLEST_DIVISOR = 1e-7  # gamma's

@@ -14,7 +14,8 @@ from fastcore._lazy.executor import write_batch
 from fastcore._lazy.image import LazyImage
 from fastcore._ops.gather.spec import LINEAR, ZEROS
 from fastcore._ops.vote import Ballot, vote
-from fastcore._targets.nnunet.augmentation import Step, compiled_backend
+from fastcore._targets.backends import compiled_backend
+from fastcore._targets.nnunet.augmentation import Step
 from fastcore._targets.target import Reporter, Unsupported
 
 SPATIAL = "batchgeneratorsv2.transforms.spatial.spatial:SpatialTransform"

@@ -13,7 +13,7 @@ from fastcore._compat.torchio_resample import resampler_of
 from fastcore._lazy.executor import read_values
 from fastcore._lazy.image import LazyImage
 from fastcore._ops.warp import Grid, warp
-from fastcore._targets.nnunet.augmentation import compiled_backend
+from fastcore._targets.backends import compiled_backend
 from fastcore._targets.target import Reporter, Unsupported
 from fastcore._targets.torchio.voxels import (
     AUGMENTATION,

@@ -14,7 +14,7 @@ from torch import Tensor
 from fastcore._lazy.executor import read_values
 from fastcore._lazy.image import LazyImage
 from fastcore._ops.gather.spec import Taps
-from fastcore._targets.nnunet.augmentation import compiled_backend
+from fastcore._targets.backends import compiled_backend
 from fastcore._targets.target import Reporter, Unsupported
 from fastcore._targets.torchio.voxels import (
     AUGMENTATION,

@@ -11,8 +11,8 @@ from torch import Tensor
 from fastcore._ops.gather import gather
 from fastcore._ops.gather.spec import Plan
 from fastcore._ops.warp import DTYPES
+from fastcore._targets.backends import compiled_backend
 from fastcore._targets.compare import compare, copied_for_check
-from fastcore._targets.nnunet.augmentation import compiled_backend
 from fastcore._targets.target import Reporter, Target, Unsupported
 
 AUGMENTATION, PREPROCESSING = "torchio.transforms.augmentation", "torchio.transforms.preprocessing"
