@@ -150,9 +150,10 @@ def _unsupported_changes(transform: Any, kind: type) -> str | None:
 
 def _holds_user_code(option: Any, is_undone: bool = False) -> bool:
     """Whether this is, or holds, a function, a transform or a file reader that is not MONAI's."""
-    if _is_harmless(type(option)):
+    kind: Any = type(option)
+    if _is_harmless(kind):
         return False
-    if type(option) in (list, tuple):
+    if kind in (list, tuple):
         return any(_holds_user_code(each, is_undone) for each in option)
     if isinstance(option, type) or not (callable(option) or isinstance(option, ImageReader)):
         return False

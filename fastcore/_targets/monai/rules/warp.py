@@ -79,7 +79,7 @@ def draw_matrix(grid: Any, rank: int) -> np.ndarray:
     parameters = (grid.rotate_params, grid.shear_params, grid.translate_params, grid.scale_params)
     matrix: Any = np.eye(rank + 1)
     for create, own in zip((create_rotate, create_shear, create_translate, create_scale), parameters, strict=True):
-        matrix = matrix @ create(rank, own) if own else matrix  # type: ignore[operator]
+        matrix = matrix @ create(rank, own) if own else matrix  # type: ignore[operator, unused-ignore]
     grid.affine = torch.from_numpy(matrix := matrix.astype(np.float32))
     return matrix.astype(np.float64)
 
