@@ -60,6 +60,8 @@ class _Models(Observer):
             before = reporter.switch_to("models")
             try:
                 reporter.count(_why_idle(call))
+                if not is_left_compiled and args and type(args[0]) is torch.Tensor and args[0].is_cuda:
+                    return run_network(call, functools.partial(self.original, module), module, args, kwargs)
                 return self.original(module, *args, **kwargs)
             finally:
                 self._hook.call, current.call = outermost, None
