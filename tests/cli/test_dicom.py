@@ -69,6 +69,17 @@ def test_enhanced_frames_in_any_order_each_with_its_own_slope(tmp_path_factory, 
     assert_reads_as(folder, np.stack(np.split(stored * slopes + np.arange(10), 2, 2)), TILTED)
 
 
+def test_enhanced_frames_without_positions_keep_their_spacing(tmp_path):
+    dataset = enhanced(IMAGE, range(5))
+    for groups in dataset.PerFrameFunctionalGroupsSequence:
+        del groups.PlanePositionSequence
+    measures = dataset.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0]
+    measures.PixelSpacing, measures.SliceThickness = [0.5, 0.75], 3
+    image = scans.read_image(save(tmp_path / "a.dcm", dataset))
+    assert image.header.spacing == pytest.approx((0.75, 0.5, 3))
+    np.testing.assert_array_equal(image.voxels[0], IMAGE)
+
+
 def test_monochrome1_is_inverted_in_frames_as_in_slices(tmp_path):
     voxels, fields = LABEL.astype(np.uint16), {"PhotometricInterpretation": "MONOCHROME1"}
     assert_reads_as(save_all(tmp_path / "series", slices(voxels, **fields)), 65535 - voxels)

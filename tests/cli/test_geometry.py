@@ -109,6 +109,14 @@ def test_a_spacing_file_overrules_a_tiff_and_is_blamed_for_its_own_faults(tmp_pa
             scans.read_header(path)
 
 
+def test_the_separate_images_of_an_ome_file_are_no_stack(tmp_path):
+    with tifffile.TiffWriter(path := tmp_path / "a.ome.tif") as file:
+        for page in PAGES[:3]:
+            file.write(page)
+    with refused("3 separate OME images"):
+        scans.read_image(path)
+
+
 def test_a_printers_resolution_is_no_spacing(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", PAGES[0], resolution=(300, 300), resolutionunit="inch")
     assert scans.read_header(tmp_path / "a.tif").spacing == (1, 1, 1)

@@ -54,6 +54,9 @@ EDITORS = {
     "binary": save_dicom,
     "with empty frames": lambda folder, masks: save_dicom(folder, masks, omit_empty_frames=False),
     "fractional": lambda folder, masks: save_dicom(folder, {k: 0.2 + 0.5 * v for k, v in masks.items()}, "FRACTIONAL"),
+    "fractional, of 0 and 1": lambda folder, masks: save_dicom(
+        folder, {k: v / 255 for k, v in masks.items()}, "FRACTIONAL"
+    ),
     "rle": lambda folder, masks: save_dicom(folder, masks, "FRACTIONAL", transfer_syntax_uid=uid.RLELossless),
 }
 

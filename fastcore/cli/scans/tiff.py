@@ -79,6 +79,8 @@ def _layout(file: tifffile.TiffFile) -> tuple[tuple[int, ...], list[int]]:
     """The stored sizes, and their axes in the order channels, rows, columns, pages. Those of channels are negative."""
     if len({each.shape for each in file.series}) != 1:
         raise ValueError(f"it must hold pages of one shape, but has {[each.shape for each in file.series][:5]}")
+    if file.is_ome and len(file.series) > 1:
+        raise ValueError(f"it holds {len(file.series)} separate OME images; save each in a file of its own")
     # A stack that was written a page at a time has a series for each.
     sizes, letters = (len(file.series), *file.series[0].shape), "I" + file.series[0].axes
     channels = [axis - len(sizes) for axis, letter in enumerate(letters) if letter in _CHANNEL_AXES]

@@ -42,6 +42,17 @@ def frames_of(file: File) -> list[Frame]:
     return _tiles(placed[0]) if len(placed) == 1 and is_mosaic(file) else placed
 
 
+def declared_spacing(file: File) -> list[float] | None:
+    """Along x, y and z, from an enhanced file's functional groups. It may have that though its frames have no place."""
+    sequences = ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence")
+    groups = tuple(items[0] for keyword in sequences if (items := file.dataset.get(keyword)))
+    keywords = ("PixelSpacing", "SpacingBetweenSlices", "SliceThickness")
+    pixel, *steps = (_look_up(file, groups, "PixelMeasuresSequence", keyword, 0) for keyword in keywords)
+    if not (groups and pixel):
+        return None
+    return [abs(float(length)) or 1.0 for length in (pixel[1], pixel[0], next(filter(None, steps), 1))]
+
+
 def is_mosaic(file: File) -> bool:
     return "MOSAIC" in file.get("ImageType", ())
 

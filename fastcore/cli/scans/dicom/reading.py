@@ -17,7 +17,7 @@ from pydicom import uid
 from fastcore.cli.scans import itk
 from fastcore.cli.scans.dicom import segmentation, stacking
 from fastcore.cli.scans.dicom.files import SEGMENTATION, File, read_file, read_series
-from fastcore.cli.scans.dicom.frames import Frame, frames_of, is_mosaic
+from fastcore.cli.scans.dicom.frames import Frame, declared_spacing, frames_of, is_mosaic
 from fastcore.cli.scans.dicom.pixels import stored_frames
 from fastcore.cli.scans.header import Header
 from fastcore.cli.scans.reading import library_message
@@ -39,7 +39,7 @@ def read_header(path: Path) -> Header:
             raise ValueError("its frames are not of one orientation")
         return segmentation.read_header(path, frames)
     if len(files) == 1 and files[0].kind != SEGMENTATION and not (frames and _has_own_frames(frames[0])):
-        return replace(itk.read_header(files[0].path), path=path, unit=1.0, source=files[0].path)
+        return replace(_whole(files[0]), path=path, unit=1.0, source=files[0].path)
     if unplaced := [file.path.name for file, each in zip(files, by_file, strict=True) if not each]:
         raise ValueError(f"{unplaced[0]} does not say where its slices lie, so they cannot be stacked")
     return _stacked(path, stacking.in_one_plane(frames))
@@ -85,6 +85,14 @@ def _map_files(decode: Callable[[File], Any], files: Iterable[File]) -> dict[Fil
 
     with ThreadPoolExecutor(min(8, torch.get_num_threads()), "fastcore-dicom") as pool:
         return dict(pool.map(named, dict.fromkeys(files)))
+
+
+def _whole(file: File) -> Header:
+    """ITK passes over an enhanced file's spacing unless its frames also have positions."""
+    header, spacing = itk.read_header(file.path), declared_spacing(file)
+    if not spacing or np.allclose(spacing, header.spacing):
+        return header
+    return replace(header, affine=header.affine * [*np.divide(spacing, header.spacing), 1], former_affine=header.affine)
 
 
 def _stacked(path: Path, frames: list[Frame]) -> Header:

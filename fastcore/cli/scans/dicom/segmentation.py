@@ -62,7 +62,9 @@ def read_layers(header: Header) -> Iterator[Layer]:
             stacklevel=1,
         )
     is_map = _is_label_map(first)
-    highest = 1 if first.file.get("SegmentationType") == "BINARY" else first.file.get("MaximumFractionalValue", 1)
+    highest = first.file.get("MaximumFractionalValue", 1) if first.file.get("SegmentationType") == "FRACTIONAL" else 1
+    if highest > 1 and all(values.max() <= 1 for values in stored_frames(first.file)):
+        highest = 1  # some writers store a mask as it is, and declare 255
     for (frame, z), values in zip(header.source, stored_frames(first.file), strict=True):
         number = 0 if is_map else frame.get("SegmentIdentificationSequence", "ReferencedSegmentNumber")
         if number is None:
