@@ -45,4 +45,5 @@ with torch.no_grad():
         dice(network(batch["image"]).argmax(1, keepdim=True), batch["label"])
 scores = torch.tensor(dice.aggregate("none").tolist())
 torch.save({"losses": torch.tensor(losses), "scores": scores, "weights": network.state_dict()}, out / f"rank_{rank}.pt")
+del replica  # if it outlived the group, torch would join gloo's threads with the GIL held, and could hang
 dist.destroy_process_group()
