@@ -58,13 +58,14 @@ class ImportWatcher:
     def execute(self, loader: Any, module: ModuleType) -> None:
         with self._lock:
             self._importing += 1
-        try:
-            with _collecting_once() if module.__name__ in self._watched else nullcontext():
+        # The actions import much too, which would bring on a second full collection soon after.
+        with _collecting_once() if module.__name__ in self._watched else nullcontext():
+            try:
                 loader.exec_module(module)
-        finally:
-            with self._lock:
-                self._importing -= 1
-        self._run_actions()
+            finally:
+                with self._lock:
+                    self._importing -= 1
+            self._run_actions()
 
     def _run_actions(self) -> None:
         while True:
