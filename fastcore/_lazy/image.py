@@ -203,7 +203,7 @@ class LazyImage:
         self.upload()  # now, so that the crops that follow share one copy
         resample = self.resample
         if self._lead:
-            steps = [np.zeros((3, 1)), *(np.concatenate([np.zeros_like(axis[:1]), axis]) for axis in steps)]
+            steps = [np.zeros((3, 1)), *(np.concatenate([np.zeros((1, axis.shape[1])), axis]) for axis in steps)]
             if displacement is not None:
                 displacement = torch.cat([torch.zeros_like(displacement[:1]), displacement])[:, None]
         resample.mode, resample.padding, resample.displacement = mode, padding, displacement

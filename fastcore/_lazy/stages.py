@@ -192,8 +192,8 @@ class Pass:
         """What the gather is given. The pass's source and reductions must have run."""
         source = self.source.result if isinstance(self.source, Pass) else self.source
         assert source is not None
-        plan = Plan(source)
-        vars(plan).update(vars(self.resample))
+        plan = Plan.__new__(Plan)
+        plan.__dict__ = vars(self.resample) | {"source": source}
         if self.program:
             plan.program = _instructions(self.program)
         if self.source_program:

@@ -1,6 +1,8 @@
 """What happens to each sample around the network: reading, collating, sending, decollating and saving."""
 
 import gzip
+import traceback
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -12,6 +14,7 @@ from monai import transforms as T
 from monai.data import (
     CacheDataset,
     DataLoader,
+    Dataset,
     ImageDataset,
     MetaTensor,
     PILReader,
@@ -21,10 +24,14 @@ from monai.data import (
 )
 from PIL import Image
 
+from fastcore import data
+from fastcore._targets.monai.rules import decoding
 from fastcore._targets.monai.rules.pictures import is_picture
+from fastcore.transforms import Compose
 from tests.lazy.harness import KEYS, assert_fused, assert_matches, run_both
 from tests.lazy.test_reading import save
 from tests.patch.comparing import patched, seeded
+from tests.support import using_threads
 
 
 def same(program, name, **tolerances):
@@ -223,3 +230,57 @@ def test_meta_tensors_make_a_plain_batch_while_metadata_is_not_tracked():
 
     [batch] = same(program, "DataLoader(RandFlipd)")
     assert type(batch["label"]) is torch.Tensor
+
+
+@pytest.fixture
+def decoded_together(monkeypatch):
+    """The files that were given to the decoding threads, which now take even small ones."""
+    names, submit = [], decoding.ThreadPoolExecutor.submit
+    spy = {"submit": lambda pool, decode, name: names.append(name) or submit(pool, decode, name)}
+    monkeypatch.setattr(decoding, "ThreadPoolExecutor", type("Spy", (decoding.ThreadPoolExecutor,), spy))
+    monkeypatch.setattr(decoding, "_FEWEST_BYTES", 0)
+    with using_threads(2):
+        yield names
+
+
+def numbered_files(folder, suffix):
+    for index in range(4):
+        values = np.random.RandomState(index).randint(256, size=(6, 7), dtype="u1")
+        name = str(folder / f"{index}{suffix}")
+        Image.fromarray(values).save(name) if suffix == ".png" else nibabel.Nifti1Image(values, None).to_filename(name)
+        yield name
+
+
+def one_batch(names, *more):
+    compose = T.Compose([T.LoadImage(ensure_channel_first=True), *more, T.RandShiftIntensity(9.0, prob=0.5)])
+    return next(iter(DataLoader(Dataset(names, compose), batch_size=len(names))))
+
+
+@pytest.mark.parametrize("suffix", [".png", ".nii.gz"])
+def test_a_batchs_files_are_decoded_together(tmp_path, decoded_together, suffix):
+    names = list(numbered_files(tmp_path, suffix))
+    same(lambda: one_batch([*names, names[1]]), None)
+    assert decoded_together == names
+
+
+def test_a_file_that_the_users_transform_writes_is_not_read_ahead(tmp_path, decoded_together):
+    overwrite = T.Lambda(lambda image: Image.new("L", (7, 6), 9).save(tmp_path / "3.png") or image)
+    batch = same(lambda: one_batch(list(numbered_files(tmp_path, ".png")), overwrite), None)
+    assert batch[3].min() == batch[3].max()
+    assert decoded_together == []
+
+
+def test_files_are_read_where_python_starts_no_more_threads(tmp_path, decoded_together, monkeypatch):
+    names = list(numbered_files(tmp_path, ".nii.gz"))
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)  # as after the main thread's end
+    same(lambda: one_batch(names), None)
+    assert set(decoded_together) == {names[0]}
+
+
+def test_a_damaged_file_among_those_decoded_together_is_named(tmp_path, decoded_together):
+    names = [save(tmp_path / f"{index}.nii.gz", (20, 20, 20)) for index in range(3)]
+    Path(names[1]).write_bytes(Path(names[1]).read_bytes()[:-2000])
+    with pytest.raises(RuntimeError) as raised:
+        next(iter(data.DataLoader(Dataset(names, Compose([T.LoadImage()])), batch_size=3)))
+    assert "1.nii.gz is damaged" in "".join(traceback.format_exception(raised.value))
+    assert decoded_together == names

@@ -66,25 +66,26 @@ class Taps(NamedTuple):
 class Plan:
     """How to make one output image from a (C, D, H, W) or (C, H, W) source of any strides."""
 
+    offset = 0  # of the window's first element from the source's, in elements
+    mode, padding = COPY, ZEROS  # `padding` is for NEAREST and LINEAR
+    # COPY: output voxel i reads window voxel i + origin, and is 0 where that lies outside the window.
+    origin: tuple[int, ...] = (0, 0, 0)
+    # NEAREST, LINEAR: for each output axis, a (3, size) array of what its indices add to the window's coordinates.
+    steps: tuple[np.ndarray, ...] = ()
+    # NEAREST, LINEAR: float32, (3, *size), added to the coordinates that `steps` give.
+    displacement: Tensor | None = None
+    # SEPARABLE: None leaves an axis as it is.
+    taps: tuple[Taps | None, ...] = (None, None, None)
+    # SEPARABLE: applied to the source's values before they are resampled. It has no boxes and no buffer.
+    source_program: tuple[Instruction, ...] = ()
+    # Applied to each output voxel. The result is then converted to the output's dtype, as `.to` does.
+    program: tuple[Instruction, ...] = ()
+
     def __init__(self, source: Tensor) -> None:
         lead = 4 - source.dim()
         self.source = source
-        self.offset = 0  # of the window's first element from the source's, in elements
         self.strides = (0,) * lead + source.stride()[1:]  # the window's, which may be negative
         self.window = self.size = (1,) * lead + tuple(source.shape[1:])  # its shape, and the output's
-        self.mode, self.padding = COPY, ZEROS  # `padding` is for NEAREST and LINEAR
-        # COPY: output voxel i reads window voxel i + origin, and is 0 where that lies outside the window.
-        self.origin: tuple[int, ...] = (0, 0, 0)
-        # NEAREST, LINEAR: for each output axis, a (3, size) array of what its indices add to the window's coordinates.
-        self.steps: tuple[np.ndarray, ...] = ()
-        # NEAREST, LINEAR: float32, (3, *size), added to the coordinates that `steps` give.
-        self.displacement: Tensor | None = None
-        # SEPARABLE: None leaves an axis as it is.
-        self.taps: tuple[Taps | None, ...] = (None, None, None)
-        # SEPARABLE: applied to the source's values before they are resampled. It has no boxes and no buffer.
-        self.source_program: tuple[Instruction, ...] = ()
-        # Applied to each output voxel. The result is then converted to the output's dtype, as `.to` does.
-        self.program: tuple[Instruction, ...] = ()
 
 
 def interpolates(plan: Plan) -> bool:

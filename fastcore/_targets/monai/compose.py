@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import monai.transforms
@@ -21,10 +21,15 @@ from fastcore._targets.monai.sample import materialize
 from fastcore._targets.target import Reporter, Target, Unsupported
 from fastcore._tree import as_plain_tensor
 
-_TRIFLE = 1 << 16  # elements
-_SMALL = 1 << 14
-_QUICK_NAMES = ("CastToType", "EnsureType", "Identity", "ScaleIntensity", "ToDevice", "ToNumpy", "ToTensor")
-_QUICK = {getattr(monai.transforms, name + form) for name in _QUICK_NAMES for form in ("", "d")}
+_CONVERTERS = ("CastToType", "EnsureType", "Identity", "ScaleIntensity", "ToDevice", "ToNumpy", "ToTensor")
+# For each transform, the most elements that such a value may have: any array, class scores, or a bare tensor to flip.
+_TRIFLES: dict[type, Callable[[Any], int]] = {
+    **{getattr(monai.transforms, name + form): lambda value: 1 << 14 for name in _CONVERTERS for form in ("", "d")},
+    **dict.fromkeys(
+        (Activations, AsDiscrete), lambda value: 1 << 16 if type(value) is Tensor and value.dim() < 2 else 0
+    ),
+    **dict.fromkeys((Flip, RandFlip), lambda value: 1 << 16 if type(value) is Tensor and not get_track_meta() else 0),
+}
 
 
 class _ComposeCall(Target):
@@ -34,7 +39,7 @@ class _ComposeCall(Target):
     is_repeatable = False  # the user's transforms must not run twice. The pipeline repeats what lies between them
 
     def intercept(self, reporter: Reporter, compose: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and (_is_trifle(compose, *args) or _is_quick(compose, *args)):
+        if len(args) == 1 and not kwargs and _is_trifle(compose, *args):
             return _apply_alone(compose.transforms[0], *args)
         return reporter.replace(compose, *args, **kwargs)
 
@@ -82,29 +87,18 @@ class _ComposeCall(Target):
 
 
 def _is_trifle(compose: Any, item: Any) -> bool:
-    """Whether MONAI's one transform would be done before a plan is made: on class scores, or for a small bare flip."""
-    if type(item) is not Tensor or len(compose.transforms) != 1 or item.numel() > _TRIFLE:
-        return False
-    kind = type(transform := compose.transforms[0])
-    is_quick = (
-        kind in (Activations, AsDiscrete) if item.dim() < 2 else kind in (Flip, RandFlip) and not get_track_meta()
-    )
-    is_lazy = getattr(transform, "lazy", False)
-    return is_quick and not is_lazy and not unsupported_compose_options(compose, compose.lazy)
-
-
-def _is_quick(compose: Any, item: Any) -> bool:
-    """The same for a lone conversion or scaling of small arrays, where the patch's supervision adds to the plan."""
-    if len(compose.transforms) != 1 or type(compose.transforms[0]) not in _QUICK:
+    """Whether MONAI's one transform would be done with these small arrays before a plan is made."""
+    if len(compose.transforms) != 1 or (kind := type(transform := compose.transforms[0])) not in _TRIFLES:
         return False
     values = item.values() if type(item) is dict else [item]
-    return all(map(_is_small, values)) and not unsupported_compose_options(compose, compose.lazy)
+    is_small = all(_is_small(value, _TRIFLES[kind](value)) for value in values)
+    return is_small and not getattr(transform, "lazy", False) and not unsupported_compose_options(compose, compose.lazy)
 
 
-def _is_small(value: Any) -> bool:
+def _is_small(value: Any, most: int) -> bool:
     if (kind := type(value)) is MetaTensor:
-        return not value.pending_operations and as_plain_tensor(value).numel() <= _SMALL
-    return math.prod(value.shape) <= _SMALL if kind in (Tensor, np.ndarray) else kind in (str, int, float)
+        return not value.pending_operations and as_plain_tensor(value).numel() <= most
+    return math.prod(value.shape) <= most if kind in (Tensor, np.ndarray) else most > 0 and kind in (str, int, float)
 
 
 def _apply_alone(transform: Any, item: Any) -> Any:

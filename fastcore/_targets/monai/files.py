@@ -126,7 +126,6 @@ class _Write(Target):
 
     def run(self, reporter: Reporter, writer: Any, /, *args: Any, **kwargs: Any) -> None:
         check_unchanged(writer, NibabelWriter, "write")
-        writer.data_obj = _in_fortran_order(writer.data_obj)
         copied_function(self.original, nib=SimpleNamespace(save=_save))(writer, *args, **kwargs)
 
     def run_checked(self, reporter: Reporter, writer: Any, /, filename: Any, *args: Any, **kwargs: Any) -> None:
@@ -139,32 +138,21 @@ class _Write(Target):
             record(Difference() if is_same else Difference(is_beyond_rounding=True, mismatch="the file differs"))
 
 
-def _in_fortran_order(values: Any) -> Any:
+def _in_fortran_order(values: np.ndarray) -> np.ndarray:
     """NIfTI's order, to which NumPy would transpose a volume many times more slowly."""
-    if (
-        type(values) is np.ndarray
-        and values.dtype == np.float32
-        and values.flags.writeable
-        and values.flags.c_contiguous
-    ):
-        values = torch.from_numpy(values)
-    if not isinstance(values, Tensor) or values.dim() not in (3, 4):
-        return values
-    backwards = as_plain_tensor(values).permute(*reversed(range(values.dim())))
-    if not (image := lazy_image(backwards[None] if values.dim() == 3 else backwards, True, Backends())):
-        return values
-    return executor.materialize([image])[0].view(backwards.shape).permute(*reversed(range(values.dim())))
+    image = values.ndim in (3, 4) and lazy_image(values.T[None] if values.ndim == 3 else values.T, True, Backends())
+    return executor.materialize([image])[0].reshape(values.shape[::-1]).T if image else values
 
 
 def _save(image: Any, filename: Any) -> None:
     """As `nibabel.save`."""
     image.set_filename(filename)
+    written = type(image)(_in_fortran_order(image.dataobj), image.affine, image.header, image.extra, image.file_map)
     if (name := image.get_filename()).endswith(".gz"):
         with igzip.IGzipFile(name, "wb", mtime=0) as file:
-            image.to_stream(file)
-        image.set_filename(name)
+            written.to_stream(file)
     else:
-        image.to_file_map()
+        written.to_file_map()
 
 
 _Load("monai.transforms.io.array:LoadImage.__call__", LoadImage)

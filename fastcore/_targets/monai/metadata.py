@@ -92,15 +92,17 @@ class Metadata:
 
     def affine(self) -> Tensor:
         """The affine so far, rounded as MONAI rounds it: where nearest sampling meets a tie, its last bit decides."""
-        affine = self.first_affine()
+        if not self.index_maps:
+            return self.first_affine()
+        affine = self.first_affine().numpy()
         for index_map in self.index_maps:
             matrix = combined_matrix((index_map,), len(affine))
             # NumPy and torch round a product differently, so each is used where MONAI uses it.
             if index_map[0] == _FLIP:
-                affine = affine.double() @ torch.from_numpy(matrix)
+                affine = torch.from_numpy(affine.astype(np.float64)).mm(torch.from_numpy(matrix)).numpy()
             else:
-                affine = torch.from_numpy(affine.numpy() @ matrix)
-        return affine
+                affine = affine @ matrix
+        return torch.from_numpy(affine)
 
     def first_affine(self) -> Tensor:
         """The affine before `index_maps`."""
@@ -166,7 +168,7 @@ class Metadata:
         if not self.is_tracked:
             return map_leaves(copied, self.attributes)
         attributes = {name: value for name, value in self.attributes.items() if name != APPLIED_OPERATIONS}
-        attributes[META] = attributes[META] | self.updates
+        attributes[META] = attributes[META] | self.updates | ({AFFINE: None} if self.index_maps else {})
         if self.is_borrowed:
             attributes = map_leaves(copied, attributes)
         else:
@@ -190,8 +192,8 @@ def updated_pixdim(pixdim: Any, affine: np.ndarray) -> Any:
 
 def combined_matrix(index_maps: Sequence[tuple[int, Any]], size: int) -> np.ndarray:
     """The product of the index maps, as a matrix with `size` rows."""
-    if len(index_maps) == 1 and index_maps[0][0] == _MATRIX and index_maps[0][1].shape == (size, size):
-        return np.array([*index_maps[0][1][:-1].tolist(), _IDENTITY[size][-1]], np.float64)
+    if len(index_maps) == 1 and index_maps[0][0] == _MATRIX:
+        return _resized(index_maps[0][1], size)
     # At this size, Python's lists are several times faster than NumPy.
     columns = _IDENTITY[size].copy()
     for kind, argument in index_maps:
@@ -203,7 +205,12 @@ def combined_matrix(index_maps: Sequence[tuple[int, Any]], size: int) -> np.ndar
             columns[-1] = [total + (length - 1) * part for total, part in zip(columns[-1], columns[axis], strict=True)]
             columns[axis] = [-part for part in columns[axis]]
         else:
-            rank, matrix = min(len(argument), size) - 1, np.eye(size)
-            matrix[:rank, :rank], matrix[:rank, -1] = argument[:rank, :rank], argument[:rank, -1]
-            columns = (matrix.T @ columns).tolist()
-    return np.array(columns).T.copy()
+            columns = (_resized(argument, size).T @ columns).tolist()
+    return np.array(list(zip(*columns, strict=True)))
+
+
+def _resized(matrix: np.ndarray, size: int) -> np.ndarray:
+    """With axes dropped or added, as `to_affine_nd` does."""
+    rank, identity = min(len(matrix), size) - 1, _IDENTITY[size]
+    rows = [[*row[:rank], *identity[-1][rank:-1], row[-1]] for row in matrix.tolist()[:rank]]
+    return np.array(rows + identity[rank:], np.float64)

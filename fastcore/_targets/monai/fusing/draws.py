@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Iterable, Iterator
 from numbers import Number
 from typing import Any
@@ -46,14 +47,25 @@ class Draws:
 
 def _random_parts(values: Iterable[Any]) -> Iterator[Any]:
     for value in values:
-        if isinstance(value, Randomizable):
+        if _is_random(value.__class__):
             yield value
             yield from _random_parts(vars(value).values())
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_random(kind: type) -> bool:
+    """An abstract class is slow to ask, and each attribute is asked about for each sample."""
+    return issubclass(kind, Randomizable)
+
+
+@functools.lru_cache(maxsize=1024)
+def _draws_normals(kind: type) -> bool:
+    return issubclass(kind, _DRAW_NORMALS)
 
 
 def _state(part: Any) -> Any:
     """A program may have set `R` to a `Generator`, or to the module `np.random`."""
     if isinstance(generator := part.R, np.random.Generator):
         return generator.bit_generator.state
-    is_plain = type(generator) is np.random.RandomState and not isinstance(part, _DRAW_NORMALS)
+    is_plain = type(generator) is np.random.RandomState and not _draws_normals(part.__class__)
     return (is_plain and read_twister(generator)) or generator.get_state(legacy=False)

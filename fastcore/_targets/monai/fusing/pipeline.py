@@ -27,6 +27,8 @@ from fastcore._ops.errors import BackendError
 from fastcore._targets.monai.fusing.planning import PlannedStep, unsupported_options
 from fastcore._targets.monai.metadata import Metadata
 from fastcore._targets.monai.rules import Images, Rule, UnsupportedSample
+from fastcore._targets.monai.rules.decoding import expecting
+from fastcore._targets.monai.rules.reading import files_of
 from fastcore._targets.monai.sample import ARRAY, Sample, materialize, materialize_keys, samples_in, settle
 from fastcore._targets.target import DROP_IN
 from fastcore._tree import unchanged
@@ -66,7 +68,10 @@ class Pipeline:
 
     def fuse(self, jobs: Sequence[Job], finish: Callable[[Iterator[Any]], Any]) -> Any:
         """Take each job through its stretch. `finish` gets the results, and computes what it needs of them."""
-        return finish(map(self._run_job, jobs))
+        if len(jobs) == 1:
+            return finish(map(self._run_job, jobs))
+        with expecting(name for job in jobs if job.steps for name in files_of(job.steps[0].transform, job.data)):
+            return finish(map(self._run_job, jobs))
 
     def _fuse_one(self, steps: Sequence[PlannedStep], data: Any, finish: Callable[[Any], Any]) -> Any:
         return finish(self._run_fused(steps, data))

@@ -134,27 +134,37 @@ def _unsupported_changes(transform: Any, kind: type) -> str | None:
     attributes = vars(transform)
     if STOCK_CALLS.get(kind) is not kind.__call__:
         return f"it uses a {kind.__name__} whose code is not MONAI's"
-    if not _method_names(kind).isdisjoint(attributes):
-        return f"a method of its {kind.__name__} has been replaced"
-    if not getattr(transform, "tracing", True):
+    reason, parts = _replaced_or_parts(kind, tuple(attributes), tuple(map(type, attributes.values())))
+    if not reason and not getattr(transform, "tracing", True):
         return "its tracing is off"
-    for name, part in attributes.items():
-        if not callable(part) or name in _arguments(kind):
-            continue
-        if not isinstance(part, TRANSFORMS):
-            return f"its {name} has been replaced"
-        if reason := _unsupported_changes(part, stock_class(part)):
-            return reason
-    return None
+    for name in parts:
+        reason = reason or _unsupported_changes(attributes[name], stock_class(attributes[name]))
+    return reason
+
+
+@functools.lru_cache(maxsize=1024)
+def _replaced_or_parts(kind: type, names: tuple[str, ...], kinds: tuple[type, ...]) -> tuple[str | None, list[str]]:
+    """From a transform's attributes and their classes: what has been replaced, or the transforms among them."""
+    if any(callable(getattr(kind, name, None)) for name in names):
+        return f"a method of its {kind.__name__} has been replaced", []
+    pairs = zip(names, kinds, strict=True)
+    parts: dict[str, type] = {name: each for name, each in pairs if _is_callable(each) and name not in _arguments(kind)}
+    others = [name for name, each in parts.items() if not issubclass(each, TRANSFORMS)]
+    return (f"its {others[0]} has been replaced", []) if others else (None, list(parts))
+
+
+def _is_callable(kind: type) -> bool:
+    """Of its instances."""
+    return any("__call__" in vars(base) for base in kind.__mro__)
 
 
 def _holds_user_code(option: Any, is_undone: bool = False) -> bool:
     """Whether this is, or holds, a function, a transform or a file reader that is not MONAI's."""
     kind: Any = type(option)
+    if kind in (list, tuple):
+        return any(_holds_user_code(each, is_undone) for each in option if not _is_harmless(each.__class__))
     if _is_harmless(kind):
         return False
-    if kind in (list, tuple):
-        return any(_holds_user_code(each, is_undone) for each in option)
     if isinstance(option, type) or not (callable(option) or isinstance(option, ImageReader)):
         return False
     if not str(getattr(option, "__module__", "")).startswith(("monai.", "fastcore.")):
@@ -176,11 +186,6 @@ def _is_harmless(kind: type) -> bool:
 def _takes_code(kind: type) -> bool:
     """Few classes do, and the objects of the others need no search."""
     return any("Callable" in str(each.annotation) or name == "reader" for name, each in _arguments(kind).items())
-
-
-@functools.cache
-def _method_names(kind: type) -> frozenset[str]:
-    return frozenset(name for name in dir(kind) if callable(getattr(kind, name, None)))
 
 
 @functools.cache

@@ -204,7 +204,8 @@ def _stretch(image: LazyImage, low: float | None, high: float | None, channel_wi
     factor_if_constant = 1.0 if low is None else float(low)
 
     def derive(found: Statistics) -> Sequence[Instruction]:
-        constant, where = found.is_constant, np.where
+        constant = found.is_constant
+        where: Any = np.where if any(constant.tolist()) else lambda _, __, usual: usual
         return (
             Instruction(SUBTRACT, where(constant, 0.0, found.minimum)),
             Instruction(DIVIDE, where(constant, 1.0, found.maximum - found.minimum)),

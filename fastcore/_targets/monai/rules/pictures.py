@@ -18,6 +18,7 @@ from torch import Tensor
 from fastcore._compat.meta_tensor import META, default_attributes
 from fastcore._targets.monai.metadata import AFFINE
 from fastcore._targets.monai.rules import dtypes
+from fastcore._targets.monai.rules.decoding import decoded
 from fastcore._targets.monai.rules.registry import UnsupportedSample
 from fastcore._targets.upstream import Upstream
 
@@ -40,9 +41,11 @@ def is_picture(loader: Any, name: Any) -> bool:
 def read_picture(loader: Any, name: Any) -> tuple[Tensor, dict[str, Any]]:
     """The pixels in MONAI's order of axes, and a MetaTensor's attributes, if those are tracked. Copy them to write."""
     reader = _reader(loader, name)
-    name = str(Path(name).expanduser() if loader.expanduser else name)
+    is_normal = isinstance(name, str) and not name.startswith("~") and os.path.normpath(name) == name
+    name = str(Path(name).expanduser() if loader.expanduser and not is_normal else name)  # pathlib is slow
     try:
-        picture = reader.read((name,))
+        is_plain = not (reader.converter or reader.kwargs)
+        picture = (is_plain and decoded(name, functools.partial(_loaded, reader))) or reader.read((name,))
     except Exception as error:  # MONAI may go on to its other readers
         raise UnsupportedSample(f"PIL cannot open a file ({type(error).__name__})") from error
     rows = np.asarray(picture)
@@ -63,6 +66,11 @@ def read_picture(loader: Any, name: Any) -> tuple[Tensor, dict[str, Any]]:
     }
     attributes = default_attributes(3) | {META: meta} if get_track_meta() else {}
     return pixels if is_grey else pixels.permute(1, 2, 0), attributes
+
+
+def _loaded(reader: Any, name: str) -> Any:
+    (picture := reader.read((name,))).load()
+    return picture
 
 
 def _reader(loader: Any, name: str | Path) -> Any:

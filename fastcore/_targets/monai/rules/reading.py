@@ -28,11 +28,12 @@ from fastcore._lazy.compact import CompactArray
 from fastcore._lazy.image import LazyImage
 from fastcore._nifti import read_voxels, scaled_dtype
 from fastcore._targets.monai.metadata import Metadata
+from fastcore._targets.monai.rules.decoding import decoded, expecting
 from fastcore._targets.monai.rules.forms import apply_to_value, array_form, present_keys
 from fastcore._targets.monai.rules.pictures import is_picture, read_picture
 from fastcore._targets.monai.rules.registry import Images, UnsupportedSample, rule
 from fastcore._targets.monai.sample import ARRAY, Sample, is_ordinary_metadata
-from fastcore._tree import as_plain_tensor, copied, map_leaves, wrap_as_subclass
+from fastcore._tree import as_plain_tensor, copied, leaves, map_leaves, wrap_as_subclass
 
 _MAX_FILES = 8  # for one key; the stand-in's own axes are longer than that
 _HOST = torch.device("cpu")
@@ -73,6 +74,13 @@ def load_image(transform: Any, images: Images, sample: Sample) -> None:
             sample.set(key, value)
 
 
+def files_of(transform: Any, data: Any) -> list[Any]:
+    """The names that the transform will be given, if it loads files."""
+    values = data.values if type(data) is Sample else data if type(data) is dict else {ARRAY: data}
+    keys = transform.keys if isinstance(transform, T.LoadImaged) else (ARRAY,) * isinstance(transform, T.LoadImage)
+    return leaves([values.get(key) for key in keys])
+
+
 def load_picture(loader: Any, name: Any) -> CompactArray:
     """What a `LoadImage` makes of a file that passes `is_picture`."""
     pixels, attributes = read_picture(loader, name)
@@ -90,9 +98,10 @@ def load_files(loader: Any, sample: Sample, keys: list[Any], load: Callable[[Any
     except (EOFError, zlib.error) as error:  # gzip does not say which file
         listed = ", ".join(str(name) for names in files.values() for name in names)
         raise OSError(f"a file is damaged or truncated ({error}), among: {listed}") from error
-    for key, names in files.items() if reader else ():
-        own, proxies = proxies[: len(names)], proxies[len(names) :]
-        loaded[key] = _loaded_array(own, loaded[key])
+    with expecting(proxy.file_like for proxy in proxies):
+        for key, names in files.items() if reader else ():
+            own, proxies = proxies[: len(names)], proxies[len(names) :]
+            loaded[key] = _loaded_array(own, loaded[key])
     return loaded
 
 
@@ -115,7 +124,7 @@ def _channel_first(adjuster: Any, array: CompactArray) -> CompactArray:
     # In these cases MONAI leaves the metadata as it is.
     is_usual = (has_none or axis == -1) and attributes.get(SPATIAL_NDIM, rank) == rank and get_track_meta()
     if is_usual and is_ordinary_metadata(attributes, rank):
-        values = values[None] if has_none else values.movedim(-1, 0)
+        values = values.unsqueeze(0) if has_none else values.movedim(-1, 0)
     else:
         shape = _stand_in_shape(values.shape)
         result = adjuster(wrap_as_subclass(torch.empty(shape), kind, map_leaves(copied, attributes)))
@@ -181,11 +190,16 @@ def _loaded_array(proxies: list[Any], stand_in: Tensor) -> _LoadedArray:
 def _narrow_voxels(proxy: Any, dtype: np.dtype[Any]) -> np.ndarray:
     """In `dtype`, or in a narrower one that the gather reads and `dtype` holds exactly."""
     try:
-        voxels = read_voxels(proxy)
+        voxels = decoded(proxy.file_like, _read_file)
+        voxels = read_voxels(proxy) if voxels is None else voxels
     except (OSError, EOFError) as error:
         raise OSError(f"{proxy.file_like} is damaged or truncated: {error}") from error
     is_narrow = voxels.dtype in (np.uint8, np.int8, np.int16, np.float32) and np.can_cast(voxels.dtype, dtype)
     return voxels if is_narrow else voxels.astype(dtype, copy=False)
+
+
+def _read_file(name: str) -> np.ndarray:
+    return read_voxels(NibabelReader().read(name).dataobj)
 
 
 def _stand_in_shape(shape: Sequence[int], longer_than: int = 1) -> tuple[int, ...]:

@@ -61,10 +61,15 @@ def unsupported_alignment(align_corners: Any) -> str | None:
 
 def index_steps(matrix: np.ndarray, size: Sequence[int], is_centered: bool = False) -> list[np.ndarray]:
     """For `LazyImage.warp`: the grid that a matrix makes of the output's indices, or of those from its centre."""
-    origins = [(length - 1) / 2 * is_centered for length in size]
-    steps = [np.outer(matrix[:-1, axis], np.arange(length) - origins[axis]) for axis, length in enumerate(size)]
+    matrix = np.asarray(matrix)
+    steps = [matrix[:-1, axis, None] * _indices(length, is_centered) for axis, length in enumerate(size)]
     steps[0] += matrix[:-1, -1:]
     return steps
+
+
+@functools.lru_cache(256)
+def _indices(length: int, is_centered: bool) -> np.ndarray:
+    return np.arange(length) - (length - 1) / 2 * is_centered
 
 
 def spatial_affine(affine: Any, rank: int) -> np.ndarray:

@@ -43,12 +43,16 @@ class Statistics:
         self.count, self.minimum, self.maximum = count, self._rounded(low), self._rounded(high)
         # Rounding must not give a constant image a deviation, by which it would then be divided.
         self.is_constant = low == high
-        self.mean = self._rounded(np.where(self.is_constant, low, mean))
-        self._squares = np.where(self.is_constant, squares * 0, squares)
+        self._low, self._mean, self._squares = low, mean, squares
+
+    @property
+    def mean(self) -> Any:
+        return self._rounded(np.where(self.is_constant, self._low, self._mean))
 
     def deviation(self, correction: int = 0) -> Any:
         """As `torch.std`. It is NaN where no voxel was counted."""
-        return self._rounded((self._squares / (self.count - correction)) ** 0.5)
+        squares = np.where(self.is_constant, self._squares * 0, self._squares)
+        return self._rounded((squares / (self.count - correction)) ** 0.5)
 
     def _rounded(self, values: Any) -> Any:
         return np.asarray(values, dtype=self._dtype)
@@ -69,7 +73,7 @@ def measure(
 
     def from_table(table: Tensor) -> Sequence[Instruction]:
         with np.errstate(all="ignore"):  # torch does not warn of infinities either
-            return derive(Statistics(table.cpu().numpy(), dtype, channel_wise))
+            return derive(Statistics(table.numpy(force=True), dtype, channel_wise))
 
     return image.reduce(from_table, bool(nonzero))
 

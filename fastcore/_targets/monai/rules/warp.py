@@ -5,6 +5,7 @@ MONAI's grids hold coordinates in voxels from the image's centre. Here they are 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -257,8 +258,13 @@ def rand_grid_distortion(transform: Any, images: Images, sample: Sample) -> None
 def _about_centers(matrix: np.ndarray, shape: Sequence[int], size: Sequence[int]) -> np.ndarray:
     """From output indices to input indices, for a matrix that maps the output's centre to the input's."""
     rank, result = len(shape), regrid.spatial_affine(matrix, len(shape))
-    result[:rank, -1] += (np.array(shape) - 1) / 2 - result[:rank, :rank] @ ((np.array(size) - 1) / 2)
+    result[:rank, -1] += _center(*shape) - result[:rank, :rank] @ _center(*size)
     return result
+
+
+@functools.lru_cache(256)
+def _center(*shape: int) -> np.ndarray:
+    return (np.array(shape) - 1) / 2
 
 
 def _each(option: Any) -> Sequence[Any]:
