@@ -76,7 +76,8 @@ void forward(const py::tuple& tensors, float scale, int threads) {
   const py::gil_scoped_release unlocked;
   parallel_with_memory(p.batch * p.heads * blocks, memory, threads, [&](int64_t task, float* own, int64_t previous) {
     const int64_t head = task / blocks;
-    loop(p.at(head / p.heads, head % p.heads), task % blocks * kQueries, own, previous >= head * blocks);
+    loop(p.at(head / p.heads, head % p.heads), task % blocks * kQueries, own,
+         previous >= 0 && previous / blocks == head);
   });
 }
 

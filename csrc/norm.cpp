@@ -2,17 +2,18 @@
 #include "norm.h"
 
 #include <cmath>
-#include <vector>
+#include <memory>
 
-#include "parallel.h"
 #include "tensor.h"
+#include "workspace.h"
 
 namespace fastcore {
 namespace {
 
-constexpr int64_t kChunkElements = 16384;
+// The most of one image in a piece. Smaller images join up to the same size, or to the second if nothing is summed.
+constexpr int64_t kChunkElements = 16384, kStreamedElements = 256;
 constexpr int64_t kMinChunkVoxels = 256;  // keeps the partial sums of many interleaved channels small
-constexpr int64_t kMaxFoldedVoxels = 64, kFoldedChunkChannels = 256;
+constexpr int64_t kGroupsPerThread = 4;
 
 NormLoops loops() {
   return dispatch([](auto isa) { return norm_loops(isa); });
@@ -37,14 +38,14 @@ bool has_contiguous_samples(const Tensor& x) {
   return x.shape[0] == 1 || x.strides[0] >= expected;
 }
 
-// One call: the input cut into chunks, and its channels into groups that share a mean and a variance.
-//
-// A batch norm's small images would not fill the vectors. They are folded: the batch is read as one channels-last
-// image, in which each sample is a voxel and each of a sample's values is a channel.
+// One call. A *group* of channels shares a mean and a variance, within a *set* of samples: each one, or the whole
+// batch. A set's values in one channel are cut into *pieces*, each of which is a chunk or, if channels-last, a part of
+// one.
 class Norm {
  public:
   // `spec` is a NormSpec, and the statistics have shape (1 or batch, groups, 3).
-  Norm(py::handle input_in, py::handle statistics_in, const py::tuple& spec) : input_(input_in) {
+  Norm(py::handle input_in, py::handle statistics_in, const py::tuple& spec, int64_t joined = kChunkElements)
+      : input_(input_in) {
     require(input_.on_cpu && input_.dtype <= Dtype::bf16 && input_.aligned(),
             "the input must be an aligned float32, float16 or bfloat16 CPU tensor");
     require(input_.ndim > 2 && input_.numel > 0, "the input must have shape (batch, channel, ...) and not be empty");
@@ -53,104 +54,147 @@ class Norm {
     batch_ = input_.shape[0], channels_ = input_.shape[1], voxels_ = input_.numel / (batch_ * channels_);
     groups_ = spec[0].cast<int64_t>();
     require(groups_ > 0 && channels_ % groups_ == 0, "the groups must divide the channels");
-    samples_ = spec[1].cast<bool>() ? 1 : batch_;
+    sets_ = spec[1].cast<bool>() ? 1 : batch_, members_ = batch_ / sets_;
     fixed_ = spec[2].cast<bool>();
     eps_ = spec[3].cast<double>();
     activation_ = static_cast<NormActivation>(spec[4].cast<int>());
     negative_slope_ = spec[5].cast<float>();
-    statistics_ = floats(statistics_in, samples_ * groups_ * 3, "the statistics");
+    statistics_ = floats(statistics_in, sets_ * groups_ * 3, "the statistics");
     group_size_ = channels_ / groups_;
-    parameters_ = channels_;
     input_stride_ = sample_stride(input_);
-    is_folded_ = is_planar_ && samples_ < batch_ && group_size_ == 1 && voxels_ > 1 &&
-                 voxels_ <= std::min(kMaxFoldedVoxels, 2 * batch_);
-    if (is_folded_) group_size_ = voxels_, channels_ *= voxels_, voxels_ = batch_, batch_ = 1;
-    interleaved_ = is_folded_ ? std::min(channels_, kFoldedChunkChannels) : is_planar_ ? 1 : channels_;
-    chunk_voxels_ = std::max(kChunkElements / interleaved_, kMinChunkVoxels);
-    splits_ = (voxels_ + chunk_voxels_ - 1) / chunk_voxels_;
+    piece_voxels_ = is_planar_ ? kChunkElements : std::max(kChunkElements / channels_, kMinChunkVoxels);
+    piece_samples_ = is_planar_ ? std::max<int64_t>(joined / voxels_, 1) : 1;
+    splits_ = divide_up(voxels_, piece_voxels_), pieces_ = splits_ * divide_up(members_, piece_samples_);
+    sums_.reset(new double[sets_ * pieces_ * channels_ * 3]);
+    coefficients_.reset(new float[sets_ * kNormCoefficients * channels_]);
   }
 
   void measure(py::handle running_mean_in, py::handle running_var_in, double momentum, int threads) {
     float* running_mean = optional_floats(running_mean_in, groups_, "the running mean");
     float* running_var = optional_floats(running_var_in, groups_, "the running variance");
     require(!running_mean == !running_var, "give both running statistics, or neither");
-    require(!fixed_ || (running_mean && samples_ == 1), "fixed statistics are the running ones, for the whole batch");
+    require(!fixed_ || (running_mean && sets_ == 1), "fixed statistics are the running ones, for the whole batch");
     const py::gil_scoped_release unlocked;
     if (fixed_) {
       for (int64_t group = 0; group < groups_; ++group)
         set_statistics(0, group, running_mean[group], running_var[group]);
       return;
     }
-    add_up(loops().moments, 1, threads);
-    for (int64_t group = 0; group < groups_; ++group) {
-      double means = 0, variances = 0;
-      for (int64_t sample = 0; sample < samples_; ++sample) {
-        // Each row's sums are about its own first value. Move them all to the first row's.
-        const double origin = sums(sample, group * group_size_)[0];
-        double sum = 0, squares = 0;
-        for_each_member(sample, group, [&](int64_t, const double* row) {
-          const double offset = row[0] - origin, moved = row[1] + voxels_ * offset;
-          sum += moved, squares += row[2] + offset * (row[1] + moved);
-        });
-        const double mean = sum / count(), variance = std::max(squares / count() - mean * mean, 0.0);
-        set_statistics(sample, group, origin + mean, variance);
-        means += origin + mean, variances += variance * count() / (count() - 1);
-      }
-      if (!running_mean) continue;
-      running_mean[group] = (1 - momentum) * running_mean[group] + momentum * means / samples_;
-      running_var[group] = (1 - momentum) * running_var[group] + momentum * variances / samples_;
+    run(loops().moments, [&](int64_t set, int64_t group) { finish_moments(set, group); }, nullptr, threads);
+    for (int64_t group = 0; running_mean && group < groups_; ++group) {
+      const double means = total_of_sets(group * group_size_, 0), variances = total_of_sets(group * group_size_, 1);
+      running_mean[group] = (1 - momentum) * running_mean[group] + momentum * means / sets_;
+      running_var[group] = (1 - momentum) * running_var[group] + momentum * variances / sets_;
     }
   }
 
   void normalize(const py::tuple& parameters, py::handle shortcut, bool adds_last, py::handle output, int threads) {
-    set_coefficients(parameters);
+    set_parameters(parameters);
     set_shortcut(shortcut);
     adds_last_ = adds_last;
-    set_output(output);
+    output_ = like_input(output).data;
     const py::gil_scoped_release unlocked;
+    set_coefficients();
     for_each_chunk(loops().normalize, threads);
+  }
+
+  // What a `Prologue` reads.
+  void export_coefficients(const py::tuple& parameters, py::handle table_in) {
+    set_parameters(parameters);
+    require(activation_ <= NormActivation::leaky, "a prologue's activation is a ReLU of some kind, or none");
+    if (activation_ == NormActivation::none) negative_slope_ = 1;
+    const int64_t size = (kSlope + 1) * channels_;
+    float* const table = floats(table_in, sets_ * size, "the coefficients");
+    set_coefficients();
+    for (int64_t set = 0; set < sets_; ++set) std::copy_n(&coefficient(set, kCentre, 0), size, table + set * size);
   }
 
   // Each of `gradients` is a tensor to fill, or None: the input's, the weight's, the bias's and the slope's.
   void backward(const py::tuple& parameters, py::handle grad_output, py::handle shortcut, const py::tuple& gradients,
                 int threads) {
-    set_coefficients(parameters);
+    set_parameters(parameters);
     set_shortcut(shortcut);
     grad_output_ = like_input(grad_output).data;
-    if (!gradients[0].is_none()) set_output(gradients[0]);
-    float* grad_weight = optional_floats(gradients[1], parameters_, "the weight's gradient");
-    float* grad_bias = optional_floats(gradients[2], parameters_, "the bias's gradient");
+    if (!gradients[0].is_none()) output_ = like_input(gradients[0]).data;
+    float* grad_weight = optional_floats(gradients[1], channels_, "the weight's gradient");
+    float* grad_bias = optional_floats(gradients[2], channels_, "the bias's gradient");
     float* grad_slope = optional_floats(gradients[3], slopes_, "the slope's gradient");
     const py::gil_scoped_release unlocked;
-    if (!fixed_ || grad_weight || grad_bias || grad_slope) {
-      add_up(loops().gradient_sums, 0, threads);
-      std::vector<double> totals(3 * parameters_);
-      for (int64_t sample = 0; sample < samples_; ++sample)
-        for (int64_t group = 0; group < groups_; ++group) finish_gradient_sums(sample, group, totals.data());
-      double slope_total = 0;
-      for (int64_t channel = 0; channel < parameters_; ++channel) {
-        if (grad_bias) grad_bias[channel] = totals[3 * channel];
-        if (grad_weight) grad_weight[channel] = totals[3 * channel + 1];
-        if (grad_slope && slopes_ > 1) grad_slope[channel] = totals[3 * channel + 2];
-        slope_total += totals[3 * channel + 2];
-      }
-      if (grad_slope && slopes_ == 1) *grad_slope = slope_total;
+    set_coefficients();
+    const Loop last = output_ ? loops().input_gradient : nullptr;
+    if (fixed_ && !grad_weight && !grad_bias && !grad_slope) return for_each_chunk(last, threads);
+    run(loops().gradient_sums, [&](int64_t set, int64_t group) { finish_gradient_sums(set, group); }, last, threads);
+    double slope_total = 0;
+    for (int64_t channel = 0; channel < channels_; ++channel) {
+      if (grad_bias) grad_bias[channel] = total_of_sets(channel, 0);
+      if (grad_weight) grad_weight[channel] = total_of_sets(channel, 1);
+      if (grad_slope && slopes_ > 1) grad_slope[channel] = total_of_sets(channel, 2);
+      if (grad_slope) slope_total += total_of_sets(channel, 2);
     }
-    if (output_) for_each_chunk(loops().input_gradient, threads);
+    if (grad_slope && slopes_ == 1) *grad_slope = slope_total;
   }
 
  private:
-  double count() const { return double(batch_ / samples_) * group_size_ * voxels_; }
-  int64_t parameter(int64_t group, int64_t channel) const { return is_folded_ ? group : channel; }
-  float* statistics(int64_t sample, int64_t group) { return statistics_ + (sample * groups_ + group) * 3; }
-  double* sums(int64_t sample, int64_t channel) { return &sums_[(sample * channels_ + channel) * 3]; }
-  float& coefficient(int64_t sample, NormCoefficient which, int64_t channel) {
-    return coefficients_[(sample * kNormCoefficients + which) * channels_ + channel];
+  using Loop = void (*)(const NormChunk&);
+
+  double count() const { return double(members_) * group_size_ * voxels_; }
+  float* statistics(int64_t set, int64_t group) { return statistics_ + (set * groups_ + group) * 3; }
+  double* sums(int64_t set, int64_t piece, int64_t channel) {
+    return &sums_[((set * pieces_ + piece) * channels_ + channel) * 3];
+  }
+  float& coefficient(int64_t set, NormCoefficient which, int64_t channel) {
+    return coefficients_[(set * kNormCoefficients + which) * channels_ + channel];
   }
 
-  void set_statistics(int64_t sample, int64_t group, double mean, double variance) {
-    float* out = statistics(sample, group);
+  // Adds the later pieces' sums to the first one's, in order. Columns before `first_sum` are not sums.
+  double* added_up(int64_t set, int64_t channel, int first_sum) {
+    double* const totals = sums(set, 0, channel);
+    for (int64_t piece = 1; piece < pieces_; ++piece)
+      for (int which = first_sum; which < 3; ++which) totals[which] += sums(set, piece, channel)[which];
+    return totals;
+  }
+
+  double total_of_sets(int64_t channel, int which) {
+    double total = 0;
+    for (int64_t set = 0; set < sets_; ++set) total += sums(set, 0, channel)[which];
+    return total;
+  }
+
+  void set_statistics(int64_t set, int64_t group, double mean, double variance) {
+    float* out = statistics(set, group);
     out[0] = mean, out[1] = mean - out[0], out[2] = 1 / std::sqrt(variance + eps_);
+  }
+
+  // Leaves the mean and the unbiased variance in the first channel's sums.
+  void finish_moments(int64_t set, int64_t group) {
+    // Each channel's sums are about its own first value. Move them all to the first channel's.
+    double* const first = sums(set, 0, group * group_size_);
+    double sum = 0, squares = 0;
+    for (int64_t channel = group * group_size_; channel < (group + 1) * group_size_; ++channel) {
+      const double* const row = added_up(set, channel, 1);
+      const double offset = row[0] - first[0], moved = row[1] + members_ * voxels_ * offset;
+      sum += moved, squares += row[2] + offset * (row[1] + moved);
+    }
+    const double mean = sum / count(), variance = std::max(squares / count() - mean * mean, 0.0);
+    set_statistics(set, group, first[0] += mean, variance);
+    first[1] = variance * count() / (count() - 1);
+  }
+
+  // Sets the coefficients of the input's gradient, and leaves the parameters' gradients in each channel's sums.
+  void finish_gradient_sums(int64_t set, int64_t group) {
+    const double remainder = statistics(set, group)[1], inverse_std = statistics(set, group)[2];
+    double sum = 0, products = 0;
+    for (int64_t channel = group * group_size_; channel < (group + 1) * group_size_; ++channel) {
+      double* const row = added_up(set, channel, 0);
+      const double weight = weight_ ? weight_[channel] : 1;
+      row[1] = (row[1] - remainder * row[0]) * inverse_std;
+      sum += weight * row[0], products += weight * row[1];
+    }
+    const double grad_scale = -inverse_std * inverse_std * products / count();
+    for (int64_t channel = group * group_size_; channel < (group + 1) * group_size_; ++channel) {
+      coefficient(set, kGradScale, channel) = grad_scale;
+      coefficient(set, kGradShift, channel) = -inverse_std * sum / count() - grad_scale * remainder;
+    }
   }
 
   Tensor like_input(py::handle tensor) const {
@@ -173,104 +217,94 @@ class Norm {
     shortcut_ = other.data, shortcut_stride_ = sample_stride(other);
   }
 
-  void set_output(py::handle tensor) {
-    const Tensor output = like_input(tensor);
-    prepare_output(output);
-    output_ = output.data;
+  void set_parameters(const py::tuple& parameters) {
+    weight_ = optional_floats(parameters[0], channels_, "the weight");
+    bias_ = optional_floats(parameters[1], channels_, "the bias");
+    slopes_ = parameters[2].is_none() || Tensor(parameters[2]).numel == 1 ? 1 : channels_;
+    slope_ = optional_floats(parameters[2], slopes_, "the slope");
   }
 
-  void set_coefficients(const py::tuple& parameters) {
-    weight_ = optional_floats(parameters[0], parameters_, "the weight");
-    const float* bias = optional_floats(parameters[1], parameters_, "the bias");
-    slopes_ = parameters[2].is_none() || Tensor(parameters[2]).numel == 1 ? 1 : parameters_;
-    const float* slope = optional_floats(parameters[2], slopes_, "the slope");
-    coefficients_.resize(samples_ * kNormCoefficients * channels_);
-    for (int64_t sample = 0; sample < samples_; ++sample)
+  void set_coefficients() {
+    for (int64_t set = 0; set < sets_; ++set)
       for (int64_t group = 0, channel = 0; group < groups_; ++group)
-        for (const float* measured = statistics(sample, group); channel < (group + 1) * group_size_; ++channel) {
-          const int64_t index = parameter(group, channel);
-          const float scale = measured[2] * (weight_ ? weight_[index] : 1.f);
-          coefficient(sample, kCentre, channel) = measured[0];
-          coefficient(sample, kScale, channel) = scale;
-          coefficient(sample, kShift, channel) = (bias ? bias[index] : 0.f) - measured[1] * scale;
-          coefficient(sample, kSlope, channel) = slope ? slope[slopes_ > 1 ? index : 0] : negative_slope_;
+        for (const float* measured = statistics(set, group); channel < (group + 1) * group_size_; ++channel) {
+          const float scale = measured[2] * (weight_ ? weight_[channel] : 1.f);
+          coefficient(set, kCentre, channel) = measured[0];
+          coefficient(set, kScale, channel) = scale;
+          coefficient(set, kShift, channel) = (bias_ ? bias_[channel] : 0.f) - measured[1] * scale;
+          coefficient(set, kSlope, channel) = slope_ ? slope_[slopes_ > 1 ? channel : 0] : negative_slope_;
+          coefficient(set, kGradScale, channel) = coefficient(set, kGradShift, channel) = 0;
         }
   }
 
-  // Adds a group's share to the parameters' gradients, and sets the coefficients of the input's gradient.
-  void finish_gradient_sums(int64_t sample, int64_t group, double* totals) {
-    const double remainder = statistics(sample, group)[1], inverse_std = statistics(sample, group)[2];
-    double sum = 0, products = 0;
-    for_each_member(sample, group, [&](int64_t channel, const double* row) {
-      const double standardized = (row[1] - remainder * row[0]) * inverse_std;
-      const int64_t index = parameter(group, channel);
-      const double weight = weight_ ? weight_[index] : 1;
-      totals[3 * index] += row[0], totals[3 * index + 1] += standardized, totals[3 * index + 2] += row[2];
-      sum += weight * row[0], products += weight * standardized;
-    });
-    const double grad_scale = -inverse_std * inverse_std * products / count();
-    for (int64_t channel = group * group_size_; channel < (group + 1) * group_size_; ++channel) {
-      coefficient(sample, kGradScale, channel) = grad_scale;
-      coefficient(sample, kGradShift, channel) = -inverse_std * sum / count() - grad_scale * remainder;
-    }
+  // A piece of one channel or, if they are interleaved, of all.
+  NormChunk chunk(int64_t set, int64_t piece, int64_t channel) {
+    const int64_t item = kItemSize[static_cast<int>(input_.dtype)], dense = channels_ * voxels_;
+    const int64_t member = piece ? piece / splits_ * piece_samples_ : 0,
+                  voxel = piece ? piece % splits_ * piece_voxels_ : 0;
+    const int64_t voxels = std::min(piece_voxels_, voxels_ - voxel);
+    const auto rows = [&](char* data, int64_t stride) {
+      const int64_t start = (set + member) * stride + (is_planar_ ? channel * voxels_ + voxel : voxel * channels_);
+      return NormRows{data ? data + start * item : nullptr, is_planar_ ? stride : channels_};
+    };
+    return {rows(input_.data, input_stride_),
+            rows(grad_output_, dense),
+            rows(shortcut_, shortcut_stride_),
+            rows(output_, dense),
+            is_planar_ ? std::min(piece_samples_, members_ - member) : voxels,
+            is_planar_ ? voxels : channels_,
+            !is_planar_,
+            adds_last_,
+            input_.dtype,
+            activation_,
+            fixed_,
+            &coefficient(set, kCentre, channel),
+            channels_,
+            input_.data + (set * input_stride_ + channel * voxels_) * item,
+            sums(set, piece, channel)};
   }
 
-  // Calls body(channel, sums) for each row, a channel of a sample, that shares these statistics.
+  // In the order of memory. The loop may be null.
+  void for_each_chunk(Loop loop, int threads) {
+    const int64_t planes = is_planar_ ? channels_ : 1, parts = pieces_ / splits_;
+    parallel_for(loop ? sets_ * planes * pieces_ : 0, input_.numel, threads, [&](int64_t task) {
+      const int64_t plane = task / splits_, part = plane / planes;
+      loop(chunk(part / parts, part % parts * splits_ + task % splits_, plane % planes));
+    });
+  }
+
+  // Runs `first` on each chunk, finish(set, group) on each group, and then any `last` on each chunk.
+  // With enough groups, a thread takes each through all three while it is in the cache. That changes no bit.
   template <class F>
-  void for_each_member(int64_t sample, int64_t group, F body) {
-    for (int64_t member = sample; member < sample + batch_ / samples_; ++member)
-      for (int64_t channel = group * group_size_; channel < (group + 1) * group_size_; ++channel)
-        body(channel, sums(member, channel));
-  }
-
-  void for_each_chunk(void (*loop)(const NormChunk&), int threads) {
-    const int64_t item = kItemSize[static_cast<int>(input_.dtype)], rows = batch_ * channels_;
-    const int64_t parts = rows / interleaved_, dense = input_.numel / (is_folded_ ? voxels_ : batch_);
-    const auto step = [&](int64_t sample_stride) { return is_folded_ ? sample_stride : interleaved_; };
-    parallel_for(parts * splits_, input_.numel, threads, [&](int64_t task) {
-      const int64_t part = task / splits_, split = task % splits_, first = split * chunk_voxels_;
-      const int64_t row = part * interleaved_, sample = row / channels_, channel = row % channels_;
-      const auto at = [&](auto* data, int64_t stride, int64_t voxel) {
-        const int64_t start = sample * stride + (is_folded_ ? channel : channel * voxels_) + voxel * step(stride);
-        return data ? data + start * item : nullptr;
-      };
-      loop({at(input_.data, input_stride_, first), at(grad_output_, dense, first),
-            at(shortcut_, shortcut_stride_, first), adds_last_, at(output_, dense, first), input_.dtype,
-            std::min(chunk_voxels_, voxels_ - first), part + 1 < parts ? interleaved_ : rows - row, step(dense),
-            step(input_stride_), step(shortcut_stride_), activation_, fixed_,
-            coefficients_.empty() ? nullptr : &coefficient(samples_ > 1 ? sample : 0, kCentre, channel), channels_,
-            at(input_.data, input_stride_, 0), sums_.empty() ? nullptr : &sums_[(split * rows + row) * 3]});
-    });
-  }
-
-  // Runs a loop that sums, and adds each row's chunks in order. Columns before `first_sum` are not sums.
-  void add_up(void (*loop)(const NormChunk&), int first_sum, int threads) {
-    const int64_t rows = batch_ * channels_;
-    sums_.resize(splits_ * rows * 3);
-    for_each_chunk(loop, threads);
-    for (int64_t split = 1; split < splits_; ++split)
-      for (int64_t row = 0; row < rows; ++row)
-        for (int which = first_sum; which < 3; ++which)
-          sums_[row * 3 + which] += sums_[(split * rows + row) * 3 + which];
+  void run(Loop first, F finish, Loop last, int threads) {
+    if (is_planar_ && sets_ * groups_ >= kGroupsPerThread * threads)
+      return parallel_for(sets_ * groups_, input_.numel, threads, [&](int64_t task) {
+        const int64_t set = task / groups_, group = task % groups_;
+        const auto each_chunk = [&](Loop loop) {
+          for (int64_t channel = group * group_size_; loop && channel < (group + 1) * group_size_; ++channel)
+            for (int64_t piece = 0; piece < pieces_; ++piece) loop(chunk(set, piece, channel));
+        };
+        each_chunk(first), finish(set, group), each_chunk(last);
+      });
+    for_each_chunk(first, threads);
+    for (int64_t set = 0; set < sets_; ++set)
+      for (int64_t group = 0; group < groups_; ++group) finish(set, group);
+    for_each_chunk(last, threads);
   }
 
   const Tensor input_;
-  const char* grad_output_ = nullptr;
-  const char* shortcut_ = nullptr;
-  char* output_ = nullptr;
-  int64_t batch_, channels_, voxels_, groups_, group_size_, slopes_ = 1;
-  int64_t parameters_;   // how many channels there are before folding
-  int64_t samples_;      // how many have statistics of their own: all of the batch, or one for it as a whole
-  int64_t interleaved_;  // how many channels a chunk holds
-  int64_t chunk_voxels_, splits_, input_stride_, shortcut_stride_ = 0;
-  bool fixed_, is_planar_, is_folded_, adds_last_ = false;
+  char *grad_output_ = nullptr, *shortcut_ = nullptr, *output_ = nullptr;
+  int64_t batch_, channels_, voxels_, groups_, group_size_, sets_, members_, slopes_ = 1;
+  int64_t piece_samples_, piece_voxels_, splits_, pieces_;  // `splits_` is how many pieces an image has
+  int64_t input_stride_, shortcut_stride_ = 0;
+  bool fixed_, is_planar_, adds_last_ = false;
   double eps_;
   NormActivation activation_;
   float negative_slope_;
   float* statistics_;
-  const float* weight_ = nullptr;
-  std::vector<float> coefficients_;  // (samples, kNormCoefficients, channels)
-  std::vector<double> sums_;         // (splits, batch, channels, 3)
+  const float *weight_ = nullptr, *bias_ = nullptr, *slope_ = nullptr;
+  std::unique_ptr<float[]> coefficients_;  // (sets, kNormCoefficients, channels)
+  std::unique_ptr<double[]> sums_;         // (sets, pieces, channels, 3)
 };
 
 void measure(py::handle input, py::handle statistics, const py::tuple& spec, py::handle running_mean,
@@ -280,7 +314,12 @@ void measure(py::handle input, py::handle statistics, const py::tuple& spec, py:
 
 void normalize(py::handle input, py::handle statistics, const py::tuple& spec, const py::tuple& parameters,
                py::handle shortcut, bool adds_last, py::handle output, int threads) {
-  Norm(input, statistics, spec).normalize(parameters, shortcut, adds_last, output, threads);
+  Norm(input, statistics, spec, kStreamedElements).normalize(parameters, shortcut, adds_last, output, threads);
+}
+
+void coefficients(py::handle input, py::handle statistics, const py::tuple& spec, const py::tuple& parameters,
+                  py::handle table) {
+  Norm(input, statistics, spec).export_coefficients(parameters, table);
 }
 
 void backward(py::handle input, py::handle statistics, const py::tuple& spec, const py::tuple& parameters,
@@ -293,6 +332,7 @@ void backward(py::handle input, py::handle statistics, const py::tuple& spec, co
 const Binding binding([](py::module_& m) {
   m.def("norm_measure", measure);
   m.def("norm_normalize", normalize);
+  m.def("norm_coefficients", coefficients);
   m.def("norm_backward", backward);
 });
 

@@ -3,6 +3,7 @@
 
 #include "dtype.h"
 #include "isa.h"
+#include "prologue.h"
 
 namespace fastcore {
 
@@ -10,25 +11,27 @@ namespace fastcore {
 // which are compiled as `smooth`.
 enum class NormActivation { none, relu, leaky, elu, silu, gelu, gelu_by_tanh, smooth };
 
-// The norm of x is (x - centre) * scale + shift. The input's gradient is the norm's gradient * scale, plus
-// (x - centre) * grad_scale + grad_shift if the statistics came from the input.
-enum NormCoefficient { kCentre, kScale, kShift, kSlope, kGradScale, kGradShift, kNormCoefficients };
+// Rows of one tensor. The pitch is in elements.
+struct NormRows {
+  char* data;
+  int64_t pitch;
+};
 
-// Consecutive voxels of one sample: of one channel, or of several if they are interleaved.
+// Rows of equal length. They are voxels of one channel, in one sample each. Or, if the channels are interleaved, each
+// row is a voxel.
 struct NormChunk {
-  const char* input;
-  const char* grad_output;
-  const char* shortcut;  // if any: it is added to the norm, or to the input's gradient
-  bool adds_last;        // or else to the activation's result
-  char* output;          // or the input's gradient
+  NormRows input, grad_output;
+  NormRows shortcut;  // if any: it is added to the norm, or to the input's gradient
+  NormRows output;    // or the input's gradient
+  int64_t rows, length;
+  bool is_interleaved;
+  bool adds_last;  // whether the shortcut is added to the activation's result
   Dtype dtype;
-  int64_t voxels, channels;
-  int64_t step, input_step, shortcut_step;  // from one voxel of interleaved channels to the next, in elements
   NormActivation activation;
   bool fixed_statistics;
   const float* coefficients;  // (kNormCoefficients, channels), with rows `coefficient_stride` apart
   int64_t coefficient_stride;
-  const char* origin;  // the sample's first voxel, in the chunk's first channel
+  const char* origin;  // each channel's first value, among those that share their statistics
   double* sums;        // output: (channels, 3)
 };
 

@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "tensor.h"
+#include "prologue_argument.h"
 #include "workspace.h"
 
 namespace fastcore::product {
@@ -51,6 +51,11 @@ struct Index {
   }
 };
 
+// Where a block lies in each operand.
+struct Offsets {
+  int64_t rows[kOperands][kTileRows], columns[kOperands][kTileColumns], terms[kOperands][kTerms];
+};
+
 float* data_reaching(py::handle tensor, int64_t last) {
   const Tensor t(tensor);
   require(t.on_cpu && t.dtype == Dtype::f32 && t.aligned() && t.numel > 0, "a product takes float32 CPU tensors");
@@ -62,10 +67,18 @@ float* data_reaching(py::handle tensor, int64_t last) {
 // The size of equal pieces, in whole units.
 int64_t piece(int64_t size, int64_t pieces, int64_t unit) { return round_up(divide_up(size, pieces), unit); }
 
-// Returns whether the result is finite. How the sums are split depends on the shape alone. The tiles' size also
-// depends on the threads, but it changes no bit.
-bool multiply(py::handle left_in, py::handle right_in, py::handle result, py::handle bias_in,
-              std::array<std::vector<Axis>, 3> indices, int threads) {
+// An index, cut into pieces of whole units that differ by one at most.
+struct Cuts {
+  int64_t size, unit, count;
+
+  int64_t at(int64_t piece) const { return std::min(size, divide_up(size, unit) * piece / count * unit); }
+  int64_t longest() const { return divide_up(divide_up(size, unit), count) * unit; }
+};
+
+// How the sums are split depends on the shape alone. The tiles' size also depends on the threads, but it changes no
+// bit.
+void multiply(py::handle left_in, py::handle right_in, py::handle result, py::handle bias_in,
+              std::array<std::vector<Axis>, 3> indices, int threads, py::handle prologue_in, bool are_terms_channels) {
   const Index rows(std::move(indices[0])), columns(std::move(indices[1])), terms(std::move(indices[2]));
   float* const left = data_reaching(left_in, rows.reach(kLeft) + terms.reach(kLeft));
   float* const right = data_reaching(right_in, terms.reach(kRight) + columns.reach(kRight));
@@ -73,6 +86,7 @@ bool multiply(py::handle left_in, py::handle right_in, py::handle result, py::ha
   float* const bias = bias_in.is_none() ? nullptr : data_reaching(bias_in, rows.reach(kBias) + columns.reach(kBias));
   const bool is_bias_by_row = rows.reach(kBias) > 0;
   require(!is_bias_by_row || !columns.reach(kBias), "a bias must be constant along the rows or the columns");
+  const Prologue prologue = prologue_of(prologue_in, 1, (are_terms_channels ? terms : columns).size);
   const Loops loop = dispatch([](auto isa) { return loops(isa); });
   const py::gil_scoped_release unlocked;
 
@@ -80,87 +94,60 @@ bool multiply(py::handle left_in, py::handle right_in, py::handle result, py::ha
       std::min(kTasks / divide_up(rows.size * columns.size, kSmallestTile), terms.size / kFewestTerms);
   const int64_t length = piece(terms.size, std::max(wanted, divide_up(terms.size, kMostTerms)), 16);
   const int64_t parts = divide_up(terms.size, length), block = piece(length, divide_up(length, kTerms), 16);
-  int64_t down = divide_up(rows.size, kTileRows), across = divide_up(columns.size, kTileColumns), height, width;
-  for (;; height > width ? ++down : ++across) {
-    height = piece(rows.size, down, 12), width = piece(columns.size, across, kWidest);
-    const int64_t tasks = divide_up(rows.size, height) * divide_up(columns.size, width) * parts;
+  Cuts down{rows.size, 12, divide_up(rows.size, kTileRows)},
+      across{columns.size, kWidest, divide_up(columns.size, kTileColumns)};
+  for (;; ++(down.longest() > across.longest() ? down : across).count) {
+    const int64_t tasks = down.count * across.count * parts;
     const bool is_even = tasks % std::max(threads, 1) == 0 || tasks >= 4 * kTilesPerThread * threads;
-    if (threads < 2 || (is_even && tasks >= kTilesPerThread * threads) || height * width <= kSmallestTile) break;
+    if (threads < 2 || (is_even && tasks >= kTilesPerThread * threads) ||
+        down.longest() * across.longest() <= kSmallestTile)
+      break;
   }
-  down = divide_up(rows.size, height), across = divide_up(columns.size, width);
-  const int64_t tiles = down * across, area = height * width, packed = (kBand + width) * kTerms;
+  const int64_t height = down.longest(), width = across.longest();
+  const int64_t tiles = down.count * across.count, area = height * width, packed = (kBand + width) * kTerms;
   const Workspace partial_sums(parts > 1 ? parts * tiles * area : 0);
-  std::atomic<bool> is_finite = true;
 
-  const auto with_tile = [&](int64_t index, float* sums, auto body) {
-    const int64_t top = index % down * height, first = index / down * width;
-    Tile tile{std::min(height, rows.size - top), std::min(width, columns.size - first), sums, width, {}, {bias}};
-    int64_t by_row[2][kTileRows], by_column[2][kTileColumns];
-    tile.out = {out, rows.offsets(kOut, top, tile.rows, by_row[0]),
-                columns.offsets(kOut, first, tile.columns, by_column[0])};
-    if (bias && is_bias_by_row) tile.bias.rows = rows.offsets(kBias, top, tile.rows, by_row[1]);
-    if (bias && !is_bias_by_row) tile.bias.columns = columns.offsets(kBias, first, tile.columns, by_column[1]);
-    body(tile, top, first);
+  const auto tile_at = [&](int64_t index, float* sums, Offsets& at) {
+    const int64_t i = index % down.count, j = index / down.count, top = down.at(i), first = across.at(j);
+    Tile tile{down.at(i + 1) - top, across.at(j + 1) - first, sums, width, {}, {bias}};
+    for (const Operand each : {kLeft, kOut, kBias}) rows.offsets(each, top, tile.rows, at.rows[each]);
+    for (const Operand each : {kRight, kOut, kBias}) columns.offsets(each, first, tile.columns, at.columns[each]);
+    tile.out = {out, at.rows[kOut], at.columns[kOut]};
+    if (bias)
+      (is_bias_by_row ? tile.bias.rows : tile.bias.columns) = is_bias_by_row ? at.rows[kBias] : at.columns[kBias];
+    return tile;
   };
-  parallel_with_memory(parts * tiles, packed + area, threads, [&](int64_t task, float* memory, int64_t) {
-    float* const sums = parts > 1 ? partial_sums.data() + task * area : memory + packed;
-    with_tile(task % tiles, sums, [&](const Tile& tile, int64_t top, int64_t first) {
-      int64_t by_row[kTileRows], by_column[kTileColumns], by_term[2][kTerms];
-      const Matrix a{left, rows.offsets(kLeft, top, tile.rows, by_row), by_term[0]};
-      const Matrix b{right, by_term[1], columns.offsets(kRight, first, tile.columns, by_column)};
-      const int64_t start = task / tiles * length, end = std::min(start + length, terms.size);
+  // A task is a run of tiles, so that each block can be fetched during the one before.
+  const int64_t runs = std::min<int64_t>(parts * tiles, 4 * kTilesPerThread * std::max(threads, 1));
+  parallel_with_memory(runs, packed + area, threads, [&](int64_t run, float* memory, int64_t) {
+    Offsets tables[2];
+    Block latest;
+    int64_t count = 0;
+    for (int64_t i = parts * tiles * run / runs; i < parts * tiles * (run + 1) / runs; ++i) {
+      const int64_t start = i / tiles * length, end = std::min(start + length, terms.size);
       for (int64_t term = start; term < end; term += block) {
-        const int64_t count = std::min(block, end - term);
-        terms.offsets(kLeft, term, count, by_term[0]), terms.offsets(kRight, term, count, by_term[1]);
-        if (!loop.accumulate(tile, a, b, count, term == start, parts == 1 && term + count == end, memory))
-          is_finite = false;
+        Offsets& at = tables[count % 2];
+        const int64_t size = std::min(block, end - term);
+        const Block next{tile_at(i % tiles, parts > 1 ? partial_sums.data() + i * area : memory + packed, at),
+                         {left, at.rows[kLeft], terms.offsets(kLeft, term, size, at.terms[kLeft])},
+                         {right, terms.offsets(kRight, term, size, at.terms[kRight]), at.columns[kRight]},
+                         size,
+                         term == start,
+                         parts == 1 && term + size == end,
+                         &prologue,
+                         are_terms_channels ? term : across.at(i % tiles / down.count),
+                         are_terms_channels};
+        if (count++) loop.accumulate(latest, &next, memory);
+        latest = next;
       }
-    });
+    }
+    loop.accumulate(latest, nullptr, memory);
   });
   if (parts > 1)
     parallel_for(tiles, parts * tiles * area, threads, [&](int64_t index) {
-      with_tile(index, partial_sums.data() + index * area, [&](const Tile& tile, int64_t, int64_t) {
-        if (!loop.combine(tile, parts, tiles * area)) is_finite = false;
-      });
+      Offsets at;
+      loop.combine(tile_at(index, partial_sums.data() + index * area, at), parts, tiles * area);
     });
-  return is_finite;
-}
-
-using Triple = std::array<int64_t, 3>;
-
-// Adds up overlapping windows. They are (batch, channel, taps..., positions...), and the image has three spatial axes.
-void fold(py::handle windows_in, py::handle bias_in, py::handle image_out, Triple taps, Triple grid, Triple stride,
-          Triple padding, int threads) {
-  const Tensor target(image_out);
-  require(target.ndim == 5 && target.numel > 0, "the image must have five axes, none of them empty");
-  for (int axis = 0; axis < 3; ++axis)
-    require(std::min({taps[axis], grid[axis], stride[axis]}) > 0 && padding[axis] >= 0, "the windows are empty");
-  const Triple size{target.shape[2], target.shape[3], target.shape[4]};
-  const int64_t channels = target.shape[1], planes = target.shape[0] * channels, voxels = target.numel / planes;
-  const int64_t kernel = taps[0] * taps[1] * taps[2], positions = grid[0] * grid[1] * grid[2];
-  const float* const windows = floats(windows_in, planes * kernel * positions, "the windows");
-  const float* const bias = bias_in.is_none() ? nullptr : floats(bias_in, channels, "the bias");
-  float* const image = floats(image_out, target.numel, "the image");
-  const py::gil_scoped_release unlocked;
-  parallel_for(planes, planes * kernel * positions, threads, [&](int64_t plane) {
-    std::fill_n(image + plane * voxels, voxels, bias ? bias[plane % channels] : 0.f);
-    Triple tap{}, shift, low, high;
-    const float* from = windows + plane * kernel * positions;
-    for (int64_t done = 0; done < kernel; ++done, from += positions) {
-      for (int a = 0; a < 3; ++a) {
-        shift[a] = tap[a] - padding[a], low[a] = 0, high[a] = grid[a];
-        while (low[a] * stride[a] + shift[a] < 0) ++low[a];
-        while (high[a] > low[a] && (high[a] - 1) * stride[a] + shift[a] >= size[a]) --high[a];
-      }
-      for (int64_t z = low[0]; z < high[0]; ++z)
-        for (int64_t y = low[1]; y < high[1]; ++y) {
-          const int64_t row = (z * stride[0] + shift[0]) * size[1] + y * stride[1] + shift[1];
-          const int64_t to = plane * voxels + row * size[2] + shift[2], source = (z * grid[1] + y) * grid[2];
-          for (int64_t x = low[2]; x < high[2]; ++x) image[to + x * stride[2]] += from[source + x];
-        }
-      for (int a = 2; a >= 0 && ++tap[a] == taps[a]; --a) tap[a] = 0;
-    }
-  });
 }
 
 bool is_amd() {
@@ -172,8 +159,9 @@ bool is_amd() {
 }
 
 const Binding binding([](py::module_& m) {
-  m.def("multiply", multiply);
-  m.def("fold_windows", fold);
+  using py::literals::operator""_a;
+  m.def("multiply", multiply, "left"_a, "right"_a, "out"_a, "bias"_a, "axes"_a, "threads"_a, "prologue"_a = py::none(),
+        "are_terms_channels"_a = false);
   m.def("is_amd", is_amd);
 });
 

@@ -4,12 +4,13 @@
 #include <cstdint>
 
 #include "isa.h"
+#include "prologue.h"
 
 namespace fastcore::product {
 
 // A task computes a tile of the result, of at most this size. For each block of terms, it packs the right factor for
 // the L2 cache, and the left one a band of rows at a time.
-constexpr int kTileRows = 384, kTileColumns = 256, kTerms = 192, kBand = 48;
+constexpr int kTileRows = 384, kTileColumns = 256, kTerms = 128, kBand = 48;
 constexpr int kWidest = 32;  // floats in a panel, on any instruction set
 
 // Its elements are data[rows[i] + columns[j]].
@@ -25,11 +26,23 @@ struct Tile {
   Matrix out, bias;  // the bias may have no data. It is constant along its rows or its columns, which are then null
 };
 
+// What a tile adds up at a time.
+struct Block {
+  Tile tile;
+  Matrix left, right;
+  int64_t terms;
+  bool is_first, is_last;
+  // For the right factor, whose channels are its terms or its columns.
+  const Prologue* prologue;
+  int64_t first_channel;
+  bool are_terms_channels;
+};
+
 struct Loops {
-  // Takes a block of terms. After the last, it writes the result, and returns whether that is finite.
-  bool (*accumulate)(const Tile&, Matrix left, Matrix right, int64_t terms, bool is_first, bool is_last, float* memory);
+  // After the last block, it writes the result. It fetches the next one, if any.
+  void (*accumulate)(const Block&, const Block* next, float* memory);
   // Adds up several tiles of sums that lie `step` apart, and writes the result likewise.
-  bool (*combine)(const Tile&, int64_t parts, int64_t step);
+  void (*combine)(const Tile&, int64_t parts, int64_t step);
 };
 
 Loops loops(isa::baseline);

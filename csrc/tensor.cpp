@@ -146,8 +146,7 @@ bool Tensor::contiguous() const {
   return true;
 }
 
-float* floats(py::handle tensor, int64_t numel, const char* name) {
-  const Tensor t(tensor);
+float* floats(const Tensor& t, int64_t numel, const char* name) {
   const bool fits = t.on_cpu && t.dtype == Dtype::f32 && t.numel == numel && t.contiguous() && t.aligned();
   if (!fits)
     throw py::value_error(std::string(name) + " must be a contiguous, aligned float32 CPU tensor of " +

@@ -140,7 +140,7 @@ struct Layer {
     Extent grid;
     int64_t inputs_per_position = 1;
     for (int i = 0; i < 4; ++i)
-      grid[i] = ceil_div(output.size[i], axes[i].phases), inputs_per_position *= axes[i].input_stride;
+      grid[i] = divide_up(output.size[i], axes[i].phases), inputs_per_position *= axes[i].input_stride;
     const int64_t phase_count = phases.size();
     along_rows = prefers_rows(loops, grid[3], output.channels, 0.97);
     block = along_rows ? even_part(output.channels, loops.most_columns) : channel_block(loops, output.channels);
@@ -150,7 +150,7 @@ struct Layer {
     int64_t positions = std::min(kSumsPerTile / (group * phase_count), kImagePerTile / (chunk * inputs_per_position));
     positions = std::clamp<int64_t>(positions, 128, 4096);
     Tiling tiling(grid, positions, loops.lanes);
-    const auto tasks = [&] { return tiling.count() * ceil_div(output.channels, group); };
+    const auto tasks = [&] { return tiling.count() * divide_up(output.channels, group); };
     while (tasks() < 4 * threads && tasks() % threads) {
       if (group >= 32 && group > block && positions <= 512)
         group = round_up(group / 2, block);
@@ -159,8 +159,8 @@ struct Layer {
       else
         break;
     }
-    const int64_t groups = ceil_div(output.channels, group);
-    const int64_t runs = std::min(tiling.count(), threads * ceil_div(8, groups));
+    const int64_t groups = divide_up(output.channels, group);
+    const int64_t runs = std::min(tiling.count(), threads * divide_up(8, groups));
     keeps_weights = runs < tiling.count() && input.channels * group * weights.voxels() <= kKeptWeights;
     run_tasks(runs * groups, 1. * volume(grid) * weights.numel(), threads, [&](int64_t task, Scratch& scratch) {
       const int64_t k = task % groups * group, run = task / groups;
@@ -182,7 +182,6 @@ void convolve(py::handle input_in, py::handle weights_in, py::handle bias_in, py
           "a convolution's weight must match the channels of its input and output");
   const float* bias = bias_in.is_none() ? nullptr : floats(bias_in, output.channels, "the bias");
   prepare(input, output, weights, stride, padding);
-  prepare_output(Tensor(output_in));
   const py::gil_scoped_release unlocked;
   threads = std::max(threads, 1);
   if (convolve_by_strips(input, weights, bias, output, stride, padding, transposed, threads)) return;

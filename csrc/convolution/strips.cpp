@@ -25,9 +25,9 @@ struct Strips {
   bool is_deep;
   const StripLoops& transforms = *dispatch([&](auto isa) { return strip_loops(isa, is_deep); });
   int64_t points = is_deep ? 16 : 4;
-  int64_t slabs = ceil_div(output.size[1], is_deep ? 2 : 1), pairs = ceil_div(output.size[2], 2);
+  int64_t slabs = divide_up(output.size[1], is_deep ? 2 : 1), pairs = divide_up(output.size[2], 2);
   int64_t count = output.size[0] * slabs * pairs;  // in each section
-  int64_t width = round_up(even_part(output.size[3], 192), loops.lanes), sections = ceil_div(output.size[3], width);
+  int64_t width = round_up(even_part(output.size[3], 192), loops.lanes), sections = divide_up(output.size[3], width);
 
   Strips(const Batch& input, const Batch& output, const Triple& padding, bool is_deep)
       : input(input), output(output), padding(padding), is_deep(is_deep) {}
@@ -202,12 +202,12 @@ struct Forward {
     const int64_t outputs = strips.output.channels, positions = strips.count * strips.width;
     // A task transforms the input anew for its group of outputs, and keeps their weights in six megabytes.
     int64_t group = std::clamp<int64_t>(32768 / strips.input.channels, 32, 128);
-    while (group >= 64 && ceil_div(outputs, group) * ceil_div(positions, 512) < threads) group /= 2;
+    while (group >= 64 && divide_up(outputs, group) * divide_up(positions, 512) < threads) group /= 2;
     group = round_up(even_part(outputs, group), strips.loops.lanes);
-    const int64_t groups = ceil_div(outputs, group);
+    const int64_t groups = divide_up(outputs, group);
     const int64_t parts = groups * strips.sections;
     // Each task transforms its weights, which costs as much as some dozens of positions.
-    int64_t runs = std::clamp<int64_t>(positions / 2048, 1, ceil_div(8 * threads, parts));
+    int64_t runs = std::clamp<int64_t>(positions / 2048, 1, divide_up(8 * threads, parts));
     while (runs * parts % threads && runs * parts < 4 * threads && positions >= 48 * (runs + 1)) ++runs;
     runs = std::min(runs, strips.count);
     std::atomic<bool> is_finite = true;
@@ -272,7 +272,7 @@ struct WeightGradient {
 
   bool add_run(int64_t first, int64_t end, Channels inputs, Channels outputs, float* gradient, Scratch& scratch) const {
     const int64_t sums_pitch = channel_pitch(inputs.count * 3 * block);
-    const int64_t floats = ceil_div(outputs.count, block) * strips.points * sums_pitch;
+    const int64_t floats = divide_up(outputs.count, block) * strips.points * sums_pitch;
     float* const sums = scratch.sums.reserve(floats);
     std::fill_n(sums, floats, 0.f);
     for (int64_t section = 0; section < strips.sections; ++section)

@@ -9,8 +9,8 @@
 #include <new>
 #include <vector>
 
-#include "../parallel.h"
 #include "../tensor.h"
+#include "../workspace.h"
 #include "loops.h"
 
 namespace fastcore::convolution {
@@ -22,12 +22,10 @@ using Table = std::vector<int32_t>;
 constexpr int64_t kLargestKernel = 7;
 constexpr int64_t kSlack = 64;  // floats after a buffer, for loops that end on a whole vector
 
-inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 inline int64_t volume(const Extent& size) { return size[0] * size[1] * size[2] * size[3]; }
 // The size of the fewest, most equal parts of `whole` that are no larger than `most`.
 inline int64_t even_part(int64_t whole, int64_t most) {
-  return ceil_div(whole, ceil_div(whole, std::max<int64_t>(most, 1)));
+  return divide_up(whole, divide_up(whole, std::max<int64_t>(most, 1)));
 }
 // An odd number of cache lines, so that channels do not compete for the same sets of the cache.
 inline int64_t channel_pitch(int64_t floats) { return round_up(floats + 16, 16) | 16; }
@@ -51,7 +49,7 @@ struct Batch {
     const Tensor tensor(handle);
     const int axes = tensor.ndim;
     require((axes == 4 || axes == 5) && tensor.numel > 0, "a convolution's tensors need four or five axes, none empty");
-    data = floats(handle, tensor.numel, name);
+    data = floats(tensor, tensor.numel, name);
     channels = tensor.shape[1];
     size = {tensor.shape[0], axes == 5 ? tensor.shape[2] : 1, tensor.shape[axes - 2], tensor.shape[axes - 1]};
   }
@@ -123,7 +121,7 @@ struct Tiling {
     size[2] = even_part(grid[2], rows / planes);
     size[1] = even_part(grid[1], rows / size[2]);
     size[0] = even_part(grid[0], rows / (size[1] * size[2]));
-    for (int axis = 0; axis < 4; ++axis) counts[axis] = ceil_div(grid[axis], size[axis]);
+    for (int axis = 0; axis < 4; ++axis) counts[axis] = divide_up(grid[axis], size[axis]);
   }
 
   int64_t count() const { return volume(counts); }
@@ -156,7 +154,7 @@ class Lookahead {
   Prefetch* restart() { return &(prefetch_ = {lines_, lines_}); }
 
   void add(const float* row, int64_t length) {
-    const int64_t used = prefetch_.end - lines_, count = std::min(ceil_div(length, 16), kMostLines - used);
+    const int64_t used = prefetch_.end - lines_, count = std::min(divide_up(length, 16), kMostLines - used);
     for (int64_t i = 0; i < count; ++i) lines_[used + i] = row + 16 * i;
     prefetch_.end += count;
   }
@@ -191,7 +189,7 @@ struct Scratch {
 
 // Where each position of a dense box lies, for every `every`-th along the rows, given the distances along each axis.
 inline void list_positions(const Extent& size, int64_t every, const Extent& pitch, Table& table) {
-  table.resize(size[0] * size[1] * size[2] * ceil_div(size[3], every));
+  table.resize(size[0] * size[1] * size[2] * divide_up(size[3], every));
   int32_t* next = table.data();
   for (int64_t n = 0; n < size[0]; ++n)
     for (int64_t d = 0; d < size[1]; ++d)
@@ -265,7 +263,7 @@ class PaddedInput {
 inline int64_t channel_block(const ConvolutionLoops& loops, int64_t channels) {
   const int64_t pair = 2 * loops.lanes;
   if (channels <= loops.lanes) return loops.lanes;
-  return loops.most_columns == 8 && ceil_div(channels, pair) % 2 == 0 ? 2 * pair : pair;
+  return loops.most_columns == 8 && divide_up(channels, pair) % 2 == 0 ? 2 * pair : pair;
 }
 
 // Whether vectors along rows of `width`, which run at `relative_speed` when full, beat vectors across `channels`.
@@ -301,17 +299,19 @@ void sum_runs(const Batch& result, int64_t input_group, int64_t output_group, in
               int threads, F body) {
   constexpr int64_t kTasks = 64, kPartialFloats = 1 << 20, kPiece = 1024;
   const int64_t weights = result.numel(), inputs = result.channels, outputs = result.size[0];
-  const int64_t output_groups = ceil_div(outputs, output_group), groups = output_groups * ceil_div(inputs, input_group);
-  int64_t runs = std::min({most_runs, ceil_div(kTasks, groups), ceil_div(kPartialFloats, weights)});
+  const int64_t output_groups = divide_up(outputs, output_group),
+                groups = output_groups * divide_up(inputs, input_group);
+  int64_t runs = std::min({most_runs, divide_up(kTasks, groups), divide_up(kPartialFloats, weights)});
   if (runs > 1 && runs * groups % 2) --runs;  // an even number of tasks shares out better
-  const std::unique_ptr<float[]> partial(runs > 1 ? new float[runs * weights] : nullptr);
+  const Workspace space(runs > 1 ? runs * weights : 0);
+  float* const partial = space.data();
   run_tasks(runs * groups, 1. * positions * weights, threads, [&](int64_t task, Scratch& scratch) {
     const int64_t run = task / groups, c = task % groups / output_groups * input_group;
     const int64_t k = task % output_groups * output_group;
     body(run, runs, Channels{c, std::min(input_group, inputs - c)}, Channels{k, std::min(output_group, outputs - k)},
-         partial ? partial.get() + run * weights : result.data, scratch);
+         partial ? partial + run * weights : result.data, scratch);
   });
-  parallel_for(partial ? ceil_div(weights, kPiece) : 0, runs * weights, threads, [&](int64_t piece) {
+  parallel_for(partial ? divide_up(weights, kPiece) : 0, runs * weights, threads, [&](int64_t piece) {
     const int64_t first = piece * kPiece, count = std::min(kPiece, weights - first);
     double totals[kPiece] = {};
     for (int64_t run = 0; run < runs; ++run)

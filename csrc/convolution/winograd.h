@@ -1,40 +1,60 @@
-// Convolutions of stride 1 by Winograd's F(m, r) along every axis: what the driver and its vector loops share.
+// Convolutions by Winograd's F(m, r) along every axis: what the driver and its vector loops share.
 //
 // Along an axis, a *tile* of m outputs reads m + r - 1 inputs. Those and the r taps are each turned into values at that
 // many *points*, where the convolution is one matrix product over the channels. A 3 x 3 x 3 kernel on a 4 x 4 x 4 tile
 // takes 216 multiplications in place of 1728. Images are planar, and at the points a vector holds channels.
+//
+// With three taps and a stride of 2, the two outer taps are F(2, 2), and the middle one has two points of its own. That
+// takes five multiplications in place of six, for a plain layer and for a transposed one.
 #pragma once
 
 #include <cstdint>
 
-#include "../isa.h"
+#include "../prologue.h"
+#include "loops.h"
 
 namespace fastcore::winograd {
 
-// Six points are 0, +-3/4, +-3/2 and infinity: the usual 0, +-1, +-2 have three times the error. Four are 0, +-1 and
+// Six points are 0, +-5/8, +-3/2 and infinity: the usual 0, +-1, +-2 have three times the error. Four are 0, +-1 and
 // infinity. One point is an axis with one tap.
-constexpr float kNear = 0.75f, kFar = 1.5f;
+constexpr float kNear = 0.625f, kFar = 1.5f;
 
-constexpr int kMostRowFloats = 128;  // of the input that a run reads, with dilation 1
-constexpr int kWeightChannels = 4;   // whose weights are transformed at once
+constexpr int kMostRowCells = 192;  // of the input that a run reads along the width: one group at the most dilation
+constexpr int kMostCells = 6 * kMostRowCells;  // in one plane of that
+constexpr int kTapCells = 512;                 // of the kernels that are transposed at once
+constexpr int kFetchedFloats = 64;             // at each address that a product is given to fetch
 
 // With dilation d, the d interleaved tiles that cover d * m outputs are a *group*.
 struct Axis {
   int taps, tile, points, dilation, padding;
+  int reads, step;  // the inputs under a tile, and from one tile to the next
 };
 using Axes = Axis[3];  // depth, height, width
 
 struct Image {
   float* data;
   int64_t channels, size[3];
-  const float* means;  // to subtract from each sample's channel and its padding, or null
+  Prologue prologue;
+  const float* means;  // then to subtract from each sample's channel and its padding, or null
 };
 
-// Consecutive groups of tiles along the width.
+// Consecutive groups of tiles: a part of one row, or several whole rows.
 struct Run {
   int64_t sample, origin[3];  // of its first output
-  int groups;
+  int rows, groups;           // the second in each row
 };
+
+// The first voxel of a run along an axis, which may lie in the padding, and how many it has with the same phase.
+struct Reach {
+  int64_t first, count;
+};
+
+static inline Reach reach_of(const Axes& axes, int index, const Run& run, bool is_input) {
+  const Axis& axis = axes[index];
+  const int64_t tiles = index == 2 ? run.groups : index ? run.rows : 1, origin = run.origin[index];
+  if (!is_input) return {origin, tiles * axis.tile};
+  return {origin * axis.step / axis.tile - axis.padding, (tiles - 1) * axis.step + axis.reads};
+}
 
 // Values at the points, as (point, vector of channels, tile, lane).
 struct Points {
@@ -64,27 +84,33 @@ struct Product {
   int rows, steps, vectors;
   float scale;
   bool is_first;             // the sums are set, and not added to
-  const float *soon, *next;  // memory that later products will read, which is fetched meanwhile
+  const float *soon, *next;  // memory that the next products will read, which is fetched meanwhile
+  Prefetch* later;           // the same for the next transforms
 };
 
-// `channel` is the first of a vector of channels. Those that return a bool say whether all results are finite, and
+// Kernels half way to the points, as (point along the depth, input channel, tap in the plane, lane). The lanes are
+// output channels.
+struct Planes {
+  float* data;
+  int inputs;
+};
+
+// `channel` is the first of some vectors of channels. Those that return a bool say whether all results are finite, and
 // within any limit.
 struct Loops {
-  int lanes, rows;  // `rows` tiles fill the registers
+  int lanes;
 
-  void (*input_to_points)(const Axes&, const Image&, const Run&, int64_t channel, float* points, int64_t point_pitch,
-                          float* scratch);
-  void (*upstream_to_points)(const Axes&, const Image&, const Run&, int64_t channel, float* points, int64_t point_pitch,
-                             float* scratch);
-  bool (*output_from_points)(const Axes&, const Image&, const Run&, int64_t channel, const float* points,
-                             int64_t point_pitch, const Epilogue&, float* scratch);
+  using ToPoints = void(const Axes&, const Image&, const Run&, int64_t channel, int vectors, Points, float* scratch);
+  ToPoints *input_to_points, *upstream_to_points;
+  bool (*output_from_points)(const Axes&, const Image&, const Run&, int64_t channel, int vectors, Points,
+                             const Epilogue&, float* scratch);
 
-  // For `kWeightChannels` input channels and one or two vectors of outputs, as (point, input, vector, lane).
-  void (*weights_to_points)(const Axes&, const Weights&, int64_t input, int64_t output, int vectors, float* points,
-                            int64_t point_pitch, float* scratch);
-  // For one input channel, from (point, vector, lane).
-  bool (*gradient_from_points)(const Axes&, const Weights&, int64_t input, int64_t output, int vectors,
-                               const float* points, int64_t point_pitch, float* scratch);
+  // For one vector of output channels. Inputs that the weights lack are zero.
+  void (*weights_to_planes)(const Axes&, const Weights&, int64_t input, int64_t output, Planes, float* scratch);
+  bool (*gradient_from_planes)(const Axes&, const Weights&, int64_t input, int64_t output, Planes, float* scratch);
+  // For one point along the depth. The points' `vector_pitch` is that between input channels.
+  void (*planes_to_points)(const Axes&, Planes, int depth, Points);
+  void (*planes_from_points)(const Axes&, Planes, int depth, Points);
 
   // Rows are tiles and steps are input channels, in fours. `left` and `sums` are `Points`, and `right` is weights.
   void (*multiply)(const Product&);

@@ -6,21 +6,33 @@
 
 #include <numeric>
 
+#include "../prologue.h"
 #include "tiles.h"
 
 namespace fastcore::winograd {
 
 constexpr int64_t kScatter = 2654435761;  // a prime, whose multiples spread over any image
 
+// One of the scattered voxels of a channel, counted through the batch, as the layer gets it.
+inline float voxel_of(const convolution::Batch& batch, const Prologue& prologue, int64_t channel, int64_t index) {
+  const float x = batch.channel(channel)[index * kScatter % batch.voxels()];
+  if (!prologue.coefficients) return x;
+  const float* const own =
+      prologue.coefficients + channel / batch.channels * prologue.sample_pitch + channel % batch.channels;
+  const float z = (x - own[kCentre * batch.channels]) * own[kScale * batch.channels] + own[kShift * batch.channels];
+  return z > 0 ? z : prologue.is_relu ? 0 : z * own[kSlope * batch.channels];
+}
+
 struct Sample {
   static constexpr int64_t kChannels = 16, kEach = 16, kSize = kChannels * kEach;
   float values[kSize];
   double squares = 0, squared_means = 0;  // on average
 
-  explicit Sample(const convolution::Batch& batch) {
-    const int64_t channels = batch.size[0] * batch.channels;
-    for (int64_t i = 0; i < kSize; ++i)
-      values[i] = batch.channel(i / kEach * channels / kChannels)[i * kScatter % batch.voxels()];
+  explicit Sample(const convolution::Batch& batch, const Prologue& prologue = {}) {
+    for (int64_t j = 0; j < kChannels; ++j) {  // from all over the batch, and not the same channel of each sample
+      const int64_t channel = j * batch.size[0] / kChannels * batch.channels + j * kScatter % batch.channels;
+      for (int64_t i = j * kEach; i < (j + 1) * kEach; ++i) values[i] = voxel_of(batch, prologue, channel, i);
+    }
     for (int64_t i = 0; i < kSize; i += kEach) {
       double mean = 0;
       for (int64_t j = i; j < i + kEach; ++j)
@@ -48,11 +60,10 @@ struct Sample {
 };
 
 // For each sample and channel. Each sample has its own, or one's large values would drown another's small ones.
-inline std::vector<float> rough_means(const convolution::Batch& input) {
+inline std::vector<float> rough_means(const convolution::Batch& input, const Prologue& prologue) {
   std::vector<float> means(input.size[0] * input.channels);
   for (size_t c = 0; c < means.size(); ++c)
-    for (int64_t i = 1; i <= Sample::kEach; ++i)
-      means[c] += input.channel(c)[i * kScatter % input.voxels()] / Sample::kEach;
+    for (int64_t i = 1; i <= Sample::kEach; ++i) means[c] += voxel_of(input, prologue, c, i) / Sample::kEach;
   return means;
 }
 
@@ -62,8 +73,9 @@ inline std::vector<float> rough_means(const convolution::Batch& input) {
 struct Centring {
   std::vector<float> means, bias;
 
-  Centring(const convolution::Batch& input, const convolution::Batch& weights, const float* given, int threads)
-      : means(rough_means(input)), bias(input.size[0] * weights.size[0]) {
+  Centring(const convolution::Batch& input, const Prologue& prologue, const convolution::Batch& weights,
+           const float* given, int threads)
+      : means(rough_means(input, prologue)), bias(input.size[0] * weights.size[0]) {
     const int64_t samples = input.size[0], outputs = weights.size[0], taps = weights.voxels();
     parallel_for(outputs, weights.numel(), threads, [&](int64_t k) {
       std::vector<double> totals(samples, given ? given[k] : 0);
@@ -78,8 +90,10 @@ struct Centring {
 };
 
 // An output beyond this comes from an outlier, whose rounding noise would show in its neighbours.
-inline float largest_output(const convolution::Batch& input, const convolution::Batch& weights) {
-  const double usual = std::sqrt(Sample(input).squares * Sample(weights).squares * input.channels * weights.voxels());
+inline float largest_output(const convolution::Batch& input, const Prologue& prologue,
+                            const convolution::Batch& weights) {
+  const double usual =
+      std::sqrt(Sample(input, prologue).squares * Sample(weights).squares * input.channels * weights.voxels());
   return std::min(1e4 * usual, 1e38);
 }
 

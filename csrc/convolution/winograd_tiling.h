@@ -9,44 +9,80 @@
 namespace fastcore::winograd {
 
 using convolution::Batch;
-using convolution::ceil_div;
 using convolution::even_part;
-using convolution::round_up;
 using convolution::Triple;
 
-inline Image image_of(const Batch& batch, const float* means = nullptr) {
-  return {batch.data, batch.channels, {batch.size[1], batch.size[2], batch.size[3]}, means};
+inline Image image_of(const Batch& batch, const Prologue& prologue = {}, const float* means = nullptr) {
+  return {batch.data, batch.channels, {batch.size[1], batch.size[2], batch.size[3]}, prologue, means};
 }
 
 // Consecutive points do not compete for the same sets of the cache.
 inline int64_t point_pitch(int64_t floats) { return round_up(floats, 32) + 16; }
+
+using Options = std::array<Triple, 3>;  // the tile, the dilation and the stride
+
+// Lists the memory that the products fetch, so that the transforms after them need not wait for it.
+class Upcoming {
+ public:
+  Prefetch prefetch{starts_, starts_};
+
+  void clear() { prefetch = {starts_, starts_}; }
+
+  void add(const float* first, int64_t length, int64_t rows, int64_t pitch) {
+    if (length == pitch) length *= rows, rows = 1;
+    const float** next = starts_ + (prefetch.end - starts_);
+    for (const int64_t each = divide_up(length, kFetchedFloats); rows > 0; --rows, first += pitch)
+      for (int64_t i = 0; i < each && next != starts_ + kMost; ++i) *next++ = first + i * kFetchedFloats;
+    prefetch.end = next;
+  }
+
+  void add(const Weights& weights, int64_t input, int64_t inputs, int64_t output, int64_t outputs) {
+    inputs = std::min(inputs, weights.inputs - input), outputs = std::min(outputs, weights.outputs - output);
+    const float* const first = weights.data + input * weights.input_pitch + output * weights.output_pitch;
+    weights.is_flipped ? add(first, outputs * weights.output_pitch, inputs, weights.input_pitch)
+                       : add(first, inputs * weights.input_pitch, outputs, weights.output_pitch);
+  }
+
+ private:
+  static constexpr int64_t kMost = 4096;
+  const float* starts_[kMost];
+};
 
 // Groups of tiles are numbered along (sample, depth, height, width).
 class Tiling {
  public:
   const Loops& loops = *dispatch([](auto isa) { return winograd::loops(isa); });
   Axes axes;
-  int64_t points = 1, taps = 1, groups, tiles_per_group;
+  int64_t points = 1, plane_points, taps = 1, groups, tiles_per_group;
   std::vector<float> scales{1.f};  // what the transforms leave out, for each point
 
-  Tiling(const Batch& input, const Batch& output, const Batch& weights, const Triple& tile, const Triple& dilation) {
+  Tiling(const Batch& input, const Batch& output, const Batch& weights, const Options& options, bool is_transposed) {
+    const auto& [tile, dilation, stride] = options;
+    require(stride[1] == stride[2], "the height and the width must have the same stride");
     require(input.size[0] == output.size[0], "a convolution's input and output must have the same batch size");
     std::vector<double> factors{1};
     for (int i = 0; i < 3; ++i) {
-      const int64_t r = weights.size[i + 1], m = tile[i], d = dilation[i];
-      const int64_t grown = output.size[i + 1] - input.size[i + 1] + (r - 1) * d;  // twice the padding
-      require((r == 1 && m == 1) || (r == 3 && (m == 2 || m == 4)) || (r == 5 && m == 2), "no such Winograd tile");
-      require(d >= 1 && d <= 32 && grown >= 0 && grown % 2 == 0 && grown <= 2 * (r - 1) * d,
-              "no such padding or dilation");
-      axes[i] = {int(r), int(m), int(m + r - 1), int(d), int(grown / 2)};
+      const int64_t r = weights.size[i + 1], d = dilation[i];
+      axes[i] = stride[i] == 1 ? unstrided(input.size[i + 1], output.size[i + 1], r, tile[i], d)
+                               : strided(input.size[i + 1], output.size[i + 1], is_transposed);
+      require(stride[i] == 1 || (stride[i] == 2 && r == 3 && d == 1), "no such stride");
+      const int64_t m = axes[i].tile;
       const int64_t size = output.size[i + 1], whole = size / (m * d);
-      counts_[i] = i == 2 ? ceil_div(size, m * d) : whole * d + std::min(d, size - whole * m * d);
+      counts_[i] = i == 2 ? divide_up(size, m * d) : whole * d + std::min(d, size - whole * m * d);
       points *= axes[i].points, taps *= r;
       factors = with_axis(factors, axes[i].points);
     }
+    plane_points = points / axes[0].points;
     scales.assign(factors.begin(), factors.end());
     groups = output.size[0] * counts_[0] * counts_[1] * counts_[2], tiles_per_group = dilation[2];
-    most_groups_ = even_part(counts_[2], std::max<int64_t>((kMostRowFloats - 4) / (tile[2] * dilation[2]), 1));
+    // A run's plane of cells should fit in the L1 cache.
+    const auto pitch = [&](int i) { return std::max(axes[i].tile, axes[i].step); };
+    const auto halo = [&](int i) { return axes[i].reads - axes[i].step; };
+    most_groups_ = even_part(counts_[2], std::max<int64_t>((kCachedRowCells / dilation[2] - halo(2)) / pitch(2), 1));
+    const int64_t width = (most_groups_ * pitch(2) + halo(2)) * dilation[2];
+    if (most_groups_ == counts_[2] && dilation[1] == 1)
+      most_rows_ = std::clamp<int64_t>((kCachedCells / width - halo(1)) / pitch(1), 1, counts_[1]);
+    cells_ = (most_rows_ * pitch(1) + halo(1)) * (width + loops.lanes) + 2 * loops.lanes;  // in whole spans
   }
 
   int64_t tiles() const { return groups * tiles_per_group; }
@@ -62,40 +98,75 @@ class Tiling {
   template <class F>
   void each_run(int64_t first, int64_t end, F visit) const {
     for (int64_t at = first; at < end;) {
-      const int64_t x = at % counts_[2], row = at / counts_[2],
-                    count = std::min({end - at, counts_[2] - x, most_groups_});
-      const Run run{
-          row / counts_[1] / counts_[0],
-          {origin(0, row / counts_[1] % counts_[0]), origin(1, row % counts_[1]), x * axes[2].tile * tiles_per_group},
-          int(count)};
+      const int64_t x = at % counts_[2], row = at / counts_[2], y = row % counts_[1], slab = row / counts_[1];
+      const int64_t count = std::min({end - at, counts_[2] - x, most_groups_});
+      const int64_t rows = count < counts_[2] ? 1 : std::min({(end - at) / count, counts_[1] - y, most_rows_});
+      const Run run{slab / counts_[0],
+                    {origin(0, slab % counts_[0]), origin(1, y), x * axes[2].tile * tiles_per_group},
+                    int(rows),
+                    int(count)};
       visit(run, (at - first) * tiles_per_group);
-      at += count;
+      at += rows * count;
     }
   }
 
   // Takes some vectors of channels of those groups to the points.
-  template <class Transform>
-  void to_points(Transform transform, const Image& image, int64_t first, int64_t end, int64_t channel, int64_t vectors,
-                 const Points& to, float* scratch) const {
+  void to_points(Loops::ToPoints transform, const Image& image, int64_t first, int64_t end, int64_t channel,
+                 int64_t vectors, const Points& to, float* scratch) const {
     each_run(first, end, [&](const Run& run, int64_t tile) {
-      for (int64_t i = 0; i < vectors; ++i)
-        transform(axes, image, run, channel + i * loops.lanes, to.data + i * to.vector_pitch + tile * loops.lanes,
-                  to.point_pitch, scratch);
+      transform(axes, image, run, channel, vectors, {to.data + tile * loops.lanes, to.point_pitch, to.vector_pitch},
+                scratch);
+    });
+  }
+
+  // Lists what those groups read or write of some channels, but for the rows that the groups above them have read.
+  void list(Upcoming& upcoming, const Image& image, bool is_input, int64_t first, int64_t end, int64_t channel,
+            int64_t channels) const {
+    const auto [depth, height, width] = image.size;
+    channels = std::min(channels, image.channels - channel);
+    each_run(first, std::min(end, groups), [&](const Run& run, int64_t) {
+      int64_t from[3], to[3];
+      for (int i = 0; i < 3; ++i) {
+        const Reach reach = reach_of(axes, i, run, is_input);
+        from[i] = reach.first, to[i] = std::min(from[i] + reach.count * axes[i].dilation, image.size[i]);
+        if (i == 1 && is_input && run.origin[1] && axes[1].dilation == 1) from[1] += axes[1].reads - axes[1].step;
+        while (from[i] < 0) from[i] += i == 2 ? 1 : axes[i].dilation;
+      }
+      const int64_t rows = divide_up(to[1] - from[1], axes[1].dilation), length = to[2] - from[2];
+      const bool is_joined = length == width && axes[1].dilation == 1;
+      for (int64_t z = from[0]; z < to[0] && length > 0; z += axes[0].dilation)
+        for (int64_t y = from[1]; y < to[1]; y += is_joined ? rows : axes[1].dilation)
+          upcoming.add(
+              image.data + (((run.sample * image.channels + channel) * depth + z) * height + y) * width + from[2],
+              is_joined ? rows * width : length, channels, depth * height * width);
     });
   }
 
   // The floats that any of the loops needs for itself.
   int64_t scratch() const {
-    const int64_t row = round_up((most_groups_ * axes[2].tile + 4) * tiles_per_group, loops.lanes);
-    const auto [depth, height, width] = axes;
-    const int64_t per_tile = depth.tile * (height.tile * width.points + height.points) + width.tile;
-    const int64_t for_input = 37 * row + 128, for_weights = 400 * 8;
-    const int64_t for_output = per_tile * most_groups_ * tiles_per_group + loops.lanes;
-    return round_up(std::max({for_input, for_output, for_weights}) * loops.lanes, 16);
+    return round_up(std::max((axes[0].points + 1) * cells_, kTapCells + 2 * int64_t{loops.lanes}) * loops.lanes, 16);
   }
 
+  // The floats of `Planes`.
+  int64_t planes(int64_t inputs) const { return axes[0].points * inputs * axes[1].taps * axes[2].taps * loops.lanes; }
+
  private:
-  int64_t counts_[3], most_groups_;
+  static constexpr int64_t kCachedRowCells = 104, kCachedCells = 512;
+  int64_t counts_[3], most_groups_, most_rows_ = 1, cells_;
+
+  static Axis unstrided(int64_t inputs, int64_t outputs, int64_t r, int64_t m, int64_t d) {
+    const int64_t grown = outputs - inputs + (r - 1) * d;  // twice the padding
+    require((r == 1 && m == 1) || (r == 3 && (m == 2 || m == 4)) || (r == 5 && m == 2), "no such Winograd tile");
+    require(d >= 1 && d <= 32 && grown >= 0 && grown % 2 == 0 && grown <= 2 * (r - 1) * d,
+            "no such padding or dilation");
+    return {int(r), int(m), int(m + r - 1), int(d), int(grown / 2), int(m + r - 1), int(m)};
+  }
+
+  // The padding is 1, from which a transposed layer's first output starts on its first input.
+  static Axis strided(int64_t inputs, int64_t outputs, bool is_transposed) {
+    require(is_transposed ? inputs == divide_up(outputs, 2) : outputs == divide_up(inputs, 2), "no such padding");
+    return is_transposed ? Axis{3, 4, 5, 1, 0, 3, 2} : Axis{3, 2, 5, 1, 1, 5, 4};
+  }
 
   int64_t origin(int axis, int64_t index) const {
     const int64_t d = axes[axis].dilation;
@@ -109,49 +180,10 @@ class Tiling {
     for (const double factor : outer)
       for (const double divisor : points == 6   ? Divisors{a * b, near, near, far, far, 1}
                                   : points == 4 ? Divisors{-1, 2, 2, 1}
-                                                : Divisors{1})
+                                                : Divisors(points, 1))
         factors.push_back(factor / divisor);
     return factors;
   }
-};
-
-// Memory from Python's `allocate(floats)`, whose pool spares it page faults: a shared part, and one for each thread.
-class Workspace {
- public:
-  float* shared;
-
-  Workspace(const py::function& allocate, int64_t shared_floats, int64_t own_floats, int64_t most_tasks, int threads)
-      : own_floats_(round_up(own_floats, 16)),
-        threads_(std::max(threads, 1)),
-        parts_(std::min<int64_t>(threads_, most_tasks)) {
-    const int64_t count = round_up(shared_floats, 16) + parts_ * own_floats_;
-    tensor_ = allocate(count);
-    shared = floats(tensor_, count, "the workspace"), own_ = shared + round_up(shared_floats, 16);
-    prepare_output(Tensor(tensor_));
-  }
-
-  // Calls body(task, the thread's memory) for each task, until one returns false. Returns whether none did.
-  template <class F>
-  bool run(int64_t tasks, F body) const {
-    std::atomic<int64_t> next{0}, parts{0};
-    std::atomic<bool> is_sound{true};
-    const int64_t grain = std::max<int64_t>(1, tasks / (16 * threads_));  // neighbours share their input
-    const auto work = [&] {
-      const int64_t part = parts++;
-      for (int64_t first; part < parts_ && (first = next.fetch_add(grain)) < tasks;)
-        for (int64_t i = first; i < std::min(first + grain, tasks) && is_sound; ++i)
-          if (!body(i, own_ + part * own_floats_)) is_sound = false;
-    };
-    parts_ > 1 && tasks > 1 ? on_each_thread(threads_, work) : work();
-    return is_sound;
-  }
-
- private:
-  py::object tensor_;
-  float* own_;
-  int64_t own_floats_;
-  int threads_;
-  int64_t parts_;
 };
 
 }  // namespace fastcore::winograd

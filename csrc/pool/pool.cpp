@@ -2,6 +2,11 @@
 //
 // torch's own way to set an allocator is a C++ class, which would tie the extension to one release. So the two C
 // functions that its libc10 calls are redirected, in that library alone. Tensors stay ordinary in every way.
+#include "pool.h"
+
+#include <cstdlib>
+#include <new>
+
 #include "../tensor.h"
 
 // glibc's headers define the first. AddressSanitizer could not see beyond the end of a pooled block.
@@ -119,6 +124,24 @@ const Binding binding([](py::module_& m) {
   });
 });
 
+int allocate_own(void** block, size_t alignment, size_t bytes) {
+  serves_next = bytes >= kSmallest && is_installed();
+  return allocate(block, alignment, bytes);
+}
+
 }  // namespace
 }  // namespace fastcore::pool
+#else
+namespace fastcore::pool {
+constexpr auto allocate_own = posix_memalign;
+constexpr auto deallocate = free;
+}  // namespace fastcore::pool
 #endif
+
+void* fastcore::pool::take(size_t bytes) {
+  void* block = nullptr;
+  if (allocate_own(&block, 64, bytes)) throw std::bad_alloc();
+  return block;
+}
+
+void fastcore::pool::give_back(void* block) noexcept { deallocate(block); }

@@ -34,6 +34,34 @@ FASTCORE_INLINE void add_product(Vec& sum, Vec a, Vec b) {
 #endif
 }
 
+// A block of a product's sums, in registers.
+template <int kRows, int kVectors>
+struct Sums {
+  Vec at[kRows][kVectors] = {};
+
+  // Adds one term: a float for each row, times vectors.
+  FASTCORE_INLINE void add(const float* left, int64_t left_step, const float* right, int64_t right_step) {
+    Vec factors[kVectors];
+#pragma GCC unroll 3
+    for (int j = 0; j < kVectors; ++j) factors[j] = in_register(load<Vec>(right + j * right_step));
+#pragma GCC unroll 12
+    for (int i = 0; i < kRows; ++i) {
+      const Vec value = splat(left[i * left_step]);
+#pragma GCC unroll 3
+      for (int j = 0; j < kVectors; ++j) add_product(at[i][j], value, factors[j]);
+    }
+  }
+
+  // Calls visit(row, vector, sum).
+  template <class F>
+  FASTCORE_INLINE void each(F visit) const {
+#pragma GCC unroll 12
+    for (int i = 0; i < kRows; ++i)
+#pragma GCC unroll 3
+      for (int j = 0; j < kVectors; ++j) visit(i, j, at[i][j]);
+  }
+};
+
 // The other lanes are zero, and their memory is not touched.
 FASTCORE_INLINE Vec load_where(Ints where, const float* from) {
 #if defined(__AVX512F__)
@@ -50,12 +78,16 @@ FASTCORE_INLINE Vec load_where(Ints where, const float* from) {
 
 // Stores fewer lanes than a vector has. AVX2's masked store is slow on AMD's cores.
 FASTCORE_INLINE void store_first(float* to, Vec x, int count) {
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, (1 << count) - 1, x);
+#else
   float lanes[kLanes];
   store(lanes, x);
   int done = 0;
 #pragma GCC unroll 4
   for (int part = kLanes / 2; part > 0; part /= 2)
     if (count & part) __builtin_memcpy(to + done, lanes + done, part * sizeof(float)), done += part;
+#endif
 }
 
 }  // namespace

@@ -40,6 +40,47 @@ struct PartVector {
   FASTCORE_INLINE Vec padded(Vec x, float value) const { return first_lanes(count) < 0 ? x : splat(value); }
 };
 
+// Some neighbouring lanes of a vector, whose first lane would lie at `offset`.
+class Span {
+ public:
+  int64_t offset;
+
+  Span() = default;
+  FASTCORE_INLINE Span(int64_t offset, int first, int end) : offset(offset) {
+#if defined(__AVX512F__)
+    mask_ = (1 << end) - (1 << first);
+#else
+    first_ = first, end_ = end;
+#endif
+  }
+
+  // The other lanes are those of `rest`.
+  FASTCORE_INLINE Vec read(const float* from, Vec rest = Vec{}) const {
+#if defined(__AVX512F__)
+    return _mm512_mask_loadu_ps(rest, mask_, from + offset);
+#else
+    const Ints inside = first_lanes(end_) & ~first_lanes(first_);
+    return (Vec)((Ints)load_where(inside, from + offset) | (Ints)unless(inside, rest));
+#endif
+  }
+
+  FASTCORE_INLINE void write(float* to, Vec x) const {
+#if defined(__AVX512F__)
+    _mm512_mask_storeu_ps(to + offset, mask_, x);
+#else
+    if (!first_) return end_ == kLanes ? store(to + offset, x) : store_first(to + offset, x, end_);
+    for (int i = first_; i < end_; ++i) to[offset + i] = x[i];
+#endif
+  }
+
+ private:
+#if defined(__AVX512F__)
+  __mmask16 mask_;
+#else
+  int first_, end_;
+#endif
+};
+
 // Calls body(i, vector) for the start of each vector in a row.
 template <class F>
 FASTCORE_INLINE void along_row(int64_t length, F body) {

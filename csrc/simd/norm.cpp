@@ -4,6 +4,7 @@
 // strip, and fp64 across strips.
 #include "../norm.h"
 
+#include "lanes.h"
 #include "smooth.h"
 #include "tile.h"
 
@@ -11,97 +12,109 @@ namespace fastcore {
 namespace {
 
 constexpr int kStripLength = 64;
-constexpr int kStreams = 8;  // how many distant rows the first cache and its prefetcher can follow
 
 struct Strip {
-  int64_t start, step;  // in elements
-  int length;           // in vectors
-  int lanes;            // how many of a vector's lanes are in use
-  int64_t channel;      // of the first lane
-  int64_t first, input_step, shortcut_step;
-
-  FASTCORE_INLINE int64_t in_input(int64_t vector) const { return (first + vector) * input_step + channel; }
-  FASTCORE_INLINE int64_t in_shortcut(int64_t vector) const { return (first + vector) * shortcut_step + channel; }
+  int64_t row, rows, column, columns;
 };
 
-// Reads and writes the vectors of a strip. Lanes that are not in use read as zero.
+// Reads and writes one vector, of which only the first `lanes` may be in use. The others read as zero.
 template <class Codec, bool kFull>
 struct Access {
   static constexpr int64_t kSize = sizeof(typename Codec::Item);
+  int64_t row, column;
+  int lanes;
 
-  static FASTCORE_INLINE Vec read(const char* data, int64_t at, int lanes) {
-    if (kFull) return Codec::read(data + at * kSize);
+  FASTCORE_INLINE char* in(NormRows rows) const { return rows.data + (row * rows.pitch + column) * kSize; }
+  FASTCORE_INLINE Vec used(Vec x) const { return kFull ? x : only(first_lanes(lanes), x); }
+
+  FASTCORE_INLINE Vec read(NormRows from) const {
+    if (kFull) return Codec::read(in(from));
+    if (kSize == sizeof(float)) return PartVector{lanes}.read(reinterpret_cast<const float*>(in(from)));
     char padded[kLanes * kSize] = {};
-    __builtin_memcpy(padded, data + at * kSize, lanes * kSize);
+    __builtin_memcpy(padded, in(from), lanes * kSize);
     return Codec::read(padded);
   }
 
-  static FASTCORE_INLINE void write(char* data, int64_t at, int lanes, Vec v) {
-    if (kFull) return Codec::write(data + at * kSize, v);
+  FASTCORE_INLINE void write(NormRows to, Vec v) const {
+    if (kFull) return Codec::write(in(to), v);
+    if (kSize == sizeof(float)) return PartVector{lanes}.write(reinterpret_cast<float*>(in(to)), v);
     char padded[kLanes * kSize];
     Codec::write(padded, v);
-    __builtin_memcpy(data + at * kSize, padded, lanes * kSize);
+    __builtin_memcpy(in(to), padded, lanes * kSize);
   }
 };
 
-FASTCORE_INLINE int at_most(int64_t count, int limit) { return count < limit ? count : limit; }
+FASTCORE_INLINE int64_t at_most(int64_t count, int64_t limit) { return count < limit ? count : limit; }
 
-// Where a chunk has only some of the channels, its voxels are far apart, and a strip takes `kDistantLength` of them.
-template <class Codec, int kDistantLength = kStripLength, class F>
+template <class F>
 FASTCORE_INLINE void for_each_strip(const NormChunk& chunk, F body) {
-  const int64_t voxels = chunk.voxels, channels = chunk.channels, vectors = channels == 1 ? voxels / kLanes : voxels;
-  const int64_t step = channels == 1 ? kLanes : chunk.step, input_step = channels == 1 ? kLanes : chunk.input_step;
-  const int64_t shortcut_step = channels == 1 ? kLanes : chunk.shortcut_step;
-  const int64_t width = channels == 1 ? kLanes : channels, whole = width - width % kLanes;
-  const int longest = step > width ? kDistantLength : kStripLength;
-  const auto strip = [&](int64_t first, int length, int lanes, int64_t channel) {
-    return Strip{first * step + channel, step, length, lanes, channel, first, input_step, shortcut_step};
-  };
-  for (int64_t first = 0; first < vectors; first += longest) {
-    const int length = at_most(vectors - first, longest);
-    for (int64_t channel = 0; channel < whole; channel += kLanes)
-      body(strip(first, length, kLanes, channel), Access<Codec, true>{});
-    if (whole < width) body(strip(first, length, int(width - whole), whole), Access<Codec, false>{});
+  const int64_t width = at_most(chunk.length, chunk.is_interleaved ? kLanes : kStripLength * kLanes);
+  const int64_t height = chunk.rows > 1 ? kStripLength / unsigned((width + kLanes - 1) / kLanes) : 1;
+  for (int64_t row = 0; row < chunk.rows; row += height)
+    for (int64_t column = 0; column < chunk.length; column += width)
+      body(Strip{row, at_most(chunk.rows - row, height), column, at_most(chunk.length - column, width)});
+}
+
+// A batch's rows lie too far apart for the CPU to fetch them by itself. So it fetches later rows of some tensors or, in
+// a small chunk, the next channel's.
+template <class Codec, class F, class... Rows>
+FASTCORE_INLINE void for_each_vector(const NormChunk& chunk, const Strip& strip, F body, Rows... fetched) {
+  const int64_t end = strip.column + strip.columns;
+  const int64_t later = chunk.rows > 4 && chunk.rows * chunk.length > 8192 ? 4 : 0, further = later ? 0 : strip.columns;
+  for (int64_t row = strip.row; row < strip.row + strip.rows; ++row) {
+    int64_t column = strip.column;
+    for (; column + 2 * kLanes <= end; column += 2 * kLanes) {
+      (__builtin_prefetch(Access<Codec, true>{row + later, column + further}.in(fetched)), ...);
+      body(Access<Codec, true>{row, column}), body(Access<Codec, true>{row, column + kLanes});
+    }
+    if (column + kLanes <= end) body(Access<Codec, true>{row, column}), column += kLanes;
+    if (column < end) body(Access<Codec, false>{row, column, int(end - column)});
   }
-  if (channels == 1 && voxels % kLanes) body(strip(vectors, 1, int(voxels % kLanes), 0), Access<Codec, false>{});
 }
 
 // One value per lane, from an array with one per channel.
 template <class Codec>
 FASTCORE_INLINE Vec per_lane(const NormChunk& chunk, const Strip& strip, const void* values) {
-  const char* data = static_cast<const char*>(values);
-  if (chunk.channels == 1) {
-    typename Codec::Item same[kLanes];
-    for (int i = 0; i < kLanes; ++i) same[i] = load<typename Codec::Item>(data);
-    return Codec::read(reinterpret_cast<const char*>(same));
-  }
-  if (strip.lanes == kLanes) return Access<Codec, true>::read(data, strip.channel, kLanes);
-  return Access<Codec, false>::read(data, strip.channel, strip.lanes);
+  if (chunk.is_interleaved)
+    return Access<Codec, false>{0, strip.column, int(strip.columns)}.read(
+        {static_cast<char*>(const_cast<void*>(values))});
+  typename Codec::Item same[kLanes];
+  for (int i = 0; i < kLanes; ++i) same[i] = load<typename Codec::Item>(values);
+  return Codec::read(reinterpret_cast<const char*>(same));
 }
 
 FASTCORE_INLINE Vec coefficient(const NormChunk& chunk, const Strip& strip, NormCoefficient which) {
   return per_lane<Single>(chunk, strip, chunk.coefficients + which * chunk.coefficient_stride);
 }
 
+// A strip's sum. It has two halves, which take turns, so that no addition waits for the one before.
+struct Sum {
+  Vec even{}, odd{};
+  FASTCORE_INLINE void operator+=(Vec x) { x += even, even = odd, odd = x; }
+  FASTCORE_INLINE Vec total() const { return even + odd; }
+};
+
 // Adds each lane's sums to its channel's. The lanes of a single channel are kept apart until the end.
 class Totals {
  public:
-  FASTCORE_INLINE explicit Totals(const NormChunk& chunk) : chunk_(chunk) {}
+  FASTCORE_INLINE explicit Totals(const NormChunk& chunk) : chunk_(chunk) {
+    for (int64_t i = 0; chunk.is_interleaved && i < 3 * chunk.length; ++i) chunk.sums[i] = 0;
+  }
 
   template <class F>
   FASTCORE_INLINE void add(const Strip& strip, int which, F of_lane) {
-    if (chunk_.channels == 1)
-      for (int i = 0; i < strip.lanes; ++i) lanes_[which][i] += of_lane(i);
+    if (chunk_.is_interleaved)
+      for (int i = 0; i < strip.columns; ++i) chunk_.sums[(strip.column + i) * 3 + which] += of_lane(i);
     else
-      for (int i = 0; i < strip.lanes; ++i) chunk_.sums[(strip.channel + i) * 3 + which] += of_lane(i);
+      for (int i = 0; i < kLanes; ++i) lanes_[which][i] += of_lane(i);
   }
 
-  FASTCORE_INLINE ~Totals() {
-    if (chunk_.channels > 1) return;
-    for (int which = 0; which < 3; ++which) {
-      double total = 0;
-      for (int i = 0; i < kLanes; ++i) total += lanes_[which][i];
-      chunk_.sums[which] += total;
+  FASTCORE_INLINE void finish() {
+    for (int which = 0; !chunk_.is_interleaved && which < 3; ++which) {
+#pragma GCC unroll 4
+      for (int half = kLanes / 2; half > 0; half /= 2)
+        for (int i = 0; i < half; ++i) lanes_[which][i] += lanes_[which][i + half];
+      chunk_.sums[which] = lanes_[which][0];
     }
   }
 
@@ -148,28 +161,31 @@ template <class Codec, NormActivation>
 struct Moments {
   static void run(const NormChunk& chunk) {
     Totals totals(chunk);
-    for_each_strip<Codec>(chunk, [&](const Strip strip, auto access) {
+    for_each_strip(chunk, [&](const Strip strip) {
       // Subtracting the mean of a few of the strip's values keeps the squares small, however far it is from zero.
-      const auto at = [&](int i) { return access.read(chunk.input, strip.in_input(i), strip.lanes); };
-      Vec pivot{}, sum{}, squares{};
-      for (int i = 0; i < 8; ++i) pivot += at(i * strip.length / 8) * 0.125f;
-      for (int i = 0; i < strip.length; ++i) {
-        // The pivot's reads are out of order, so the CPU does not fetch the next strip by itself.
-        const int64_t ahead = strip.in_input(i + kStripLength) * sizeof(typename Codec::Item);
-        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(chunk.input) + ahead));
-        const Vec difference = at(i) - pivot;
-        sum += difference, squares += difference * difference;
+      const int lanes = at_most(strip.columns, kLanes);
+      Vec pivot{};
+      for (int i = 0; i < 8; ++i) {
+        const int64_t row = strip.row + i * strip.rows / 8, column = strip.column + i * (strip.columns - lanes) / 8;
+        pivot += Access<Codec, false>{row, column, lanes}.read(chunk.input) * 0.125f;
       }
-      const Vec origin = per_lane<Codec>(chunk, strip, chunk.origin);
+      Sum sums, squares;
+      const auto add = [&](auto at) __attribute__((always_inline)) {
+        const Vec difference = at.used(at.read(chunk.input) - pivot);
+        sums += difference, squares += difference * difference;
+      };
+      for_each_vector<Codec>(chunk, strip, add, chunk.input);
+      const Vec origin = per_lane<Codec>(chunk, strip, chunk.origin), sum = sums.total(), square = squares.total();
+      const Ints counts = (int(strip.columns / kLanes) - first_lanes(strip.columns % kLanes)) * int(strip.rows);
       double offset[kLanes], moved[kLanes];
-      for (int i = 0; i < kLanes; ++i) {
-        offset[i] = double(pivot[i]) - origin[i];
-        moved[i] = sum[i] + strip.length * offset[i];
-      }
+      for (int i = 0; i < kLanes; ++i)
+        offset[i] = double(pivot[i]) - origin[i], moved[i] = sum[i] + counts[i] * offset[i];
       totals.add(strip, 1, [&](int i) { return moved[i]; });
-      totals.add(strip, 2, [&](int i) { return squares[i] + offset[i] * (sum[i] + moved[i]); });
-      for (int i = 0; i < at_most(chunk.channels, strip.lanes); ++i) chunk.sums[(strip.channel + i) * 3] = origin[i];
+      totals.add(strip, 2, [&](int i) { return square[i] + offset[i] * (sum[i] + moved[i]); });
+      for (int i = 0; chunk.is_interleaved && i < lanes; ++i) chunk.sums[(strip.column + i) * 3] = origin[i];
     });
+    totals.finish();
+    if (!chunk.is_interleaved) chunk.sums[0] = per_lane<Codec>(chunk, {}, chunk.origin)[0];
   }
 };
 
@@ -177,15 +193,16 @@ template <class Codec, NormActivation kActivation>
 struct Normalize {
   static void run(const NormChunk& shared) {
     const NormChunk chunk = shared;  // a copy, which the stores cannot alias
-    for_each_strip<Codec, kStreams>(chunk, [&](const Strip strip, auto access) {
+    for_each_strip(chunk, [&](const Strip strip) {
       const Layer<kActivation> layer(chunk, strip);
-      for (int64_t i = 0, at = strip.start; i < strip.length; ++i, at += strip.step) {
-        Vec z = layer.norm(access.read(chunk.input, strip.in_input(i), strip.lanes) - layer.centre);
-        if (chunk.shortcut && !chunk.adds_last) z += access.read(chunk.shortcut, strip.in_shortcut(i), strip.lanes);
+      const auto normalize = [&](auto at) __attribute__((always_inline)) {
+        Vec z = layer.norm(at.read(chunk.input) - layer.centre);
+        if (chunk.shortcut.data && !chunk.adds_last) z += at.read(chunk.shortcut);
         z = layer.activate(z);
-        if (chunk.shortcut && chunk.adds_last) z += access.read(chunk.shortcut, strip.in_shortcut(i), strip.lanes);
-        access.write(chunk.output, at, strip.lanes, z);
-      }
+        if (chunk.shortcut.data && chunk.adds_last) z += at.read(chunk.shortcut);
+        at.write(chunk.output, z);
+      };
+      for_each_vector<Codec>(chunk, strip, normalize, chunk.input, chunk.output);
     });
   }
 };
@@ -194,20 +211,21 @@ template <class Codec, NormActivation kActivation>
 struct GradientSums {
   static void run(const NormChunk& chunk) {
     Totals totals(chunk);
-    for_each_strip<Codec>(chunk, [&](const Strip strip, auto access) {
+    for_each_strip(chunk, [&](const Strip strip) {
       const Layer<kActivation> layer(chunk, strip);
-      Vec sum{}, products{}, grad_slope{};
-      for (int64_t i = 0, at = strip.start; i < strip.length; ++i, at += strip.step) {
-        const Vec centred = access.read(chunk.input, strip.in_input(i), strip.lanes) - layer.centre;
-        const Vec z = layer.norm(centred);
-        const Vec grad_output = access.read(chunk.grad_output, at, strip.lanes), grad_z = layer.gate(z, grad_output);
-        sum += grad_z, products += grad_z * centred;
-        if (kActivation == NormActivation::leaky) grad_slope += unless(z > 0.f, grad_output * z);
-      }
-      totals.add(strip, 0, [&](int i) { return sum[i]; });
-      totals.add(strip, 1, [&](int i) { return products[i]; });
-      if (kActivation == NormActivation::leaky) totals.add(strip, 2, [&](int i) { return grad_slope[i]; });
+      Sum sums[3];
+      const auto add = [&](auto at) __attribute__((always_inline)) {
+        const Vec centred = at.read(chunk.input) - layer.centre, z = layer.norm(centred);
+        const Vec grad_output = at.read(chunk.grad_output), grad_z = layer.gate(z, grad_output);
+        sums[0] += at.used(grad_z), sums[1] += at.used(grad_z * centred);
+        if (kActivation == NormActivation::leaky) sums[2] += at.used(unless(z > 0.f, grad_output * z));
+      };
+      for_each_vector<Codec>(chunk, strip, add, chunk.input, chunk.grad_output);
+#pragma GCC unroll 3
+      for (int which = 0; which < (kActivation == NormActivation::leaky ? 3 : 2); ++which)
+        totals.add(strip, which, [total = sums[which].total()](int i) { return total[i]; });
     });
+    totals.finish();
   }
 };
 
@@ -215,17 +233,18 @@ template <class Codec, NormActivation kActivation>
 struct InputGradient {
   static void run(const NormChunk& shared) {
     const NormChunk chunk = shared;  // a copy, which the stores cannot alias
-    for_each_strip<Codec, kStreams>(chunk, [&](const Strip strip, auto access) {
+    for_each_strip(chunk, [&](const Strip strip) {
       const Layer<kActivation> layer(chunk, strip);
       const Vec grad_scale = coefficient(chunk, strip, kGradScale), grad_shift = coefficient(chunk, strip, kGradShift);
       const Ints measured = Ints{} - !chunk.fixed_statistics;  // a mask, since an infinite input times zero is NaN
-      for (int64_t i = 0, at = strip.start; i < strip.length; ++i, at += strip.step) {
-        const Vec centred = access.read(chunk.input, strip.in_input(i), strip.lanes) - layer.centre;
-        const Vec grad_z = layer.gate(layer.norm(centred), access.read(chunk.grad_output, at, strip.lanes));
-        Vec gradient = grad_z * layer.scale + only(measured, centred * grad_scale + grad_shift);
-        if (chunk.shortcut) gradient += access.read(chunk.shortcut, strip.in_shortcut(i), strip.lanes);
-        access.write(chunk.output, at, strip.lanes, gradient);
-      }
+      const auto differentiate = [&](auto at) __attribute__((always_inline)) {
+        const Vec centred = at.read(chunk.input) - layer.centre;
+        const Vec grad_z = layer.gate(layer.norm(centred), at.read(chunk.grad_output));
+        const Vec gradient = grad_z * layer.scale + only(measured, centred * grad_scale + grad_shift);
+        at.write(chunk.output, chunk.shortcut.data ? gradient + at.read(chunk.shortcut) : gradient);
+      };
+      for_each_vector<Codec>(chunk, strip, differentiate, chunk.shortcut.data ? chunk.shortcut : chunk.input,
+                             chunk.output);
     });
   }
 };

@@ -1,7 +1,7 @@
 // Products of small matrices that lie in the cache, and the copies that put them there.
 #pragma once
 
-#include "convolution_vec.h"
+#include "lanes.h"
 #include "transpose.h"
 
 namespace fastcore {
@@ -33,69 +33,118 @@ struct Every {
 };
 
 template <class Offsets>
-FASTCORE_INLINE bool is_run(Offsets offsets, int64_t first, int count) {
+FASTCORE_INLINE bool is_run(Offsets offsets, int64_t first) {
   int64_t gaps = 0;
-  for (int i = 1; i < count; ++i) gaps |= offsets[first + i] - offsets[first] - i;
+  for (int i = 1; i < kLanes; ++i) gaps |= offsets[first + i] - offsets[first] - i;
   return !gaps;
 }
-FASTCORE_INLINE bool is_run(Every offsets, int64_t, int) { return offsets.step == 1; }
+FASTCORE_INLINE bool is_run(Every offsets, int64_t) { return offsets.step == 1; }
 
-// The quads at every fourth offset.
-FASTCORE_INLINE Vec gather_quads(const float* from, const int64_t* offsets) {
-#if defined(__AVX512F__)
-  Vec v{};
-  for (int k = 0; k < 4; ++k) v = _mm512_mask_broadcast_f32x4(v, 15 << 4 * k, load<Quad>(from + offsets[4 * k]));
-  return v;
-#else
-  return load_quads(from + offsets[0], offsets[kLanes - 4] - offsets[0]);
-#endif
+// The vectors along a row whose floats may lie anywhere. Each is one span of memory, or several.
+class Scattered {
+ public:
+  static constexpr int kMostFloats = 256;
+  int vectors = 0;
+
+  template <class Offsets>
+  Scattered(Offsets offsets, int64_t first, int64_t count) {
+    int spans = 0;
+    for (int64_t at = first; at < first + count; at += kLanes, ++vectors) {
+      const int lanes = least(kLanes, first + count - at);
+      starts_[vectors] = spans;
+      if ((is_whole_[vectors] = lanes == kLanes && is_run(offsets, at)))
+        spans_[spans++] = {offsets[at], 0, kLanes};
+      else
+        for (int begin = 0, end = 1; begin < lanes; ++end)
+          if (end == lanes || offsets[at + end] != offsets[at + end - 1] + 1)
+            spans_[spans++] = {offsets[at + begin] - begin, begin, end}, begin = end;
+    }
+    starts_[vectors] = spans;
+  }
+
+  FASTCORE_INLINE bool is_whole(int vector) const { return is_whole_[vector]; }
+  FASTCORE_INLINE int64_t offset(int vector) const { return spans_[starts_[vector]].offset; }
+
+  // The same vector of several rows, with zeros beyond their end.
+  template <int kRows, class Rows>
+  FASTCORE_INLINE void read(int vector, Rows row, Vec (&v)[kRows]) const {
+    if (is_whole(vector)) {
+      const int64_t at = offset(vector);
+#pragma GCC unroll 16
+      for (int i = 0; i < kRows; ++i) v[i] = load<Vec>(row(i) + at);
+      return;
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kRows; ++i) v[i] = Vec{};
+    for (int k = starts_[vector]; k < starts_[vector + 1]; ++k)
+#pragma GCC unroll 16
+      for (int i = 0; i < kRows; ++i) v[i] = spans_[k].read(row(i), v[i]);
+  }
+
+  template <class Rows, class Values>
+  FASTCORE_INLINE void write(int vector, int rows, Rows row, Values value) const {
+    for (int k = starts_[vector]; k < starts_[vector + 1]; ++k) {
+      const Span span = spans_[k];
+      for (int i = 0; i < rows; ++i) span.write(row(i), value(i));
+    }
+  }
+
+ private:
+  Span spans_[kMostFloats];
+  int starts_[kMostFloats / kLanes + 1];
+  bool is_whole_[kMostFloats / kLanes];
+};
+
+// Whether a matrix's memory runs down its columns, rather than along its rows.
+template <class Offsets>
+FASTCORE_INLINE bool runs_down(Offsets rows, int64_t height, Offsets columns, int64_t width) {
+  const auto step = [](Offsets offsets, int64_t count) {
+    const int64_t first = count > 1 ? offsets[1] - offsets[0] : 1 << 30;
+    return uint64_t(count > 2 && offsets[2] - offsets[1] == 1 ? 1 : first);  // it may start at the end of a run
+  };
+  return step(rows, height) < step(columns, width);
 }
 
-// Copies from[rows[i] + columns[j]] to row i and column j. The last column is repeated to the end of its vector.
+// Rows that lie far apart come from memory, and may compete for one set of the cache. So few are read at a time.
+template <int kRows, class Offsets>
+FASTCORE_INLINE void copy_rows(Panels to, const float* from, Offsets rows, int64_t top, const Scattered& columns) {
+  const float* starts[kRows];
+  for (int i = 0; i < kRows; ++i) starts[i] = from + rows[top + i];
+  for (int vector = 0; vector < columns.vectors; ++vector) {
+    Vec v[kRows];
+    columns.read(vector, [&](int i) { return starts[i]; }, v);
+    float* const out = to.at(top, vector);
+#pragma GCC unroll 4
+    for (int i = 0; i < kRows; ++i) store(out + i * to.pitch, v[i]);
+  }
+}
+
+// Copies from[rows[i] + columns[j]] to row i and column j. The rest of the last vector is zero, or repeats a column.
 template <class Offsets>
 void pack(Panels to, const float* from, Offsets rows, int64_t height, Offsets columns, int64_t width) {
-  constexpr int kBand = 16, kWidth = 256;  // a transposing copy uses whole cache lines within a band of rows
-  for (int64_t left = 0; left < width; left += kWidth) {
-    const int vectors = vectors_in(least(kWidth, width - left));
-    int64_t offsets[kWidth];
-    bool is_whole[kWidth / kLanes];
-    for (int j = 0; j < vectors * kLanes; ++j) offsets[j] = columns[least(left + j, width - 1)];
-    for (int v = 0; v < vectors; ++v) is_whole[v] = is_run(offsets, v * kLanes, kLanes);
-    bool are_all_whole = true;
-    for (int v = 0; v < vectors; ++v) are_all_whole &= is_whole[v];
-    // Rows that lie far apart come from memory, and may compete for one set of the cache. So few are read at a time.
-    const int64_t copied = are_all_whole ? height / 4 * 4 : 0;
-    for (int64_t top = 0; top < copied; top += 4)
-      for (int v = 0; v < vectors; ++v) {
-        const float* const first = from + offsets[v * kLanes];
-        float* const out = to.at(top, left / kLanes + v);
-#pragma GCC unroll 4
-        for (int i = 0; i < 4; ++i) {
-          __builtin_prefetch(first + rows[least(top + i + 4, height - 1)]);
-          store(out + i * to.pitch, load<Vec>(first + rows[top + i]));
-        }
-      }
-    for (int64_t top = copied; top < height; top += kBand) {
-      const int64_t end = least(top + kBand, height);
-      bool is_quad[kBand / 4];
-      for (int i = 0; i < kBand; i += 4) is_quad[i / 4] = top + i + 4 <= end && is_run(rows, top + i, 4);
-      for (int v = 0; v < vectors; ++v) {
-        const int64_t* const lanes = offsets + v * kLanes;
-        float* out = to.at(top, left / kLanes + v);
-        if (is_whole[v]) {
-          const float* const first = from + lanes[0];
-          for (int64_t i = top; i < end; ++i, out += to.pitch) store(out, load<Vec>(first + rows[i]));
-          continue;
-        }
-        int64_t i = top;
-        for (; i < end && is_quad[(i - top) / 4]; i += 4, out += 4 * to.pitch) {
-          Vec quads[4];
-          for (int k = 0; k < 4; ++k) quads[k] = gather_quads(from + rows[i], lanes + k);
-          transpose_quads(quads);
-          for (int k = 0; k < 4; ++k) store(out + k * to.pitch, quads[k]);
-        }
-        for (; i < end; ++i, out += to.pitch)
-          for (int j = 0; j < kLanes; ++j) out[j] = from[rows[i] + lanes[j]];
+  constexpr int kMost = Scattered::kMostFloats;
+  if (!runs_down(rows, height, columns, width)) {
+    for (int64_t left = 0, top; left < width; left += kMost) {
+      const Scattered row(columns, left, least(kMost, width - left));
+      for (top = 0; top + 4 <= height; top += 4) copy_rows<4>(to.from(0, left / kLanes), from, rows, top, row);
+      for (; top < height; ++top) copy_rows<1>(to.from(0, left / kLanes), from, rows, top, row);
+    }
+    return;
+  }
+  for (int64_t top = 0; top < height; top += kMost) {
+    const Scattered column(rows, top, least(kMost, height - top));
+    for (int64_t left = 0; left < width; left += kLanes) {
+      const float* starts[kLanes];
+      for (int j = 0; j < kLanes; ++j) starts[j] = from + columns[least(left + j, width - 1)];
+      float* out = to.at(top, left / kLanes);
+      for (int vector = 0; vector < column.vectors; ++vector) {
+        Vec v[kLanes];
+        column.read(vector, [&](int j) { return starts[j]; }, v);
+        transpose_square(v);
+        const int64_t count = height - top - vector * kLanes;
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i, out += to.pitch)
+          if (i < count) store(out, v[i]);
       }
     }
   }
@@ -110,51 +159,55 @@ struct SmallProduct {
   bool adds;
 };
 
-template <int kLeftPitch, int kRows, int kVectors>
-FASTCORE_INLINE void multiply_in_registers(const SmallProduct& product, int64_t row, int64_t vector) {
-  Vec sums[kRows][kVectors] = {};
+// How a product gets on with memory. This one leaves its result where it is, and fetches nothing.
+struct InCache {
+  template <class F>
+  FASTCORE_INLINE void fetch(int64_t&, F) const {}
+  template <int kRows, int kVectors>
+  FASTCORE_INLINE bool write(const Sums<kRows, kVectors>&, int64_t, int64_t) const {
+    return false;
+  }
+  FASTCORE_INLINE void written(Panels, int, int, int64_t, int64_t) const {}
+};
+
+template <int kLeftPitch, int kRows, int kVectors, class Traffic>
+FASTCORE_INLINE void multiply_in_registers(const SmallProduct& product, int64_t row, int64_t vector, Traffic& traffic) {
+  Sums<kRows, kVectors> sums;
   const float *left = product.left + row * kLeftPitch, *right = product.right.at(0, vector);
   const int64_t left_step = kLeftPitch == 1 ? product.left_step : 1, right_step = product.right.pitch;
+  const auto add_term = [&]() __attribute__((always_inline)) {
+    sums.add(left, kLeftPitch, right, kLanes), left += left_step, right += right_step;
+  };
+  int64_t terms = product.terms;
+  traffic.fetch(terms, add_term);
 #pragma GCC unroll 2
-  for (int64_t terms = product.terms; terms > 0; --terms, left += left_step, right += right_step) {
-    Vec factors[kVectors];
-#pragma GCC unroll 2
-    for (int j = 0; j < kVectors; ++j) factors[j] = in_register(load<Vec>(right + j * kLanes));
-#pragma GCC unroll 12
-    for (int i = 0; i < kRows; ++i) {
-      const Vec value = splat(left[i * kLeftPitch]);
-#pragma GCC unroll 2
-      for (int j = 0; j < kVectors; ++j) add_product(sums[i][j], value, factors[j]);
-    }
-  }
-  float* out = product.out.at(row, vector);
-  const int64_t pitch = product.out.pitch;
-  const bool adds = product.adds;
-#pragma GCC unroll 12
-  for (int i = 0; i < kRows; ++i, out += pitch)
-#pragma GCC unroll 2
-    for (int j = 0; j < kVectors; ++j)
-      store(out + j * kLanes, adds ? sums[i][j] + load<Vec>(out + j * kLanes) : sums[i][j]);
+  for (; terms > 0; --terms) add_term();
+  const Panels out = product.out.from(row, vector);
+  if (product.adds)
+    sums.each([&](int i, int j, Vec sum) { sums.at[i][j] = sum + load<Vec>(out.data + i * out.pitch + j * kLanes); });
+  if (traffic.write(sums, row, vector)) return;
+  sums.each([&](int i, int j, Vec sum) { store(out.data + i * out.pitch + j * kLanes, sum); });
+  traffic.written(out, kRows, kVectors, row, vector);
 }
 
 // The rows from `row` on, kRows at a time and then fewer, for the vectors from `first` to `end`.
-template <int kLeftPitch, int kRows, int kVectors>
-void multiply_strips(const SmallProduct& product, int64_t row, int64_t first, int64_t end) {
+template <int kLeftPitch, int kRows, int kVectors, class Traffic>
+void multiply_strips(const SmallProduct& product, int64_t row, int64_t first, int64_t end, Traffic& traffic) {
   // Two strips of four rows keep more sums in flight than one of six and one of two.
   for (; row + kRows <= product.rows && !(kRows == 6 && product.rows - row == 8); row += kRows)
     for (int64_t vector = first; vector < end; vector += kVectors)
-      multiply_in_registers<kLeftPitch, kRows, kVectors>(product, row, vector);
+      multiply_in_registers<kLeftPitch, kRows, kVectors>(product, row, vector, traffic);
   if constexpr (kRows > 1)
     if (row < product.rows)
-      multiply_strips<kLeftPitch, kRows % 3 ? kRows / 2 : kRows / 3 * 2, kVectors>(product, row, first, end);
+      multiply_strips<kLeftPitch, kRows % 3 ? kRows / 2 : kRows / 3 * 2, kVectors>(product, row, first, end, traffic);
 }
 
 // The left factor's pitch is a constant, which spares a register for each row. Unless it is 1, `left_step` must be.
-template <int kLeftPitch>
-void multiply(const SmallProduct& product) {
+template <int kLeftPitch, class Traffic = InCache>
+void multiply(const SmallProduct& product, Traffic traffic = {}) {
   const int64_t paired = product.vectors & ~1;
-  if (paired) multiply_strips<kLeftPitch, kSums / 2, 2>(product, 0, 0, paired);
-  if (paired < product.vectors) multiply_strips<kLeftPitch, 12, 1>(product, 0, paired, product.vectors);
+  if (paired) multiply_strips<kLeftPitch, kSums / 2, 2>(product, 0, 0, paired, traffic);
+  if (paired < product.vectors) multiply_strips<kLeftPitch, 12, 1>(product, 0, paired, product.vectors, traffic);
 }
 
 }  // namespace

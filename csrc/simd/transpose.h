@@ -31,6 +31,29 @@ FASTCORE_INLINE void transpose_quads(Vec (&v)[4]) {
   v[2] = in_quads<0, 1, 4, 5>(ab2, cd2), v[3] = in_quads<2, 3, 6, 7>(ab2, cd2);
 }
 
+// Transposes a square of floats.
+FASTCORE_INLINE void transpose_square(Vec (&v)[kLanes]) {
+#pragma GCC unroll 4
+  for (int i = 0; i < kLanes; i += 4) {
+    Vec four[] = {v[i], v[i + 1], v[i + 2], v[i + 3]};
+    transpose_quads(four);
+    v[i] = four[0], v[i + 1] = four[1], v[i + 2] = four[2], v[i + 3] = four[3];
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+#if defined(__AVX512F__)
+    const auto even = [](Vec x, Vec y) { return _mm512_maskz_shuffle_f32x4(0xffff, x, y, 0x88); };
+    const auto odd = [](Vec x, Vec y) { return _mm512_maskz_shuffle_f32x4(0xffff, x, y, 0xdd); };
+    const Vec a = even(v[i], v[i + 4]), b = odd(v[i], v[i + 4]);
+    const Vec c = even(v[i + 8], v[i + 12]), d = odd(v[i + 8], v[i + 12]);
+    v[i] = even(a, c), v[i + 4] = even(b, d), v[i + 8] = odd(a, c), v[i + 12] = odd(b, d);
+#elif defined(__AVX2__)
+    const Vec low = _mm256_permute2f128_ps(v[i], v[i + 4], 0x20);
+    v[i + 4] = _mm256_permute2f128_ps(v[i], v[i + 4], 0x31), v[i] = low;
+#endif
+  }
+}
+
 // A vector whose quads lie `pitch` apart. Loads and stores place them, which spares the shuffle units.
 FASTCORE_INLINE Vec load_quads(const float* from, [[maybe_unused]] int64_t pitch) {
 #if defined(__AVX512F__)

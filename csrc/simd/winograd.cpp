@@ -1,7 +1,10 @@
 // Takes images and weights to Winograd's points, and back.
 //
-// An image is transformed along its height and depth one channel at a time, with vectors along its rows. Each row is
-// then transposed with those of the next channels, and transformed along the width. An output is transposed last.
+// A vector's worth of voxels in each of as many channels is transposed into *cells*, each of which is one voxel of all
+// those channels, and transformed along the depth. Each plane of cells is then transformed in registers, a tile at a
+// time. The way back is the reverse.
+#include "lanes.h"
+#include "prologue.h"
 #include "transpose.h"
 #include "winograd_lines.h"
 #include "winograd_products.h"
@@ -9,257 +12,308 @@
 namespace fastcore::winograd {
 namespace {
 
-constexpr int whole_vectors(int floats) { return (floats + kLanes - 1) / kLanes * kLanes; }
 constexpr int64_t clamp(int64_t x, int64_t low, int64_t high) { return x < low ? low : x > high ? high : x; }
 
-// From kLanes rows that lie `pitch` apart, to a vector for each of their elements. It rounds `count` up to fours.
-FASTCORE_INLINE void to_lanes(const float* rows, int64_t pitch, int count, float* vectors, int64_t step) {
-  for (int x = 0; x < count; x += 4) {
-    Vec v[4];
-    for (int i = 0; i < 4; ++i) v[i] = load_quads(rows + i * pitch + x, 4 * pitch);
-    transpose_quads(v);
-    for (int i = 0; i < 4; ++i) store(vectors + (x + i) * step, v[i]);
-  }
+using Square = Vec[kLanes];
+
+FASTCORE_INLINE Ints lane_numbers() {
+  Ints numbers;
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
 }
 
-// The part of an image under a run.
+// The same span of several channels. The lanes beyond them repeat the last.
+FASTCORE_INLINE void read_square(Span span, const float* from, int64_t pitch, int channels, Square& v) {
+#pragma GCC unroll 16
+  for (int c = 0; c < kLanes; ++c) v[c] = span.read(from), advance(from, c + 1 < channels ? pitch : 0);
+  transpose_square(v);
+}
+
+FASTCORE_INLINE void write_square(Square& v, Span span, float* to, int64_t pitch, int channels) {
+  transpose_square(v);
+#pragma GCC unroll 16
+  for (int c = 0; c < kLanes; ++c)
+    if (c < channels) span.write(to, v[c]), advance(to, pitch);
+}
+
+// Finds values beyond a limit, or NaN, whose bits are larger than any number's.
+class Largest {
+ public:
+  FASTCORE_INLINE Vec seen(Vec x) {
+    const Ints bits = (Ints)abs(x), before = bits_;
+    bits_ = bits > before ? bits : before;
+    return x;
+  }
+  bool is_within(float limit) const { return !any(~((Vec)bits_ <= limit)); }
+
+ private:
+  Ints bits_{};
+};
+
+// The part of an image under a run. Each of its planes is the same spans of memory, and a grid of cells.
 struct Box {
-  int size[3];
-  int64_t offsets[6][6];  // of each row's start in its channel, which may lie in the padding
-  bool exists[6][6];
-  int before, end;  // along the width: where the image starts, and where it ends
-  int64_t voxels;
+  int height, width, plane;  // the last in floats
+  int down, across;          // from tile to tile
+  int64_t voxels, offsets[6];
+  bool exists[6];
+  int top, bottom, left, right;  // the cells that lie in the image
+  int count = 0;
+  Span spans[kMostCells / kLanes + 12];
+  int32_t cells[kMostCells + 14 * kLanes];  // in floats, for each lane of each span
 
+  // The lanes beyond a span have its first cell, and come before that.
   Box(const Axes& axes, const Image& image, const Run& run, bool is_input) {
-    int64_t start[3];
-    for (int i = 0; i < 3; ++i)
-      size[i] = is_input ? axes[i].points : axes[i].tile, start[i] = run.origin[i] - (is_input ? axes[i].padding : 0);
-    size[2] = ((run.groups - 1) * axes[2].tile + size[2]) * axes[2].dilation;
-    voxels = image.size[0] * image.size[1] * image.size[2];
-    before = clamp(-start[2], 0, size[2]), end = clamp(image.size[2] - start[2], before, size[2]);
-    for (int i = 0; i < size[0]; ++i)
-      for (int j = 0; j < size[1]; ++j) {
-        const int64_t z = start[0] + i * axes[0].dilation, y = start[1] + j * axes[1].dilation;
-        exists[i][j] = z >= 0 && z < image.size[0] && y >= 0 && y < image.size[1];
-        offsets[i][j] = (z * image.size[1] + y) * image.size[2] + start[2];
-      }
-  }
-};
-
-// Reads one plane of the box in each of some channels, and transforms it along the height.
-template <class Transform>
-struct ReadPlanes {
-  static void run(const Box& box, int z, const float* channel, const float* means, int channels, float* to, int row,
-                  int pitch) {
-    static constexpr float kZeros[kMostRowFloats * 2] = {};
-    const float* rows[Transform::kFrom];
-    int64_t steps[Transform::kFrom];
-    for (int i = 0; i < Transform::kFrom; ++i)
-      rows[i] = box.exists[z][i] ? channel + box.offsets[z][i] : kZeros, steps[i] = box.exists[z][i] ? box.voxels : 0;
-    for (int c = 0; c < channels; ++c, to += pitch) {
-      for (int x = 0; x < row; x += kLanes) {
-        const Ints inside = first_lanes(box.end - x) & ~first_lanes(box.before - x);
-        Vec from[Transform::kFrom], result[Transform::kTo];
-#pragma GCC unroll 6
-        for (int i = 0; i < Transform::kFrom; ++i) {
-          from[i] = load_where(inside, rows[i] + x);
-          __builtin_prefetch(rows[i] + x + steps[i]);
-        }
-        if (means)
-#pragma GCC unroll 6
-          for (int i = 0; i < Transform::kFrom; ++i) from[i] -= means[c];
-        Transform::apply(from, result);
-#pragma GCC unroll 6
-        for (int i = 0; i < Transform::kTo; ++i) store(to + i * row + x, result[i]);
-      }
-#pragma GCC unroll 6
-      for (int i = 0; i < Transform::kFrom; ++i) rows[i] += steps[i];
+    const Reach reach[] = {reach_of(axes, 0, run, is_input), reach_of(axes, 1, run, is_input),
+                           reach_of(axes, 2, run, is_input)};
+    const int64_t start[] = {reach[0].first, reach[1].first, reach[2].first};
+    height = reach[1].count, width = reach[2].count * axes[2].dilation;
+    down = is_input ? axes[1].step : axes[1].tile, across = is_input ? axes[2].step : axes[2].tile;
+    plane = (height * width | 1) * kLanes, voxels = image.size[0] * image.size[1] * image.size[2];
+    for (int i = 0; i < reach[0].count; ++i) {
+      const int64_t z = start[0] + i * axes[0].dilation;
+      exists[i] = z >= 0 && z < image.size[0], offsets[i] = z * image.size[1] * image.size[2];
+    }
+    const auto rows_before = [&](int64_t y) { return (y - start[1] + axes[1].dilation - 1) / axes[1].dilation; };
+    top = clamp(rows_before(0), 0, height), bottom = clamp(rows_before(image.size[1]), top, height);
+    left = clamp(-start[2], 0, width), right = clamp(image.size[2] - start[2], left, width);
+    const bool is_joined = right - left == image.size[2] && axes[1].dilation == 1;  // each row to the next
+    for (int y = top, rows = is_joined ? bottom - top : 1; y < bottom; y += rows) {
+      int32_t* next = cells + count * kLanes;
+      for (int i = y; i < y + rows; ++i, next += right - left)
+        for (int x = 0; x < right - left; x += kLanes)
+          store(next + x, (lane_numbers() + i * width + left + x) * kLanes);
+      const int64_t offset = (start[1] + y * axes[1].dilation) * image.size[2] + start[2] + left;
+      for (int done = 0, length = rows * (right - left); done < length; done += kLanes)
+        spans[count++] = {offset + done, 0, int(clamp(length - done, 0, kLanes))};
+      if (count) store(next, Ints{} + cells[(count - 1) * kLanes]);
     }
   }
+
+  void fill_padding(float* to, Vec value) const {
+    const auto fill = [&](int first, int end) {
+      for (; first < end; ++first) store(to + first * kLanes, in_register(value));
+    };
+    int first = 0;
+    for (int y = top; y < bottom; ++y) fill(first, y * width + left), first = y * width + right;
+    fill(first, height * width);
+  }
+
+  // Calls visit(cells, points, count) for each line of tiles, at one point along the depth.
+  template <class F>
+  FASTCORE_INLINE void each_line(const Axes& axes, const Run& run, int depth, float* cells, Points points,
+                                 F visit) const {
+    const int64_t group = axes[2].dilation * kLanes, pitch = points.point_pitch;
+    points.data += depth * axes[1].points * axes[2].points * pitch;
+    for (int y = 0; y < run.rows; ++y)
+      for (int64_t x = 0; x < group; x += kLanes)
+        visit(Grids{cells + y * down * width * kLanes + x, width * kLanes, group, across * group},
+              Grids{points.data + y * run.groups * group + x, axes[2].points * pitch, pitch, group}, run.groups);
+  }
 };
 
-// Transposes a row of each lane's channel, and transforms it along the width, for undilated tiles of four.
-template <class Transform>
-FASTCORE_INLINE void fours_to_points(const float* rows, int64_t pitch, int tiles, float* points, int64_t point_pitch) {
-  const auto read = [&](Vec(&quad)[4]) {
-    for (int i = 0; i < 4; ++i) quad[i] = load_quads(rows + i * pitch, 4 * pitch);
-    transpose_quads(quad), rows += 4;
-  };
-  Vec quad[4], from[6], result[6];
-  if constexpr (Transform::kFrom == 6) read(quad);
-  for (; tiles > 0; --tiles, points += kLanes) {
-    if constexpr (Transform::kFrom == 4) read(quad);
-    for (int i = 0; i < 4; ++i) from[i] = quad[i];
-    if constexpr (Transform::kFrom == 6) read(quad), from[4] = quad[0], from[5] = quad[1];
-    Transform::apply(from, result);
-    for (int i = 0; i < 6; ++i) store(points + i * point_pitch, result[i]);
+// `span_at(k)` says where each span lies, and each cell is given to `map`.
+template <class F, class Map>
+void read_cells(const Box& box, F span_at, const float* from, int64_t pitch, int channels, Map map, float* to) {
+  for (int k = 0; k < box.count; ++k) {
+    const int32_t* const cells = box.cells + k * kLanes;
+    Square v;
+    read_square(span_at(k), from, pitch, channels, v);
+#pragma GCC unroll 16
+    for (int i = kLanes - 1; i >= 0; --i) store(to + cells[i], map(v[i]));
   }
 }
 
-template <template <int, int> class Kind, bool kIsInput>
-void to_points(const Axes& axes, const Image& image, const Run& run, int64_t channel, float* points,
-               int64_t point_pitch, float* scratch) {
+// Transforms one channel along the depth, into a row of spans for each point. Its memory is thus read in order.
+template <class Depth, class Map>
+void read_planes(const Box& box, const float* channel, Map map, float mean, float* to, int64_t pitch) {
+  const float* planes[Depth::kFrom];
+  bool exists[Depth::kFrom];
+  for (int z = 0; z < Depth::kFrom; ++z) planes[z] = channel + box.offsets[z], exists[z] = box.exists[z];
+  for (int k = 0; k < box.count; ++k, to += kLanes) {
+    const Span span = box.spans[k];
+    Vec x[Depth::kFrom], y[Depth::kTo];
+#pragma GCC unroll 6
+    for (int z = 0; z < Depth::kFrom; ++z) x[z] = (exists[z] ? map(span.read(planes[z])) : Vec{}) - mean;
+    Depth::apply(x, y);
+#pragma GCC unroll 6
+    for (int z = 0; z < Depth::kTo; ++z) store(to + z * pitch, y[z]);
+  }
+}
+
+constexpr auto kUnchanged = [](Vec x) { return x; };
+constexpr auto kInOrder = [](int k) { return Span{k * kLanes, 0, kLanes}; };
+
+template <class Depth>
+void vector_to_points(const Axes& axes, const Image& image, const Box& box, const Run& run, int64_t channel,
+                      PlaneTransform* transform, Points points, float* cells) {
+  const int64_t index = run.sample * image.channels + channel, channels = clamp(image.channels - channel, 0, kLanes);
+  const Vec means = image.means ? load_where(first_lanes(channels), image.means + index) : Vec{};
+  const float* const first = image.data + index * box.voxels;
+  if constexpr (Depth::kTo == 1) {
+    const auto read = [&](auto map) {
+      const auto span_at = [&](int k) { return box.spans[k]; };
+      read_cells(
+          box, span_at, first + box.offsets[0], box.voxels, channels, [=](Vec x) { return map(x) - means; }, cells);
+    };
+    image.prologue.coefficients ? read(Normalizing::across(image.prologue, run.sample, channel)) : read(kUnchanged);
+    box.fill_padding(cells, 0.f - means);
+    return box.each_line(axes, run, 0, cells, points, transform);
+  }
+  float* const rows = cells + box.plane;
+  const int64_t row = (box.count | 1) * kLanes, plane = (row + 1) * kLanes;
+  for (int c = 0; c < channels; ++c) {
+    const auto read = [&](auto map) {
+      read_planes<Depth>(box, first + c * box.voxels, map, means[c], rows + c * row, plane);
+    };
+    image.prologue.coefficients ? read(Normalizing(image.prologue, run.sample, channel + c)) : read(kUnchanged);
+  }
+  Vec outside[Depth::kFrom], padding[Depth::kTo];
+  for (Vec& each : outside) each = 0.f - means;
+  Depth::apply(outside, padding);
+  for (int z = 0; z < Depth::kTo; ++z) {
+    read_cells(box, kInOrder, rows + z * plane, row, channels, kUnchanged, cells);
+    box.fill_padding(cells, padding[z]);
+    box.each_line(axes, run, z, cells, points, transform);
+  }
+}
+
+template <template <class> class Kind, bool kIsInput>
+void to_points(const Axes& axes, const Image& image, const Run& run, int64_t channel, int vectors, Points points,
+               float* scratch) {
   const Box box(axes, image, run, kIsInput);
-  const auto [depth, height, width] = axes;
-  const auto terms = [](const Axis& axis) { return kIsInput ? 2 : axis.tile; };
-  // Each channel's copy is (point along the depth, point along the height, width).
-  const int row = whole_vectors(box.size[2]), plane = height.points * row;
-  const int pitch = (depth.points * plane + 31) / 32 * 32 + 16, channels = clamp(image.channels - channel, 0, kLanes);
-  const int64_t first = run.sample * image.channels + channel;
-  const auto read = with_transform<ReadPlanes, Kind>(terms(height), height.points);
-  for (int z = 0; z < box.size[0]; ++z)
-    read(box, z, image.data + first * box.voxels, image.means ? image.means + first : nullptr, channels,
-         scratch + z * plane, row, pitch);
-  if (depth.points > 1)
-    line_transform<Kind>(terms(depth), depth.points)({scratch, plane, pitch}, {scratch, plane, pitch}, channels,
-                                                     plane / kLanes);
-  for (int x = channels * pitch; x < kLanes * pitch; x += kLanes) store(scratch + x, Vec{});
-  float* const line = scratch + kLanes * pitch;
-  const int64_t group = width.dilation * kLanes;
-  const LineTransform along_width = line_transform<Kind>(terms(width), width.points);
-  for (int i = 0; i < depth.points * height.points; ++i, points += width.points * point_pitch)
-    if (width.tile == 4 && width.dilation == 1) {
-      fours_to_points<Kind<4, 6>>(scratch + i * row, pitch, run.groups, points, point_pitch);
-    } else {
-      to_lanes(scratch + i * row, pitch, box.size[2], line, kLanes);
-      along_width({line, group, width.tile * group}, {points, point_pitch, group}, run.groups, width.dilation);
-    }
+  const auto transform = along<Kind>(axes[0], [](auto depth) { return &vector_to_points<decltype(depth)>; });
+  for (int i = 0; i < vectors; ++i, channel += kLanes, points.data += points.vector_pitch)
+    transform(axes, image, box, run, channel, in_plane<Kind>(axes), points, scratch);
 }
 
-constexpr float kNoBias[kLanes] = {};
-
-// From `count` vectors that lie `step` apart, to the rows of the first `channels` lanes. Returns the lanes in which all
-// were within the limit, which NaN is not.
-FASTCORE_INLINE Ints write_lanes(const float* vectors, int64_t step, int count, int channels, const float* bias,
-                                 float limit, float* rows, int64_t pitch) {
-  Ints are_within = ~Ints{};
-  for (int x = 0; x < count; x += kLanes) {
-    const Ints inside = first_lanes(count - x);
-    for (int quad = 0; quad < channels; quad += 4) {
-      Vec v[4];
-      for (int i = 0; i < 4; ++i) v[i] = load_quads(vectors + (x + i) * step + quad, 4 * step);
-      transpose_quads(v);
-#pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i) {
-        if (quad + i == channels) break;
-        float* const to = rows + (quad + i) * pitch + x;
-        are_within &= (abs(v[i]) <= limit) | ~inside;
-        x + kLanes <= count ? store(to, v[i] + bias[quad + i]) : store_first(to, v[i] + bias[quad + i], count - x);
-      }
+template <class Depth>
+bool write_cells(const Box& box, float* from, Vec bias, float limit, float* channel, int channels) {
+  const int64_t plane = box.plane;
+  for (int i = 0; Depth::kFrom > 1 && i < box.height * box.width; ++i)
+    transform_line<Depth>(from + i * kLanes, plane, from + i * kLanes, plane);
+  Largest largest;
+  for (int z = 0; z < Depth::kTo && box.exists[z]; ++z, from += plane)
+    for (int k = 0; k < box.count; ++k) {
+      const int32_t* const cells = box.cells + k * kLanes;
+      Square v;
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) v[i] = largest.seen(load<Vec>(from + cells[i])) + bias;
+      write_square(v, box.spans[k], channel + box.offsets[z], box.voxels, channels);
     }
-  }
-  return are_within;
+  return largest.is_within(limit);
 }
 
-// The depth and the height come first, as they leave less to transpose.
-bool output_from_points(const Axes& axes, const Image& image, const Run& run, int64_t channel, const float* points,
-                        int64_t point_pitch, const Epilogue& epilogue, float* scratch) {
+bool output_from_points(const Axes& axes, const Image& image, const Run& run, int64_t channel, int vectors,
+                        Points points, const Epilogue& epilogue, float* scratch) {
   const Box box(axes, image, run, false);
-  const auto [depth, height, width] = axes;
-  const auto along = [](const Axis& axis) { return line_transform<Combine>(axis.tile, axis.points); };
-  const int tiles = run.groups * width.dilation, channels = clamp(image.channels - channel, 0, kLanes);
-  const int64_t each = tiles * kLanes, row = width.points * each, plane = height.tile * row;
-  // `rows` is (depth, height, point along the width, tile), and `planes` (depth, point along the height, tile).
-  float *const rows = scratch, *const planes = rows + depth.tile * plane;
-  float* const line = planes + depth.tile * height.points * each;
-  for (int x = 0; x < width.points; ++x, points += point_pitch) {
-    Lines<const float> from{points, width.points * point_pitch, 0};
-    if (depth.points > 1) {
-      along(depth)({points, height.points * from.pitch, from.pitch}, {planes, height.points * each, each},
-                   height.points, tiles);
-      from = {planes, each, height.points * each};
-    }
-    along(height)(from, {rows + x * each, row, plane}, depth.tile, tiles);
+  const auto transform = in_plane<OfOutput>(axes);
+  const auto write = along<OfOutput>(axes[0], [](auto depth) { return &write_cells<decltype(depth)>; });
+  bool is_within = true;
+  for (int i = 0; i < vectors; ++i, channel += kLanes, points.data += points.vector_pitch) {
+    for (int z = 0; z < axes[0].points; ++z)
+      box.each_line(axes, run, z, scratch + z * box.plane, points,
+                    [&](Grids cells, Grids sums, int count) { transform(sums, cells, count); });
+    const int channels = clamp(image.channels - channel, 0, kLanes);
+    const Vec bias = epilogue.bias
+                         ? load_where(first_lanes(channels), epilogue.bias + run.sample * epilogue.bias_pitch + channel)
+                         : Vec{};
+    is_within &= write(box, scratch, bias, epilogue.limit,
+                       image.data + (run.sample * image.channels + channel) * box.voxels, channels);
   }
-  const float* const bias = epilogue.bias ? epilogue.bias + run.sample * epilogue.bias_pitch + channel : kNoBias;
-  float* const first = image.data + (run.sample * image.channels + channel) * box.voxels;
-  const int64_t group = width.dilation * kLanes;
-  Ints are_within = ~Ints{};
-  for (int z = 0; z < depth.tile; ++z)
-    for (int y = 0; y < height.tile; ++y) {
-      if (!box.exists[z][y]) continue;
-      along(width)({rows + z * plane + y * row, each, group}, {line, group, width.tile * group}, run.groups,
-                   width.dilation);
-      are_within &=
-          write_lanes(line, kLanes, box.end, channels, bias, epilogue.limit, first + box.offsets[z][y], box.voxels);
-    }
-  return !any(~are_within);
+  return is_within;
 }
 
-// Transforms the outermost axis of a kernel, whose other axes have `inner` floats.
-FASTCORE_INLINE void stage(LineTransform transform, const float* from, float* to, int inner) {
-  transform({from, inner, 0}, {to, inner, 0}, 1, inner / kLanes);
-}
-
-void weights_to_points(const Axes& axes, const Weights& weights, int64_t input, int64_t output, int vectors,
-                       float* points, int64_t point_pitch, float* scratch) {
-  const auto [depth, height, width] = axes;
-  const auto along = [](const Axis& axis) { return line_transform<Evaluate>(axis.taps, axis.points); };
-  const int taps = depth.taps * height.taps * width.taps, row = whole_vectors(taps),
-            item = kWeightChannels * vectors * kLanes;
-  // The taps, as (tap, input, vector, lane), have three spare ones on each side.
-  float *const rows = scratch, *const by_tap = rows + kLanes * row + 3 * item,
-               *const planes = by_tap + (taps + 3) * item;
-  float* const lines = planes + depth.points * height.taps * width.taps * item;
-  const Ints rest = first_lanes(taps - (row - kLanes));
-  for (int vector = 0; vector < vectors; ++vector)
-    for (int i = 0; i < kWeightChannels; ++i) {
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const int64_t k = output + vector * kLanes + lane;
-        const bool exists = k < weights.outputs && input + i < weights.inputs;
-        const float* const from =
-            exists ? weights.data + k * weights.output_pitch + (input + i) * weights.input_pitch : nullptr;
-        for (int x = 0; x < row; x += kLanes) {
-          if (exists) __builtin_prefetch(from + kWeightChannels * weights.input_pitch + x);
-          store(rows + lane * row + x, !exists            ? Vec{}
-                                       : x + kLanes < row ? load<Vec>(from + x)
-                                                          : load_where(rest, from + x));
-        }
-      }
-      float* const to = by_tap + (i * vectors + vector) * kLanes + (weights.is_flipped ? (taps - 1) * item : 0);
-      to_lanes(rows, row, taps, to, weights.is_flipped ? -item : item);
-    }
-  stage(along(depth), by_tap, planes, height.taps * width.taps * item);
-  for (int z = 0; z < depth.points; ++z, points += height.points * width.points * point_pitch) {
-    stage(along(height), planes + z * height.taps * width.taps * item, lines, width.taps * item);
-    along(width)({lines, item, width.taps * item}, {points, point_pitch, width.points * point_pitch}, height.points,
-                 item / kLanes);
+// From consecutive floats of several channels, to cells that lie `step` apart. It writes whole squares.
+FASTCORE_INLINE void read_taps(const float* from, int64_t pitch, int channels, int count, float* to, int step) {
+  for (int done = 0; done < count; done += kLanes) {
+    Square v;
+    read_square({done, 0, int(clamp(count - done, 0, kLanes))}, from, pitch, channels, v);
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) store(to, v[i]), advance(to, step);
   }
 }
 
-bool gradient_from_points(const Axes& axes, const Weights& gradient, int64_t input, int64_t output, int vectors,
-                          const float* points, int64_t point_pitch, float* scratch) {
-  const auto [depth, height, width] = axes;
-  const auto along = [](const Axis& axis) { return line_transform<Combine>(axis.taps, axis.points); };
-  const int taps = depth.taps * height.taps * width.taps, row = whole_vectors(taps), item = vectors * kLanes;
-  float *const by_tap = scratch, *const planes = by_tap + row * item;
-  float* const lines = planes + depth.points * height.taps * width.taps * item;
-  for (int z = 0; z < depth.points; ++z, points += height.points * width.points * point_pitch) {
-    along(width)({points, point_pitch, width.points * point_pitch}, {lines, item, width.taps * item}, height.points,
-                 vectors);
-    stage(along(height), lines, planes + z * height.taps * width.taps * item, width.taps * item);
+// Calls visit(cell, its place in the first plane) for each line along the depth, of some consecutive kernels.
+template <class F>
+FASTCORE_INLINE void each_column(const Axes& axes, int kernels, float* cells, float* plane, F visit) {
+  const int taps = axes[1].taps * axes[2].taps;
+  for (; kernels > 0; --kernels, cells += (axes[0].taps - 1) * taps * kLanes)
+    for (int i = 0; i < taps; ++i, cells += kLanes, plane += kLanes) visit(cells, plane);
+}
+
+void weights_to_planes(const Axes& axes, const Weights& weights, int64_t input, int64_t output, Planes planes,
+                       float* scratch) {
+  const int in_plane = axes[1].taps * axes[2].taps * kLanes, taps = axes[0].taps * in_plane / kLanes;
+  const int channels = clamp(weights.outputs - output, 0, kLanes), most = kTapCells / taps;
+  float* const cells = scratch + kLanes * kLanes;
+  for (int first = 0; first < planes.inputs; first += most) {
+    const int kernels = clamp(planes.inputs - first, 0, most),
+              given = clamp(weights.inputs - input - first, 0, kernels);
+    const float* const from = weights.data + output * weights.output_pitch + (input + first) * weights.input_pitch;
+    if (weights.is_flipped)  // each kernel spills into the one before
+      for (int i = given - 1; i >= 0; --i)
+        read_taps(from + i * weights.input_pitch, taps, channels, taps, cells + ((i + 1) * taps - 1) * kLanes, -kLanes);
+    else
+      read_taps(from, weights.output_pitch, channels, given * taps, cells, kLanes);
+    for (int i = given * taps; i < kernels * taps; ++i) store(cells + i * kLanes, Vec{});
+    along<OfWeights>(axes[0], [&](auto depth) {
+      each_column(axes, kernels, cells, planes.data + first * in_plane, [&](const float* cell, float* plane) {
+        transform_line<decltype(depth)>(cell, in_plane, plane, planes.inputs * in_plane);
+      });
+    });
   }
-  stage(along(depth), planes, by_tap, height.taps * width.taps * item);
-  Ints are_within = ~Ints{};
-  for (int vector = 0; vector < vectors; ++vector, output += kLanes) {
-    const int channels = clamp(gradient.outputs - output, 0, kLanes);
-    float* const to = gradient.data + output * gradient.output_pitch + input * gradient.input_pitch;
-    for (int lane = 0; lane < channels; ++lane)
-      for (int x = 0; x < row; x += kLine)
-        __builtin_prefetch(to + lane * gradient.output_pitch + 2 * gradient.input_pitch + x);
-    are_within &=
-        write_lanes(by_tap + vector * kLanes, item, taps, channels, kNoBias, __FLT_MAX__, to, gradient.output_pitch);
+}
+
+bool gradient_from_planes(const Axes& axes, const Weights& gradient, int64_t input, int64_t output, Planes planes,
+                          float* cells) {
+  const int in_plane = axes[1].taps * axes[2].taps * kLanes, taps = axes[0].taps * in_plane / kLanes;
+  const int channels = clamp(gradient.outputs - output, 0, kLanes), most = kTapCells / taps;
+  Largest largest;
+  for (int first = 0; first < planes.inputs; first += most) {
+    const int kernels = clamp(planes.inputs - first, 0, most), count = kernels * taps;
+    along<OfGradient>(axes[0], [&](auto depth) {
+      each_column(axes, kernels, cells, planes.data + first * in_plane, [&](float* cell, const float* plane) {
+        transform_line<decltype(depth)>(plane, planes.inputs * in_plane, cell, in_plane);
+      });
+    });
+    for (int i = count; i % kLanes; ++i) store(cells + i * kLanes, Vec{});
+    for (int done = 0; done < count; done += kLanes) {
+      Square v;
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) v[i] = largest.seen(load<Vec>(cells + (done + i) * kLanes));
+      write_square(v, {done, 0, int(clamp(count - done, 0, kLanes))},
+                   gradient.data + output * gradient.output_pitch + (input + first) * taps, gradient.output_pitch,
+                   channels);
+    }
   }
-  return !any(~are_within);
+  return largest.is_within(__FLT_MAX__);
+}
+
+Grids kernels_in(const Axes& axes, Planes planes, int depth) {
+  const int64_t row = axes[2].taps * kLanes, kernel = axes[1].taps * row;
+  return {planes.data + depth * planes.inputs * kernel, row, kLanes, kernel};
+}
+
+Grids kernels_at(const Axes& axes, Points points) {
+  return {points.data, axes[2].points * points.point_pitch, points.point_pitch, points.vector_pitch};
+}
+
+void planes_to_points(const Axes& axes, Planes planes, int depth, Points points) {
+  in_plane<OfWeights>(axes)(kernels_in(axes, planes, depth), kernels_at(axes, points), planes.inputs);
+}
+
+void planes_from_points(const Axes& axes, Planes planes, int depth, Points points) {
+  in_plane<OfGradient>(axes)(kernels_at(axes, points), kernels_in(axes, planes, depth), planes.inputs);
 }
 
 constexpr Loops kLoops{kLanes,
-                       kRows,
-                       to_points<Interpolate, true>,
-                       to_points<Evaluate, false>,
+                       to_points<OfInput, true>,
+                       to_points<OfUpstream, false>,
                        output_from_points,
-                       weights_to_points,
-                       gradient_from_points,
+                       weights_to_planes,
+                       gradient_from_planes,
+                       planes_to_points,
+                       planes_from_points,
                        multiply,
                        correlate};
 

@@ -1,4 +1,5 @@
-// Winograd's transforms along one axis. They leave out a factor for each point, which the products apply.
+// Winograd's transforms, along one axis and in a plane. They leave out a factor for each point, which the products
+// apply.
 #pragma once
 
 #include "../convolution/winograd.h"
@@ -7,10 +8,15 @@
 namespace fastcore::winograd {
 namespace {
 
+// A transform's `apply` takes `kFrom` vectors to `kTo`. The next tile reads the last `kShared` of them too.
+template <int kInputs, int kOutputs, int kCarried = 0>
+struct Sizes {
+  static constexpr int kFrom = kInputs, kTo = kOutputs, kShared = kCarried;
+};
+
 // The inputs under a tile, to the points: row p holds the polynomial that is zero at every other point.
-template <int, int kPoints>
-struct Interpolate {
-  static constexpr int kFrom = kPoints, kTo = kPoints;
+template <int kTile, int kPoints>
+struct Interpolate : Sizes<kPoints, kPoints, kPoints - kTile> {
   static FASTCORE_INLINE void apply(const Vec* x, Vec* y) {
     constexpr float kNear2 = kNear * kNear, kFar2 = kFar * kFar;
     if constexpr (kPoints == 6) {
@@ -31,8 +37,7 @@ constexpr float point_of(int points, int pair) { return points == 4 ? 1.f : pair
 
 // The values at the points of a polynomial whose coefficients are a kernel's taps, or a tile of the output's gradient.
 template <int kTerms, int kPoints>
-struct Evaluate {
-  static constexpr int kFrom = kTerms, kTo = kPoints;
+struct Evaluate : Sizes<kTerms, kPoints> {
   static FASTCORE_INLINE void apply(const Vec* x, Vec* y) {
     y[0] = x[0], y[kPoints - 1] = x[kTerms - 1];
     if constexpr (kPoints > 1)
@@ -50,8 +55,7 @@ struct Evaluate {
 
 // The transpose of `Evaluate`, which gives a tile of outputs, or the taps' gradient.
 template <int kTerms, int kPoints>
-struct Combine {
-  static constexpr int kFrom = kPoints, kTo = kTerms;
+struct Combine : Sizes<kPoints, kTerms> {
   static FASTCORE_INLINE void apply(const Vec* x, Vec* y) {
     y[0] = x[0];
     if constexpr (kPoints > 1) y[kTerms - 1] = x[kPoints - 1];
@@ -66,46 +70,153 @@ struct Combine {
   }
 };
 
-// `count` stretches of `vectors` vectors each. A line's elements lie `pitch` apart, and the stretches `step` apart.
-template <class Float>
-struct Lines {
-  Float* data;
-  int64_t pitch, step;
+// What each tensor takes along an axis.
+template <int kTaps, int kTile>
+struct Unstrided {
+  static constexpr int kPoints = kTile + kTaps - 1;
+  using Input = Interpolate<kTile, kPoints>;
+  using Upstream = Evaluate<kTile, kPoints>;
+  using Output = Combine<kTile, kPoints>;
+  using Weights = Evaluate<kTaps, kPoints>;
+  using Gradient = Combine<kTaps, kPoints>;
 };
 
-// `from` and `to` may be the same memory.
-template <class Transform>
-struct TransformLines {
-  static void run(Lines<const float> from, Lines<float> to, int count, int vectors) {
-    for (; count > 0; --count, from.data += from.step, to.data += to.step) {
-      const float* source = from.data;
-      float* target = to.data;
-      for (int left = vectors; left > 0; --left, source += kLanes, target += kLanes) {
-        Vec x[Transform::kFrom], y[Transform::kTo];
-#pragma GCC unroll 6
-        for (int i = 0; i < Transform::kFrom; ++i) x[i] = load<Vec>(source + i * from.pitch);
-        Transform::apply(x, y);
-#pragma GCC unroll 6
-        for (int i = 0; i < Transform::kTo; ++i) store(target + i * to.pitch, y[i]);
-      }
+// A stride of 2.
+struct Halving {
+  struct Input : Sizes<5, 5, 1> {
+    static FASTCORE_INLINE void apply(const Vec* x, Vec* y) {
+      y[0] = x[0] - x[2], y[1] = x[2], y[2] = x[4] - x[2], y[3] = x[1], y[4] = x[3];
     }
-  }
+  };
+  struct Upstream : Sizes<2, 5> {
+    static FASTCORE_INLINE void apply(const Vec* x, Vec* y) {
+      y[0] = y[3] = x[0], y[1] = x[0] + x[1], y[2] = y[4] = x[1];
+    }
+  };
+  struct Output : Sizes<5, 2> {
+    static FASTCORE_INLINE void apply(const Vec* x, Vec* y) { y[0] = x[0] + x[1] + x[3], y[1] = x[1] + x[2] + x[4]; }
+  };
+  struct Weights : Sizes<3, 5> {
+    static FASTCORE_INLINE void apply(const Vec* x, Vec* y) {
+      y[0] = x[0], y[1] = x[0] + x[2], y[2] = x[2], y[3] = y[4] = x[1];
+    }
+  };
+  struct Gradient : Sizes<5, 3> {
+    static FASTCORE_INLINE void apply(const Vec* x, Vec* y) {
+      y[0] = x[0] + x[1], y[1] = x[3] + x[4], y[2] = x[1] + x[2];
+    }
+  };
 };
 
-// The loop's instance for one size of transform.
-template <template <class> class Loop, template <int, int> class Kind>
-auto with_transform(int terms, int points) {
-  if (points == 1) return Loop<Kind<1, 1>>::run;
-  if (points == 4) return terms == 2 ? Loop<Kind<2, 4>>::run : Loop<Kind<3, 4>>::run;
-  if (terms < 4) return terms == 2 ? Loop<Kind<2, 6>>::run : Loop<Kind<3, 6>>::run;
-  return terms == 4 ? Loop<Kind<4, 6>>::run : Loop<Kind<5, 6>>::run;
+// The same, transposed. Its weight's gradient is that of the plain layer, with the images swapped.
+struct Doubling : Halving {
+  struct Input : Sizes<3, 5, 1> {
+    static FASTCORE_INLINE void apply(const Vec* x, Vec* y) {
+      y[0] = x[0] - x[1], y[1] = y[4] = x[1], y[2] = x[2] - x[1], y[3] = x[0];
+    }
+  };
+  struct Output : Sizes<5, 4> {
+    static FASTCORE_INLINE void apply(const Vec* x, Vec* y) {
+      y[0] = x[3], y[1] = x[0] + x[1], y[2] = x[4], y[3] = x[1] + x[2];
+    }
+  };
+};
+
+template <class Method>
+using OfInput = typename Method::Input;
+template <class Method>
+using OfUpstream = typename Method::Upstream;
+template <class Method>
+using OfOutput = typename Method::Output;
+template <class Method>
+using OfWeights = typename Method::Weights;
+template <class Method>
+using OfGradient = typename Method::Gradient;
+
+// These call body(transform).
+template <template <class> class Kind, class F>
+auto along_unstrided(const Axis& axis, F body) {
+  if (axis.taps == 1) return body(Kind<Unstrided<1, 1>>{});
+  if (axis.taps == 5) return body(Kind<Unstrided<5, 2>>{});
+  return axis.tile == 2 ? body(Kind<Unstrided<3, 2>>{}) : body(Kind<Unstrided<3, 4>>{});
 }
 
-using LineTransform = void (*)(Lines<const float>, Lines<float>, int count, int vectors);
+template <template <class> class Kind, class F>
+auto along_strided(const Axis& axis, F body) {
+  return axis.step > axis.tile ? body(Kind<Halving>{}) : body(Kind<Doubling>{});
+}
 
-template <template <int, int> class Kind>
-LineTransform line_transform(int terms, int points) {
-  return with_transform<TransformLines, Kind>(terms, points);
+template <template <class> class Kind, class F>
+auto along(const Axis& axis, F body) {
+  return axis.step == axis.tile ? along_unstrided<Kind>(axis, body) : along_strided<Kind>(axis, body);
+}
+
+// Left to itself, GCC keeps dozens of addresses on the stack.
+template <class Float>
+FASTCORE_INLINE void advance(Float*& pointer, int64_t step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
+}
+
+// Transforms one line of vectors.
+template <class Transform>
+FASTCORE_INLINE void transform_line(const float* from, int64_t from_pitch, float* to, int64_t to_pitch) {
+  Vec x[Transform::kFrom], y[Transform::kTo];
+#pragma GCC unroll 6
+  for (int i = 0; i < Transform::kFrom; ++i) x[i] = load<Vec>(from + i * from_pitch);
+  Transform::apply(x, y);
+#pragma GCC unroll 6
+  for (int i = 0; i < Transform::kTo; ++i) store(to + i * to_pitch, y[i]);
+}
+
+// Small grids of vectors: the distances between their rows, between their columns, and from one to the next.
+struct Grids {
+  float* data;
+  int64_t row, column, step;
+};
+
+template <class Height, class Width>
+void transform_grids(Grids from, Grids to, int count) {
+  Vec columns[Width::kFrom][Height::kTo];
+  const auto read = [&](int column) __attribute__((always_inline)) {
+    Vec x[Height::kFrom];
+    const float* source = from.data + column * from.column;
+#pragma GCC unroll 6
+    for (int i = 0; i < Height::kFrom; ++i) x[i] = load<Vec>(source), advance(source, from.row);
+    Height::apply(x, columns[column]);
+  };
+#pragma GCC unroll 4
+  for (int j = 0; j < Width::kShared; ++j) read(j);
+  for (; count > 0; --count, from.data += from.step) {
+#pragma GCC unroll 6
+    for (int j = Width::kShared; j < Width::kFrom; ++j) read(j);
+    float* row = to.data;
+#pragma GCC unroll 6
+    for (int i = 0; i < Height::kTo; ++i, advance(row, to.row)) {
+      Vec x[Width::kFrom], y[Width::kTo];
+#pragma GCC unroll 6
+      for (int j = 0; j < Width::kFrom; ++j) x[j] = columns[j][i];
+      Width::apply(x, y);
+#pragma GCC unroll 6
+      for (int j = 0; j < Width::kTo; ++j) store(row + j * to.column, y[j]);
+#pragma GCC unroll 4
+      for (int j = 0; j < Width::kShared; ++j) columns[j][i] = x[Width::kFrom - Width::kShared + j];
+    }
+    to.data += to.step;
+  }
+}
+
+// Along the height and the width.
+using PlaneTransform = void(Grids from, Grids to, int count);
+
+template <template <class> class Kind>
+PlaneTransform* in_plane(const Axes& axes) {
+  if (axes[1].step != axes[1].tile)
+    return along_strided<Kind>(axes[1], [](auto both) { return &transform_grids<decltype(both), decltype(both)>; });
+  return along_unstrided<Kind>(axes[1], [&](auto height) {
+    return along_unstrided<Kind>(axes[2],
+                                 [](auto width) { return &transform_grids<decltype(height), decltype(width)>; });
+  });
 }
 
 }  // namespace

@@ -9,39 +9,23 @@ namespace {
 
 constexpr int kRows = kSums / 2, kLine = 16;  // floats in a cache line
 
+// Into the L2 cache.
+FASTCORE_INLINE void fetch_some(Prefetch& later) {
+  if (later.next == later.end) return;
+  const float* const first = *later.next++;
+  for (int i = 0; i < kFetchedFloats; i += kLine) __builtin_prefetch(first + i, 0, 2);
+}
+
 template <int kCount, int kVectors>
-struct Sums {
-  Vec at[kCount][kVectors] = {};
-
-  FASTCORE_INLINE void add(const float* left, int64_t left_step, const float* right, int64_t right_step) {
-    Vec factors[kVectors];
-#pragma GCC unroll 3
-    for (int j = 0; j < kVectors; ++j) factors[j] = in_register(load<Vec>(right + j * right_step));
-#pragma GCC unroll 12
-    for (int i = 0; i < kCount; ++i) {
-      const Vec value = splat(left[i * left_step]);
-#pragma GCC unroll 3
-      for (int j = 0; j < kVectors; ++j) add_product(at[i][j], value, factors[j]);
-    }
-  }
-
-  FASTCORE_INLINE void finish(const Product& product, float* sums, int64_t row_step, int64_t vector_step) {
-    const Vec scale = splat(product.scale);
-    const auto each = [&](auto result) {
-#pragma GCC unroll 3
-      for (int j = 0; j < kVectors; ++j)
-#pragma GCC unroll 12
-        for (int i = 0; i < kCount; ++i) {
-          float* const to = sums + i * row_step + j * vector_step;
-          store(to, result(at[i][j], to));
-        }
-    };
-    if (product.is_first)
-      each([&](Vec sum, const float*) { return scale * sum; });
-    else
-      each([&](Vec sum, const float* before) { return scale * sum + load<Vec>(before); });
-  }
-};
+FASTCORE_INLINE void finish(const Sums<kCount, kVectors>& sums, const Product& product, float* to, int64_t row_step,
+                            int64_t vector_step) {
+  const Vec scale = splat(product.scale);
+  const auto at = [&](int i, int j) { return to + i * row_step + j * vector_step; };
+  if (product.is_first)
+    sums.each([&](int i, int j, Vec sum) { store(at(i, j), scale * sum); });
+  else
+    sums.each([&](int i, int j, Vec sum) { store(at(i, j), scale * sum + load<Vec>(at(i, j))); });
+}
 
 // The rows from `first` on, kCount at a time, and then the rest.
 template <int kCount, int kVectors>
@@ -49,14 +33,17 @@ void multiply_rows(const Product& product, int first, const float* soon, const f
   for (; first + kCount <= product.rows; first += kCount) {
     Sums<kCount, kVectors> sums;
     const float *left = product.left + first * kLanes, *right = product.right;
+    Prefetch later = *product.later;
     for (int step = 4; step <= product.steps; step += 4, right += 4 * kVectors * kLanes) {
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) sums.add(left + i, kLanes, right + i * kVectors * kLanes, kLanes);
       left += step % kLanes ? 4 : product.left_pitch - (kLanes - 4);
       for (int i = 0; i < kLanes / 4; ++i) __builtin_prefetch(soon), soon += kLine;
       __builtin_prefetch(next), next += kLine;
+      fetch_some(later);
     }
-    sums.finish(product, product.sums + first * kLanes, kLanes, product.sums_pitch);
+    product.later->next = later.next;
+    finish(sums, product, product.sums + first * kLanes, kLanes, product.sums_pitch);
   }
   if constexpr (kCount > 1)
     if (first < product.rows) multiply_rows<kCount - 1, kVectors>(product, first, soon, next);
@@ -75,10 +62,15 @@ void correlate_vectors(const Product& product, int first_vector, const float*& s
     const float* right = product.right + first_vector * product.right_pitch;
     for (int i = 0; i < kCount * kVectors * kLanes / kLine; ++i) __builtin_prefetch(soon), soon += kLine;
     for (int i = 0; i < 8; ++i) __builtin_prefetch(next), next += kLine;
-#pragma GCC unroll 2
-    for (int step = 0; step < product.steps; ++step, left += kLanes, right += kLanes)
-      sums.add(left, 1, right, product.right_pitch);
-    sums.finish(product, product.sums + row * product.sums_pitch + first_vector * kLanes, product.sums_pitch, kLanes);
+    const auto add_step = [&]() __attribute__((always_inline)) {
+      sums.add(left, 1, right, product.right_pitch), left += kLanes, right += kLanes;
+    };
+    int steps = product.steps;
+    Prefetch later = *product.later;
+    for (; steps >= 4; steps -= 4) fetch_some(later), add_step(), add_step(), add_step(), add_step();
+    for (; steps > 0; --steps) add_step();
+    product.later->next = later.next;
+    finish(sums, product, product.sums + row * product.sums_pitch + first_vector * kLanes, product.sums_pitch, kLanes);
   }
 }
 

@@ -44,22 +44,22 @@ def serve_all() -> Callable[[], None]:
 
 def new_empty(like: Tensor, shape: Sequence[int]) -> Tensor:
     """`like.new_empty(shape)`."""
-    if not _users:
-        _ask(like, math.prod(shape))
+    if not _users and is_plain_eager(like) and like.is_cpu:
+        _ask(math.prod(shape) * like.itemsize)
     return like.new_empty(shape)
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """`torch.empty`, in eager mode."""
-    if not _users and device.type == "cpu" and math.prod(shape) * dtype.itemsize >= MIN_BYTES and pool():
-        pool().pool_next()
+    if not _users and device.type == "cpu":
+        _ask(math.prod(shape) * dtype.itemsize)
     return torch.empty(shape, dtype=dtype, device=device)
 
 
 def empty_like(like: Tensor) -> Tensor:
     """`torch.empty_like(like)`."""
-    if not _users:
-        _ask(like, like.numel())
+    if not _users and is_plain_eager(like) and like.is_cpu:
+        _ask(like.nbytes)
     return torch.empty_like(like)
 
 
@@ -69,6 +69,6 @@ def release() -> None:
         pool().pool_release()
 
 
-def _ask(like: Tensor, count: int) -> None:
-    if is_plain_eager(like) and like.is_cpu and count * like.itemsize >= MIN_BYTES and pool():
+def _ask(nbytes: int) -> None:
+    if nbytes >= MIN_BYTES and pool():
         pool().pool_next()

@@ -150,7 +150,9 @@ def test_batch_norm_on_small_images_whose_samples_may_lie_apart(calls, batch, ch
         assert error <= max(5e-6 * right.double().norm(), 3 * stocks), key
 
 
-@pytest.mark.parametrize(("shape", "is_ours"), [((128, 128, 2, 2), True), ((8, 512, 4, 4), False)])
+@pytest.mark.parametrize(
+    ("shape", "is_ours"), [((128, 128, 2, 2), True), ((8, 512, 4, 4), True), ((4, 1024, 4, 4), False)]
+)
 def test_small_images_need_a_large_batch(calls, default_sizes, shape, is_ours):
     accelerated_copy(nn.BatchNorm2d(shape[1]))(torch.randn(shape))
     assert norms_run(calls) == is_ours

@@ -79,9 +79,10 @@ def layer(shape, channels, kernel, geometry):
 
 @st.composite
 def layers(draw):
-    options = [(1, 1, 0), (1, 2, 0), (2, 2, 0), (4, 4, 0), (3, 2, 1), (4, 2, 1), (3, 1, 0), (2, 3, 2)]
-    axes, one = draw(st.integers(2, 3)), draw(st.sampled_from(options))
-    kernel, stride, padding = zip(*(draw(st.sampled_from([one] * 24 + options)) for _ in range(axes)), strict=True)
+    """Those that the table may give it: pointwise with any stride, or with windows that tile the image."""
+    axes = draw(st.integers(2, 3))
+    stride, padding = draw(st.tuples(*[st.sampled_from([1, 2, 4])] * axes)), (0,) * axes
+    kernel = draw(st.sampled_from([stride, (1,) * axes]))
     transposed = draw(st.booleans())
     extra = tuple(draw(st.integers(0, step - 1)) * transposed for step in stride)
     geometry, channels = Geometry(stride, padding, transposed, extra), st.sampled_from([1, 5, 16, 35])
@@ -100,10 +101,10 @@ def test_any_convolution_equals_float64(backend, options, lay, seed):
 
 
 @on_the_best_isa
-@pytest.mark.parametrize(("taps", "stride", "padding"), [(1, 1, 0), (1, 2, 0), (2, 2, 0), (3, 2, 1)])
+@pytest.mark.parametrize(("taps", "stride"), [(1, 1), (1, 2), (2, 2)])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_a_convolution_on_odd_values_and_any_threads(backend, taps, stride, padding, transposed):
-    geometry = Geometry((stride,) * 2, (padding,) * 2, transposed, (0, 0))
+def test_a_convolution_on_odd_values_and_any_threads(backend, taps, stride, transposed):
+    geometry = Geometry((stride,) * 2, (0, 0), transposed, (0, 0))
     exact.assert_spreads_alike(*layer((2, 5, 6, 8), 7, (taps,) * 2, geometry))
     ours, _, *tensors = layer((2, 40, 30, 32), 50, (taps,) * 2, geometry)
     exact.assert_same_on_any_threads(ours, *tensors)
@@ -115,7 +116,8 @@ def test_a_convolution_on_odd_values_and_any_threads(backend, taps, stride, padd
         ((8, 256, 40, 40), (64, 256, 1, 1), 1, True),
         ((8, 256, 40, 40), (512, 256, 1, 1), 2, True),
         ((1, 1, 96, 96, 96), (768, 1, 16, 16, 16), 16, True),
-        ((1, 128, 16, 16, 16), (256, 128, 3, 3, 3), 2, True),
+        ((1, 128, 16, 16, 16), (256, 128, 2, 2, 2), 2, True),
+        ((1, 128, 16, 16, 16), (256, 128, 3, 3, 3), 2, False),
         ((1, 32, 64, 64, 64), (64, 32, 3, 3, 3), 2, False),
         ((1, 32, 64, 64, 64), (3, 32, 1, 1, 1), 1, False),
     ],

@@ -10,7 +10,7 @@ from fastcore._ops import select
 from fastcore._ops.convolution import convolve, cpu, reference, sparse, table, winograd
 from fastcore._ops.convolution.spec import Geometry
 from tests.faults.memory import layouts, on_each_isa, on_the_best_isa
-from tests.ops.test_convolution import SAME, by_torch, in_float64, needs_avx2, sample, with_gradients
+from tests.ops.test_convolution import DOWN, SAME, UP, by_torch, in_float64, needs_avx2, routed, sample, with_gradients
 from tests.support import using_threads
 
 BOUND = 5e-6  # in relative norm
@@ -60,7 +60,7 @@ def test_any_layer_and_tile_equals_torch_in_float64(backend, monkeypatch, truste
     torch.manual_seed(seed)
     *layer, tile = layer
     # A few values may not seem so.
-    monkeypatch.setattr(select.extension(), "is_dense_and_centred", lambda image: (True, True))
+    monkeypatch.setattr(select.extension(), "is_dense_and_centred", lambda *_: (True, True))
     monkeypatch.setattr(select.extension(), "looks_learned", lambda weight: True)
     monkeypatch.setattr(winograd, "_plan", lambda *_: (0, tile))
     tensors, geometry = sample(*layer), layer[3]
@@ -80,6 +80,40 @@ def test_the_longest_runs_of_narrow_tiles(backend, monkeypatch, trusted, taps, t
     assert trusted == [True] * 3
 
 
+@st.composite
+def strided_layers(draw):
+    """Those that halve the height and the width, or double them. The depth may keep its size."""
+    axes = [*draw(st.sampled_from([[], [(3, 2)], [(3, 1)], [(1, 1)]])), (3, 2), (3, 2)]
+    (kernel, stride), transposed = zip(*axes, strict=True), draw(st.booleans())
+    output_padding = tuple(draw(st.integers(0, step - 1)) * transposed for step in stride)
+    inputs, outputs = (draw(st.sampled_from([1, 5, 8, 19, 33, 70])) for _ in range(2))
+    width = draw(st.sampled_from([3, 8, 13, 133 if inputs * outputs < 200 else 18]))
+    shape = (draw(st.integers(1, 2)), inputs, *(draw(st.integers(3, 7)) for _ in kernel[1:]), width)
+    return shape, outputs, kernel, Geometry(stride, tuple(taps // 2 for taps in kernel), transposed, output_padding)
+
+
+@on_each_isa
+@settings(max_examples=40)
+@given(layer=strided_layers(), lay=st.tuples(layouts, layouts, layouts, layouts), seed=st.integers(0, 2**31))
+def test_any_strided_layer_equals_torch_in_float64(backend, monkeypatch, trusted, layer, lay, seed):
+    torch.manual_seed(seed)
+    monkeypatch.setattr(select.extension(), "looks_learned", lambda weight: True)
+    tensors, geometry = sample(*layer), layer[3]
+    trusted.clear()
+    found = with_gradients(by_winograd, [each(tensor) for each, tensor in zip(lay, tensors, strict=True)], geometry)
+    assert trusted == [True] * 3
+    assert max(errors(found, in_float64(tensors, geometry))[:3]) < BOUND
+
+
+@on_the_best_isa
+@pytest.mark.parametrize("geometry", [DOWN, UP], ids=["down", "up"])
+def test_a_strided_layer_far_from_zero(backend, trusted, geometry):
+    input, weight, bias, upstream = sample((2, 19, 7, 10, 12), 32, (3, 3, 3), geometry)
+    tensors = input + 100, weight - weight.mean((2, 3, 4), keepdim=True), bias, upstream + 100
+    assert max(errors(with_gradients(by_winograd, tensors, geometry), in_float64(tensors, geometry))[:3]) < BOUND
+    assert trusted == [True] * 3
+
+
 PICTURE = Geometry((1, 1), (1, 1), False, (0, 0))
 LARGE = {
     "several slabs": ((2, 16, 18, 21, 30), 24, (3, 3, 3), SAME),
@@ -89,6 +123,8 @@ LARGE = {
     "dilated": ((1, 32, 9, 16, 16), 32, (3, 3, 3), SAME._replace(padding=(2, 2, 2), dilation=(2,))),
     "thick slices": ((1, 32, 5, 24, 24), 32, (1, 3, 3), SAME._replace(padding=(0, 1, 1))),
     "pictures": ((5, 200, 14, 14), 48, (3, 3), PICTURE),
+    "halving": ((2, 40, 13, 18, 21), 70, (3, 3, 3), DOWN),
+    "doubling": ((2, 70, 6, 9, 11), 40, (3, 3, 3), UP),
 }
 
 
@@ -198,6 +234,15 @@ def test_a_gradient_at_few_voxels_is_taken_from_those_alone(backend, layer, shar
 
 
 @on_the_best_isa
+@pytest.mark.parametrize("samples", [1, 4, 16, 32])
+def test_a_dead_channel_does_not_make_a_batch_look_sparse(backend, trusted, samples):
+    input, weight, bias, _ = sample((samples, 16, 8, 8), 16, (3, 3), PICTURE)
+    input[:, 0] = 0
+    assert errors([by_winograd(input, weight, bias, PICTURE)], [by_torch(input, weight, bias, PICTURE)])[0] < BOUND
+    assert trusted == [True]
+
+
+@on_the_best_isa
 def test_an_outlier_leaves_the_outputs_beyond_its_reach(backend, trusted):
     input, weight, bias, _ = sample((1, 16, 12, 12, 12), 16, (3, 3, 3), SAME)
     input[0, 3, 5, 5, 5] = -1e9
@@ -206,7 +251,18 @@ def test_an_outlier_leaves_the_outputs_beyond_its_reach(backend, trusted):
 
 
 @needs_avx2
-@pytest.mark.parametrize("name", ["several slabs", "five taps", "dilated", "thick slices", "pictures"])
+@pytest.mark.parametrize(
+    ("depth", "taps", "geometry"), [(1, 3, SAME), (2, 5, SAME._replace(padding=(2, 2, 2))), (2, 3, DOWN), (1, 3, UP)]
+)
+def test_taps_that_meet_only_the_padding_get_no_gradient(depth, taps, geometry):
+    input, *others = sample((4, 64, depth, 8, 8), 64, (taps,) * 3, geometry)
+    found, exact = with_gradients(routed, (input + 5, *others), geometry), in_float64((input + 5, *others), geometry)
+    assert not exact[2][:, :, 0].any()
+    assert torch.equal(found[2] == 0, exact[2] == 0)
+
+
+@needs_avx2
+@pytest.mark.parametrize("name", ["several slabs", "five taps", "dilated", "thick slices", "pictures", "halving"])
 def test_the_table_chooses_it(name):
     kernel, geometry = LARGE[name][2:]
     tensors = sample((2, 64, *[24] * len(kernel)), 64, kernel, geometry)

@@ -17,6 +17,7 @@ from fastcore import patch
 from fastcore._compat import dispatch
 from fastcore._ops import select
 from fastcore._targets.torch.networks import calls as network_calls
+from fastcore._targets.torch.networks import convolution as network_convolution
 from fastcore._targets.torch.networks import known, plan
 from fastcore.nn import accelerate, explain, restore
 from tests.nn.networks import norms_run, replacing_small_transformers
@@ -279,7 +280,7 @@ def test_a_block_whose_code_has_changed_is_not_fused(calls, monkeypatch):
 @pytest.mark.parametrize(("lacking", "convolutions"), [("ops", 0), ("hooks", 2)])
 def test_a_missing_private_name_switches_off_one_level(calls, monkeypatch, lacking, convolutions):
     if lacking == "ops":
-        for module in (dispatch, network_calls):
+        for module in (dispatch, network_calls, network_convolution):
             monkeypatch.setattr(module, "why_ops_are_not_taken", lambda: "this torch has no _name")
     else:
         monkeypatch.setattr(network_calls, "WHY_HOOKS_ARE_HIDDEN", "this torch has no _name")

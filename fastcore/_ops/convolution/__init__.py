@@ -16,6 +16,7 @@ from torch import Tensor
 from fastcore._compat.tracing import is_plain_eager
 from fastcore._ops.convolution import reference
 from fastcore._ops.convolution.spec import PASSES, Geometry
+from fastcore._ops.norm.spec import Prologue
 from fastcore._ops.select import implementation, select
 from fastcore._tree import as_plain_tensor
 
@@ -26,8 +27,23 @@ def convolve(
     """Run the kernels that `table.choose` gave. Without any, the selected backend runs every pass."""
     kernels = kernels or [implementation("convolution", select("convolution", input.device))] * len(PASSES)
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in (input, weight, bias)):
-        return _Convolution.apply(input, weight, bias, geometry, kernels)
+        return _Convolution.apply(input, weight, bias, geometry, kernels, None)
     return kernels[0].forward(input, weight, bias, geometry)
+
+
+def convolve_normalized(
+    input: Tensor,
+    source: Tensor,
+    prologue: Prologue,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: Geometry,
+    kernels: Sequence[Any],
+) -> Tensor:
+    """`convolve`, for what `deferred_norm` made of `source`. The first kernel must be one that `takes_prologue`."""
+    if input is source:
+        return kernels[0].forward(source, weight, bias, geometry, prologue)
+    return _Convolution.apply(input, weight, bias, geometry, kernels, (source, prologue))
 
 
 class _Convolution(torch.autograd.Function):
@@ -35,22 +51,31 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, kernels: Sequence[Any]
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, kernels: Any, norm: Any
     ) -> Any:
-        ctx.save_for_backward(input, weight)
-        ctx.geometry, ctx.kernels = geometry, kernels[1:]
-        return kernels[0].forward(input, weight, bias, geometry)
+        ctx.geometry, ctx.kernels, ctx.prologue = geometry, kernels, norm and norm[1]
+        ctx.save_for_backward(None if norm else input, weight)
+        if not norm:
+            return kernels[0].forward(input, weight, bias, geometry)
+        ctx.stand_in = input  # which has no values, so saved-tensor hooks must not see it
+        return kernels[0].forward(norm[0], weight, bias, geometry, norm[1])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if type(upstream).__torch_dispatch__ is Tensor.__torch_dispatch__:  # a MetaTensor's memory is ordinary
             upstream = as_plain_tensor(upstream)
         # Grad mode is on under create_graph, and autograd can differentiate only torch's ops again.
-        kernels: Any = [reference] * 3 if torch.is_grad_enabled() or not is_plain_eager(upstream) else ctx.kernels
+        kernels: Any = [reference] * 3 if torch.is_grad_enabled() or not is_plain_eager(upstream) else ctx.kernels[1:]
         wanted = [kernel if needed else None for kernel, needed in zip(kernels, ctx.needs_input_grad, strict=False)]
-        arguments = (upstream, *map(as_plain_tensor, ctx.saved_tensors), ctx.geometry)
+        (input, weight), prologue, extra = ctx.saved_tensors, ctx.prologue, {}
+        if prologue and wanted[1] is ctx.kernels[0]:  # the other passes need only the input's shape
+            input, extra = prologue.read(), {wanted[1]: [prologue]}
+        elif prologue:
+            input = ctx.stand_in.clone() if torch.is_grad_enabled() else ctx.stand_in.detach()  # a clone has the graph
+            input.data = prologue.apply(prologue.read())
+        arguments = upstream, as_plain_tensor(input), as_plain_tensor(weight), ctx.geometry
         found = {
-            kernel: kernel.backward(*arguments, [each is kernel for each in wanted])
+            kernel: kernel.backward(*arguments, [each is kernel for each in wanted], *extra.get(kernel, ()))
             for kernel in dict.fromkeys(filter(None, wanted))
         }
-        return *(kernel and found[kernel][index] for index, kernel in enumerate(wanted)), None, None
+        return *(kernel and found[kernel][index] for index, kernel in enumerate(wanted)), None, None, None

@@ -34,17 +34,12 @@ def why_not(layer: Layer, computed: str) -> str | None:
         return None
     if isa == "avx512" and taps > 3 and weight[0] == 16 <= weight[1]:
         return "oneDNN suits a large kernel with one vector of output channels"
-    if computed in (OUTPUT, INPUT_GRADIENT) and _is_mostly_padding(layer, weight[0 if computed == OUTPUT else 1]):
+    is_mostly_padding = taps > 3 and min(weight[:2]) >= 32 and max(input[2:]) <= 8
+    if computed in (OUTPUT, INPUT_GRADIENT) and is_mostly_padding:
         return "oneDNN skips the many taps that fall on the padding"
+    if computed == OUTPUT and isa == "avx2" and math.prod(weight[2:]) == LARGEST_KERNEL**3 and weight[0] >= 16:
+        return "oneDNN suits so large a kernel"
     return None
-
-
-def _is_mostly_padding(layer: Layer, result_channels: int) -> bool:
-    is_wide = min(layer.weight[:2]) >= 32
-    if max(layer.weight[2:]) > 3:
-        return result_channels >= 16 if layer.isa == "avx2" else is_wide and max(layer.input[2:]) <= 8
-    is_small = layer.positions < (400 if len(layer.input) == 5 else 1024)
-    return layer.isa == "avx2" and is_small and is_wide and max(layer.geometry.stride) == 1
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:

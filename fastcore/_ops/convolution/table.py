@@ -23,11 +23,15 @@ KERNELS: dict[str, ModuleType] = {
     "matrix product": products,
     "direct": cpu,
 }
+# Those that may apply a norm to their input as they read it. Each has a `takes_prologue`.
+WITH_PROLOGUE = winograd, products
 # Those that, in float32, beat torch's bfloat16 and float16 kernels on a CPU with such instructions for them.
 FASTER_THAN_HALVES: dict[str, tuple[ModuleType, ...]] = {"vector": (depthwise, winograd), "matrix": ()}
 
 MIN_MULTIPLICATIONS = 1 << 22  # below this, the calls through Python cost more than any kernel saves
 _VECTOR, _LEAST_IN_USE = 8, 1 / 16  # for a tiny layer, torch has a kernel without vectors of channels
+# A batch goes to oneDNN, which is slow to start, and first reorders the weights at the cost of this many positions.
+_BATCH_COST, _REORDERING = 8, 16
 SMALL = "its input is small, so torch's layer is faster"
 
 
@@ -80,7 +84,7 @@ def choose_by_shape(
     names = [next((name for name in KERNELS if not KERNELS[name].why_not(layer, each)), "torch's") for each in PASSES]
     if set(names) == {"torch's"}:
         return Choice((), [*KERNELS.values()][-1].why_not(layer, PASSES[0]))
-    if layer.positions * math.prod(layer.weight) < fewest_multiplications(groups, *layer.weight[:2]):
+    if is_small(layer.input[0], layer.positions, math.prod(layer.weight), groups, *layer.weight[:2]):
         return Choice((), SMALL)
     if _may_be_channels_last(layer.input, input_strides) or _may_be_channels_last(layer.weight, weight_strides):
         return Choice((), "it is channels-last, which torch's output keeps")
@@ -88,12 +92,14 @@ def choose_by_shape(
     return Choice(tuple(KERNELS.get(name, reference) for name in names), ", ".join([f"{names[0]} kernel", *others]))
 
 
-def fewest_multiplications(groups: int, *channels: int) -> int:
+def is_small(samples: int, positions: int, weights: int, groups: int, *channels: int) -> bool:
     """For a layer with these channels on its two sides. torch takes as long for a few as for a vector of them."""
     if groups > 1:
-        return MIN_MULTIPLICATIONS // depthwise.TORCH_COST
-    in_use = min(channels[0], _VECTOR) * min(channels[1], _VECTOR) / _VECTOR**2
-    return int(MIN_MULTIPLICATIONS * max(in_use, _LEAST_IN_USE))
+        return positions * weights * depthwise.TORCH_COST < MIN_MULTIPLICATIONS
+    in_use = max(min(channels[0], _VECTOR) * min(channels[1], _VECTOR) / _VECTOR**2, _LEAST_IN_USE)
+    if samples > 1 and in_use == 1:
+        return (positions + _REORDERING) * weights * _BATCH_COST < MIN_MULTIPLICATIONS
+    return positions * weights < MIN_MULTIPLICATIONS * in_use
 
 
 def why_never(groups: int, weight: tuple[int, ...]) -> str | None:

@@ -1,4 +1,4 @@
-"""Convolutions of stride 1 by Winograd's method, on tiles of up to 4 x 4 x 4 outputs. csrc/convolution/ has the maths.
+"""Convolutions by Winograd's method, on tiles of up to 4 x 4 x 4 outputs. csrc/convolution/ has the maths.
 
 The method spreads a NaN, an infinity or an outlier's rounding over a tile, so torch computes such a result again. The
 direct kernel takes the calls that would round badly, which csrc/convolution/winograd_sampling.h describes.
@@ -12,7 +12,6 @@ import math
 from collections.abc import Sequence
 from types import ModuleType
 
-import torch
 from torch import Tensor
 
 from fastcore._ops.buffers import new_empty
@@ -27,16 +26,17 @@ from fastcore._ops.convolution.spec import (
     along_three_axes,
 )
 from fastcore._ops.memory import dense
+from fastcore._ops.norm.spec import Prologue
 from fastcore._ops.select import extension, threads
 
 TILES = {1: (1,), 3: (4, 2), 5: (2,)}  # for each number of taps. More than six points would round too much
 LARGEST_DILATION = 32
 _LANES = {"avx2": 8, "avx512": 16}
-_FLOATS = torch.empty(0, dtype=torch.float32, device="cpu")
 
 # What a vector at one point costs to transform, in multiplications of a vector: of an image, and of the weights.
 _IMAGE_COST, _WEIGHT_COST = 12, 8
-_LEAST_GAIN = 1.5  # over the direct kernel's multiplications
+_USUAL_GAIN, _WIDE_GAIN, _STRIDED_GAIN = 1.5, 0.85, 0.65
+_WIDE = 64 * 64  # pairs of channels
 
 
 def why_not(layer: Layer, computed: str) -> str | None:
@@ -47,70 +47,122 @@ def why_not(layer: Layer, computed: str) -> str | None:
         return "a bias's gradient is a plain sum"
     if layer.isa not in _LANES:
         return "this CPU has no AVX2"
-    if geometry.transposed or geometry.groups > 1 or max(geometry.stride) > 1:
-        return "it is transposed, grouped or strided"
+    if geometry.groups > 1 or not (_is_halving(layer) if max(geometry.stride) > 1 else not geometry.transposed):
+        return "it is grouped, or has an unusual stride"
     pads_too_much = any(p > (taps - 1) * d for p, taps, d in zip(geometry.padding, kernel, dilation, strict=True))
     if not TILES.keys() >= set(kernel) or max(kernel) == 1 or max(dilation) > LARGEST_DILATION or pads_too_much:
         return "its kernel, dilation or padding is unusual"
+    if computed == WEIGHT_GRADIENT and _has_idle_taps(layer):
+        return "some taps meet only the padding, and Adam would take their gradient's noise for a signal"
     direct = layer.positions * math.prod(layer.weight) / _LANES[layer.isa]
-    return None if _plan(layer, computed)[0] * _LEAST_GAIN < direct else "it has too few channels or voxels"
+    return None if _plan(layer, computed)[0] * _least_gain(layer) < direct else "it has too few channels or voxels"
+
+
+def _has_idle_taps(layer: Layer) -> bool:
+    geometry = layer.geometry
+    image = geometry.output_shape(layer.input, layer.weight) if geometry.transposed else layer.input
+    axes = zip(image[2:], layer.weight[2:], geometry.padding, geometry.dilations, geometry.stride, strict=True)
+    return any(size + padding < (taps - 1) * dilation + stride for size, taps, padding, dilation, stride in axes)
+
+
+def _least_gain(layer: Layer) -> float:
+    """Over a direct sum's multiplications. That is far from the CPU's peak on a strided layer, or on a wide one.
+
+    But it saves some on a thin layer, and oneDNN skips the many of five taps that fall on a small image's padding.
+    """
+    if max(layer.geometry.stride) > 1:
+        return _STRIDED_GAIN
+    return _WIDE_GAIN if math.prod(layer.weight[:2]) >= _WIDE and max(layer.weight[2:]) == 3 else _USUAL_GAIN
+
+
+def _is_halving(layer: Layer) -> bool:
+    """Whether it halves the height and the width with three taps and their usual padding, or doubles them."""
+    stride, padding = layer.geometry[:2]
+    axes = zip(stride, layer.weight[2:], padding, strict=True)
+    are_usual = all(axis in ((2, 3, 1), (1, 3, 1), (1, 1, 0)) for axis in axes)
+    return are_usual and stride[-1] == stride[-2] and max(layer.geometry.dilation) == 1
 
 
 @functools.lru_cache(maxsize=4096)
 def _plan(layer: Layer, computed: str) -> tuple[float, tuple[int, ...]]:
     """The cost of the cheapest tile, and that tile."""
     lanes, dilation = _LANES.get(layer.isa, 4), along_three_axes(layer.geometry.dilations, 1)
-    shape = layer.input if computed == INPUT_GRADIENT else layer.geometry.output_shape(layer.input, layer.weight)
-    size, kernel = along_three_axes(shape[2:], 1), along_three_axes(layer.weight[2:], 1)
-    outputs, inputs = layer.weight[1::-1] if computed == INPUT_GRADIENT else layer.weight[:2]
+    stride, kernel = along_three_axes(layer.geometry.stride, 1), along_three_axes(layer.weight[2:], 1)
+    is_flipped = (computed == INPUT_GRADIENT) != layer.geometry.transposed and computed != WEIGHT_GRADIENT
+    shapes = layer.input, layer.geometry.output_shape(layer.input, layer.weight)
+    shape = shapes[not layer.geometry.transposed] if max(stride) > 1 else shapes[not is_flipped]  # the smaller, if any
+    size, (outputs, inputs) = along_three_axes(shape[2:], 1), layer.weight[1::-1] if is_flipped else layer.weight[:2]
     input_vectors, output_vectors = -(-inputs // lanes), -(-outputs // lanes)
 
     def cost(tile: tuple[int, ...]) -> float:
         tiles = shape[0] * math.prod(-(-n // (m * d)) * d for n, m, d in zip(size, tile, dilation, strict=True))
-        points = math.prod(m + taps - 1 for m, taps in zip(tile, kernel, strict=True))
+        points = math.prod(m + taps + s - 2 for m, taps, s in zip(tile, kernel, stride, strict=True))
         images = tiles * (input_vectors + output_vectors) * _IMAGE_COST
         return points * (images + inputs * output_vectors * (tiles + _WEIGHT_COST))
 
-    return min((cost(tile), tile) for tile in itertools.product(*(TILES[taps] for taps in kernel)))
+    # A strided layer has the smallest, which round well however far the mean is from zero.
+    tiles = (TILES[taps][-1:] if max(stride) > 1 else TILES[taps] for taps in kernel)
+    return min((cost(tile), tile) for tile in itertools.product(*tiles))
 
 
-def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+def takes_prologue(input: Tensor, weight: Tensor, geometry: Geometry, prologue: Prologue) -> bool:
+    return input.is_contiguous() and not geometry.transposed
+
+
+def forward(
+    input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, prologue: Prologue | None = None
+) -> Tensor:
     cpp, image, kernel = extension(), dense(input), dense(weight)
     layer = Layer(input.shape, weight.shape, geometry, cpp.isa(), (count := threads()) > 1)
-    is_dense, is_centred = cpp.is_dense_and_centred(image)
-    if not (is_dense and (is_centred or any(geometry.padding)) and cpp.looks_learned(kernel)):
-        return _direct(layer, OUTPUT).forward(input, weight, bias, geometry)
-    output = new_empty(input, geometry.output_shape(input.shape, weight.shape))
-    tensors = image, kernel, None if bias is None else dense(bias), output
-    is_sound = cpp.winograd_convolve(*tensors, False, not is_centred, *_options(layer, OUTPUT), count)
-    return output if is_sound else reference.forward(input, weight, bias, geometry)
+    is_dense, is_centred = _sample(image, prologue, geometry)
+    if suits := is_dense and (is_centred or any(geometry.padding)) and cpp.looks_learned(kernel):
+        output = new_empty(input, geometry.output_shape(input.shape, weight.shape))
+        tensors = image, kernel, None if bias is None else dense(bias), output
+        if cpp.winograd_convolve(
+            *tensors, geometry.transposed, not is_centred, prologue, _options(layer, OUTPUT), count
+        ):
+            return output
+    other = reference if suits else _direct(layer, OUTPUT)
+    return other.forward(prologue.apply(input) if prologue else input, weight, bias, geometry)
 
 
 def backward(
-    upstream: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, needed: Sequence[bool]
+    upstream: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    geometry: Geometry,
+    needed: Sequence[bool],
+    prologue: Prologue | None = None,
 ) -> tuple[Tensor | None, ...]:
     cpp, upstream, of_input, of_weight = extension(), dense(upstream), None, None
     layer = Layer(input.shape, weight.shape, geometry, cpp.isa(), (count := threads()) > 1)
-    is_dense, is_centred = cpp.is_dense_and_centred(upstream)
-    if not is_dense and (gradients := sparse.backward(upstream, input, weight, geometry, needed)):
-        return gradients
+    is_dense, is_centred = _sample(upstream, None, geometry)
     suits = is_dense and is_centred
+    if prologue and not suits:
+        input, prologue = prologue.apply(input), None
+    is_sparse = not is_dense and max(geometry.stride) == 1
+    if is_sparse and (gradients := sparse.backward(upstream, input, weight, geometry, needed)):
+        return gradients
 
     def by(kernel: ModuleType, index: int) -> Tensor:
-        return kernel.backward(upstream, input, weight, geometry, [i == index for i in range(3)])[index]
+        values = prologue.apply(input) if prologue and index else input
+        return kernel.backward(upstream, values, weight, geometry, [i == index for i in range(3)])[index]
 
     if needed[0] and suits and cpp.looks_learned(kernel := dense(weight)):
         of_input, options = new_empty(input, input.shape), _options(layer, INPUT_GRADIENT)
-        if not cpp.winograd_convolve(upstream, kernel, None, of_input, True, False, *options, count):
+        if not cpp.winograd_convolve(
+            upstream, kernel, None, of_input, not geometry.transposed, False, None, options, count
+        ):
             of_input = by(reference, 0)
     elif needed[0]:
         of_input = by(_direct(layer, INPUT_GRADIENT), 0)
     if needed[1]:
-        is_dense, is_centred = cpp.is_dense_and_centred(image := dense(input))
+        is_dense, is_centred = _sample(image := dense(input), prologue, geometry)
         if suits and is_dense and (is_centred or any(geometry.padding)):
             of_weight, of_bias = new_empty(weight, weight.shape), None if is_centred else cpu.bias_gradient(upstream)
+            images = (upstream, image) if geometry.transposed else (image, upstream)
             options = _options(layer, WEIGHT_GRADIENT)
-            if not cpp.winograd_weight_gradient(image, upstream, of_weight, of_bias, *options, count):
+            if not cpp.winograd_weight_gradient(*images, of_weight, of_bias, prologue, options, count):
                 of_weight = by(reference, 1)
         else:
             of_weight = by(_direct(layer, WEIGHT_GRADIENT), 1)
@@ -118,12 +170,15 @@ def backward(
 
 
 def _options(layer: Layer, computed: str) -> tuple[object, ...]:
-    """The tile, the dilation, and a function that allocates the workspace."""
-    return _plan(layer, computed)[1], along_three_axes(layer.geometry.dilations, 1), _workspace
+    """The tile, the dilation and the stride."""
+    geometry = layer.geometry
+    return _plan(layer, computed)[1], along_three_axes(geometry.dilations, 1), along_three_axes(geometry.stride, 1)
 
 
-def _workspace(floats: int) -> Tensor:
-    return new_empty(_FLOATS, (floats,))
+def _sample(image: Tensor, prologue: Prologue | None, geometry: Geometry) -> tuple[bool, bool]:
+    """Whether it is dense, and whether its mean is small enough for the layer's tiles."""
+    is_dense, is_centred = extension().is_dense_and_centred(image, prologue)
+    return is_dense, is_centred or max(geometry.stride) > 1
 
 
 def _direct(layer: Layer, computed: str) -> ModuleType:

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcore._ops.memory import is_unreadable, kernel_gradient, readable
+from fastcore._ops.memory import dense, is_unreadable, kernel_gradient, readable
 from fastcore._ops.norm import reference
-from fastcore._ops.norm.spec import NO_ACTIVATION, RELU, NormSpec, Parameters, Running, has_contiguous_samples
+from fastcore._ops.norm.spec import NO_ACTIVATION, RELU, NormSpec, Parameters, Prologue, Running, has_contiguous_samples
 from fastcore._ops.select import implementation, select
 from fastcore._ops.volume import FLOATS
 from fastcore._tree import as_plain_tensor
@@ -38,11 +38,38 @@ def norm(
     input, statistics, kernels = _measured(input, spec, running, backend)
     if spec.may_overwrite_input or not torch.is_grad_enabled():
         return _normalized(kernels, input, statistics, spec, parameters, shortcut)
+    return _with_graph(input, statistics, kernels, spec, parameters, shortcut, False)
+
+
+def deferred_norm(input: Tensor, spec: NormSpec, parameters: Parameters, running: Running) -> tuple[Any, Prologue]:
+    """`norm` in C++, for float32 with contiguous samples and an activation up to `LEAKY`, without its last pass.
+
+    The output is a stand-in with no values, which has the graph. If no graph is needed, it is the input.
+    """
+    input, statistics, kernels = _measured(input, spec, running, "cpp")
+    coefficients, is_relu = kernels.coefficients(input, statistics, spec, parameters), spec.activation == RELU
+
+    def apply(values: Tensor) -> Tensor:
+        with torch.no_grad():
+            return kernels.normalize(values, statistics, spec, parameters)
+
+    if spec.may_overwrite_input or not torch.is_grad_enabled():
+        return input, Prologue(coefficients, is_relu, lambda: input, apply)
+    result = _with_graph(input, statistics, kernels, spec, parameters, None, True)
+    node = (result[0] if spec.passes_input else result).grad_fn
+    # As the convolution gets them now, whatever is edited before the backward pass.
+    parameters = Parameters(*node.affine, None if parameters.slope is None else parameters.slope.detach().clone())
+    return result, Prologue(coefficients, is_relu, lambda: _saved(node)[0], apply)
+
+
+def _with_graph(
+    input: Tensor, statistics: Tensor, kernels: Any, spec: NormSpec, parameters: Parameters, shortcut: Any, defers: bool
+) -> Any:
     # The backward pass computes the output again, for which the weight and the bias must be those of now.
     weight, bias, slope = parameters
     saved = (None, None, weight if spec.saves_weight else None, None, None)
     weight, bias = weight if weight is None else weight.clone(), bias if bias is None else bias.clone()
-    return _NormFunction.apply(input, weight, bias, slope, shortcut, (spec, statistics, kernels, saved))
+    return _NormFunction.apply(input, weight, bias, slope, shortcut, (spec, statistics, kernels, saved, defers))
 
 
 def _normalized(kernels: Any, *arguments: Any) -> Tensor:
@@ -61,7 +88,7 @@ def native_norm(
     moments = statistics[0, : 0 if spec.fixed else None] if spec.over_batch else statistics
     mean, inverse_std = moments[..., 0].contiguous(), moments[..., 2].contiguous()
     saved = (running.mean, running.var, parameters.weight, mean, inverse_std)
-    return _NormFunction.apply(input, *parameters, None, (spec, statistics, kernels, saved)), mean, inverse_std
+    return _NormFunction.apply(input, *parameters, None, (spec, statistics, kernels, saved, False)), mean, inverse_std
 
 
 def _measured(input: Tensor, spec: NormSpec, running: Running, backend: str | None) -> tuple[Tensor, Tensor, Any]:
@@ -84,27 +111,28 @@ def recomputation(output: Tensor) -> Callable[[], Tensor] | None:
     It takes one pass over the input, so the next layer need not save the tensor. The tensor must not have been changed.
     """
     node: Any = output.grad_fn
-    if not isinstance(getattr(node, "spec", None), NormSpec):
-        return None
+    return functools.partial(_recomputed, node) if isinstance(getattr(node, "spec", None), NormSpec) else None
 
-    def recompute() -> Tensor:
-        input, parameters, *_ = _saved(node)
-        with torch.no_grad():
-            return node.kernels.normalize(input, node.statistics, node.spec, parameters)
 
-    return recompute
+def _recomputed(node: Any) -> Tensor:
+    input, parameters, *_ = _saved(node)
+    with torch.no_grad():
+        return node.kernels.normalize(input, node.statistics, node.spec, parameters)
 
 
 def _saved(node: Any) -> tuple[Tensor, Parameters, Tensor | None, Tensor | None]:
     """The input and the parameters, laid out as in the forward pass; and any saved weight and output."""
-    input, _, _, current_weight, _, _, slope, output = node.saved_tensors
+    node.unpacked = node.unpacked or node.saved_tensors  # once in a pass, since an offloading hook may then free them
+    input, _, _, current_weight, _, _, slope, output = node.unpacked
     weight, bias = node.affine
     parameters = Parameters(weight, bias, slope if slope is None else slope.contiguous())
     return _laid_out(as_plain_tensor(input), node.strides), parameters, current_weight, output
 
 
-def _laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """The tensor, or a copy with these strides. Gradients can have any, and so can what saved-tensor hooks return."""
+def _laid_out(tensor: Tensor, strides: tuple[int, ...] | None) -> Tensor:
+    """The tensor, or a copy with these strides or in C order. Gradients can have any, as can what hooks unpack."""
+    if strides is None:
+        return dense(tensor)
     if tensor.stride() == strides:
         return readable(tensor)
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
@@ -113,9 +141,13 @@ def _laid_out(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
 class _NormFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Any, bias: Any, slope: Any, shortcut: Any, rest: Any) -> Any:
-        spec, ctx.statistics, ctx.kernels, saved = rest
-        output = _normalized(ctx.kernels, input, ctx.statistics, spec, Parameters(weight, bias, slope), shortcut)
-        ctx.spec, ctx.strides, ctx.output_strides, ctx.affine = spec, input.stride(), output.stride(), (weight, bias)
+        spec, ctx.statistics, ctx.kernels, saved, defers = rest
+        if defers:
+            output = input.new_empty_strided(input.shape, [0] * input.dim())
+        else:
+            output = _normalized(ctx.kernels, input, ctx.statistics, spec, Parameters(weight, bias, slope), shortcut)
+        ctx.spec, ctx.strides, ctx.affine = spec, input.stride(), (weight, bias)
+        ctx.output_strides, ctx.unpacked = None if defers else output.stride(), None
         # The shortcut is not saved, so only the output tells on which side of the activation's kink a sum was.
         is_gated = shortcut is not None and not spec.adds_last and spec.activation != NO_ACTIVATION
         ctx.save_for_backward(input, *saved, slope, output if is_gated else None)
@@ -124,6 +156,7 @@ class _NormFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, passed: Tensor | None = None) -> tuple[Tensor | None, ...]:
         (input, parameters, current, output), kernels, spec = _saved(ctx), ctx.kernels, ctx.spec
+        ctx.unpacked = None
         if output is not None:
             upstream, spec = _gated(upstream, output, spec), spec._replace(activation=NO_ACTIVATION)
         if (plain := kernel_gradient(upstream)) is None:

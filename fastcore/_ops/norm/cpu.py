@@ -27,6 +27,12 @@ def normalize(
     return output
 
 
+def coefficients(input: Tensor, statistics: Tensor, spec: NormSpec, parameters: Parameters) -> Tensor:
+    table = statistics.new_empty((statistics.shape[0], 4, input.shape[1]))
+    extension().norm_coefficients(input, statistics, spec, parameters, table)
+    return table
+
+
 def normalize_into(output: Tensor, input: Tensor, statistics: Tensor, spec: NormSpec, parameters: Parameters) -> None:
     extension().norm_normalize(input, statistics, spec, parameters, None, False, output, threads())
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -46,9 +49,24 @@ class Running(NamedTuple):
     momentum: float = 0.0
 
 
+class Prologue(NamedTuple):
+    """A norm that has yet to be applied, which a convolution does as it reads. csrc/ reads the first two fields."""
+
+    coefficients: Tensor  # (1 or batch, 4, channel), as csrc/prologue.h lists them
+    is_relu: bool
+    read: Callable[[], Tensor]  # gives the norm's input, in the backward pass
+    apply: Callable[[Tensor], Tensor]  # computes its output from that, without a graph
+
+
 def has_contiguous_samples(tensor: Tensor) -> bool:
     """They may lie apart, as the first channels of a wider tensor do. The cpp backend reads such input in place."""
-    return tensor.is_contiguous() or (tensor[0].is_contiguous() and tensor.stride(0) >= tensor.shape[1:].numel())
+    return tensor.is_contiguous() or _are_samples_dense(tensor.shape, tensor.stride())
+
+
+@functools.lru_cache(maxsize=1024)
+def _are_samples_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    inner = all(shape[axis] == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis in range(1, len(shape)))
+    return inner and strides[0] >= math.prod(shape[1:])
 
 
 def empty_statistics(input: Tensor, spec: NormSpec) -> Tensor:

@@ -59,7 +59,10 @@ def _self_attention(layer: Any, x: Any, attn_mask: Any = None) -> Any:
     if layer.use_combined_linear:
         heads = _three(layer.input_rearrange(layer.qkv(x)))
     else:
-        heads = [layer.input_rearrange(project(x)) for project in (layer.to_q, layer.to_k, layer.to_v)]
+        projections = layer.to_q, layer.to_k, layer.to_v
+        # An image's tokens come transposed, and each linear layer would copy them for itself.
+        x = x.contiguous() if is_plain(x) and all(_is_stock(each, nn.Linear) for each in projections) else x
+        heads = [layer.input_rearrange(project(x)) for project in projections]
     return _finish(layer, heads, layer.include_fc)
 
 

@@ -34,7 +34,15 @@ class _Models(Observer):
     part = "models"
 
     def hook(self, call: Callable[..., Any]) -> Any:
-        self._hook = _Hook(call)
+        original, reported = self.original, set[type]()
+
+        def sieve(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            """A classifier's loss takes only microseconds."""
+            is_reported = not is_compiler_active() and type(module) in reported
+            return (original if is_reported else call)(module, *args, **kwargs)
+
+        never_compile(sieve)
+        self._hook, self._reported_losses = _Hook(sieve), reported
         return self._hook
 
     def intercept(self, reporter: Reporter, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -50,26 +58,18 @@ class _Models(Observer):
             counted, result = reporter.count_of("losses"), self.original(module, *args, **kwargs)
             if reporter.count_of("losses") == counted:
                 reporter.leave_alone("losses", type(module))
+            if type(module).__module__ == nn.modules.loss.__name__:  # which call no network
+                self._reported_losses.add(type(module))
             return result
         # A checkpoint calls parts of a network again in the backward pass.
         reporter = Reporter() if is_in_backward() else reporter.named(network.name)
         is_left_compiled = is_compiled(module) or _is_compiled_wrapper(module)
         call = _COMPILED if is_left_compiled else network.choose_call(module, args, kwargs)
-        if call.is_idle:  # its layers may be tiny, so this is the shortest way to them
-            outermost, self._hook.call, current.call = self._hook.call, self.original, call
-            before = reporter.switch_to("models")
-            try:
-                reporter.count(_why_idle(call))
-                if not is_left_compiled and args and type(args[0]) is torch.Tensor and args[0].is_cuda:
-                    return run_network(call, functools.partial(self.original, module), module, args, kwargs)
-                return self.original(module, *args, **kwargs)
-            finally:
-                self._hook.call, current.call = outermost, None
-                reporter.switch_to(before)
         # Training and inference run different code, so each has its own first calls.
-        if reporter.named(f"{network.name} {torch.is_grad_enabled()}").takes_check():
+        if not call.is_idle and reporter.named(f"{network.name} {torch.is_grad_enabled()}").takes_check():
             call.checker = reporter
-        outermost, self._hook.call = self._hook.call, self.call_inner
+        # An idle network's layers may be tiny, so they go straight to torch.
+        outermost, self._hook.call = self._hook.call, self.original if call.is_idle else self.call_inner
         before = reporter.switch_to("models")
         try:
             return run_network(call, functools.partial(self.original, module), module, args, kwargs)
@@ -99,21 +99,22 @@ def _name(module: nn.Module) -> str | None:
     return type(module).__name__ if is_network else None
 
 
-def _notes(call: Call) -> list[str]:
+@functools.lru_cache(64)  # an idle call is used again and again
+def _outcome(call: Call) -> tuple[str | None, list[str]]:
+    """Why nothing was replaced, if that is so, and any other notes."""
     left = [f"{count} {kind}{'s' * (count > 1)} left to torch: {why}" for (kind, why), count in call.left.items()]
-    return [*sorted(call.notes), *(text for text in left if not text.endswith(SMALL))]
-
-
-@functools.lru_cache(64)
-def _why_idle(call: Call) -> str:
+    notes = [*sorted(call.notes), *(text for text in left if not text.endswith(SMALL))]
+    if call.is_replaced:
+        return None, notes
     plain = "its layers are small, so torch's are faster" if call.left else "fastcore replaces none of its layers"
-    return next(iter(_notes(call)), plain)
+    return next(iter(notes), plain), notes[1:]
 
 
 def _report(reporter: Reporter, call: Call) -> None:
     """A call counts as replaced only if a kernel of ours ran."""
-    reporter.count(None if call.is_replaced else _why_idle(call))
-    for text in _notes(call)[not call.is_replaced :]:
+    reason, notes = _outcome(call) if call.is_idle else _outcome.__wrapped__(call)
+    reporter.count(reason)
+    for text in notes:
         reporter.note(text)
     if call.difference:
         with reporter.checking() as record:

@@ -17,7 +17,7 @@ from fastcore._compat.tracing import is_followed, is_recording, is_transforming
 from fastcore._ops.convolution.table import SMALL
 from fastcore._ops.select import cpu_implementation
 from fastcore._targets.torch.networks import plan as plans
-from fastcore._targets.torch.networks.known import PLAIN_LAYERS, Known, are_functions_stock, known
+from fastcore._targets.torch.networks.known import NORMS, PLAIN_LAYERS, Known, are_functions_stock, known
 from fastcore._targets.torch.networks.replay import Replay
 from fastcore._targets.torch.networks.state import Call, current, is_plain
 from fastcore._targets.torch.networks.steps import on_plain_tensor, wrapper_of
@@ -122,7 +122,7 @@ def run_module(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: 
             try:
                 return on_plain_tensor(fused, *args)
             finally:
-                call.region = call.norm_output = call.norm_input = None
+                call.region = call.deferred_norm = call.norm_output = call.norm_input = None
         if not plan.chains[0]:
             return stock(*args)
     if not is_in_checkpoint():
@@ -131,6 +131,22 @@ def run_module(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: 
         replay = None if _is_on_gpu((*args, *kwargs.values())) else Replay.of_running_checkpoint()
         result = replay.record(fused, module, args, kwargs) if replay else NotImplemented
     return stock(*args, **kwargs) if result is NotImplemented else result
+
+
+def keeps_samples_apart(module: Any) -> bool:
+    """Whether it is a network that gives each sample the same result in any batch, and in which no code can tell."""
+    is_bare = isinstance(module, nn.Module) and not isinstance(module, nn.Sequential) and _may_fuse()
+    if not is_bare or torch.is_grad_enabled():
+        return False
+    plan, modules, _ = plans.read(module, set())
+    is_network = plan.is_region and len(modules) > 1  # a lone layer may work in place, or take the batch for channels
+    return is_network and not any(each is not None and _may_mix_samples(each) for each in modules)
+
+
+def _may_mix_samples(layer: Any) -> bool:
+    has_no_running_statistics = NORMS.get(type(layer), ("",))[0] == "batch" and layer.running_mean is None
+    is_along_batch = isinstance(layer, (nn.Flatten, nn.LayerNorm)) or vars(layer).get("dim", 1) != 1
+    return layer.training or has_no_running_statistics or is_along_batch
 
 
 def _is_one_wrapper(first: Any, *others: Any) -> bool:

@@ -106,18 +106,8 @@ def _are_stock(kind: Any, methods: tuple[Any, ...]) -> bool:
     return all(getattr(method, "__globals__", {}).get("__name__") in homes for method in methods)
 
 
-_FUNCTIONS = (
-    "relu",
-    "leaky_relu",
-    "prelu",
-    "elu",
-    "silu",
-    "gelu",
-    "batch_norm",
-    "instance_norm",
-    "group_norm",
-    "dropout",
-)
+_FUNCTIONS = ["relu", "leaky_relu", "prelu", "elu", "silu", "gelu", "dropout"]
+_FUNCTIONS += ["batch_norm", "instance_norm", "group_norm", "conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"]
 _functions = operator.attrgetter(*_FUNCTIONS)
 
 

@@ -15,7 +15,7 @@ from fastcore._compat.dispatch import call_taking_ops
 from fastcore._compat.saved_tensors import version
 from fastcore._ops.convolution.table import SMALL
 from fastcore._ops.memory import is_unreadable
-from fastcore._ops.norm import native_norm, norm, reference
+from fastcore._ops.norm import deferred_norm, native_norm, norm, reference
 from fastcore._ops.norm.spec import ELU, NO_ACTIVATION, NormSpec, Parameters, Running, has_contiguous_samples
 from fastcore._ops.select import cpu_implementation, select_if_compiled
 from fastcore._ops.volume import FLOATS
@@ -36,8 +36,8 @@ MIN_SIZES = {
 # On a GPU, fusing saves the activation's five passes, forward and backward, and costs the host about 0.15 ms more than
 # torch's layers. At 2 TB/s the two are equal for an activation's input of this many bytes.
 MIN_CUDA_BYTES = 1 << 26
-# A batch norm's loops fold images of up to 64 voxels, given at least half as many samples. torch's are slow on those.
-_FOLDED, _FOLDED_VOXELS, _FOLDED_SAMPLES = ("batch", "running statistics, activated"), 64, 16
+# The CPU's loops take a channel of all samples at once, so these need only that many values in it.
+_OVER_BATCH, _MIN_BATCH_VOXELS = ("batch", "running statistics, activated"), 128
 _LANES = 16  # of the widest vectors, which channels-last input fills with channels
 
 
@@ -85,8 +85,8 @@ def _why_not_input(family: str, input: Tensor, keeps_layout: bool) -> str | None
     if input.is_cpu and input.numel() < elements:
         return SMALL
     if voxels < fewest:
-        is_folded = 1 < voxels <= _FOLDED_VOXELS and input.shape[0] >= max(_FOLDED_SAMPLES, voxels / 2)
-        if not (is_folded and input.is_cpu and family in _FOLDED and input.stride(1) == voxels):
+        is_batched = input.is_cpu and family in _OVER_BATCH and input.stride(1) == voxels > 1
+        if not is_batched or input.shape[0] * voxels < _MIN_BATCH_VOXELS:
             return SMALL
     if input.shape[1] == input.stride(1) == 1:
         return "its input has one channel and is channels-last, so only torch knows its output's strides"
@@ -215,15 +215,27 @@ def run_norm(neighbours: Neighbours, input: Any, layer: Any, activation: Any = N
         adds_last=neighbours.adds_last,
         passes_input=passes_input and input.dtype == torch.float32 and (input.is_contiguous() or keeps_layout),
     )
-    output = _run(norm, input if keeps_layout else input.contiguous(), spec, parameters, running, backend, shortcut)
+    input, source = input if keeps_layout else input.contiguous(), input
+    # Without a graph of its own, it could not keep its input for the gradient of the convolution's weight.
+    may_defer = neighbours.feeds_convolution and call.region and (has_gradients or not torch.is_grad_enabled())
+    if may_defer and backend == "cpp" and not call.checker and _is_prologue(input, spec):
+        output, prologue = deferred_norm(input, spec, parameters, running)
+        call.deferred_norm = input, prologue
+    else:
+        output = _run(norm, input, spec, parameters, running, backend, shortcut)
     if spec.passes_input:
-        output, call.norm_input = output[0], (input, output[1])
+        output, call.norm_input = output[0], (source, output[1])
     # For these torch saves one more tensor. Fusing alone then saves memory, so nothing is recomputed. Nor is an
     # exponential, which costs too much.
     keeps_input = type(activation) is nn.PReLU or (type(activation) is nn.LeakyReLU and not activation.inplace)
     if call.region and output.requires_grad and not keeps_input and spec.activation < ELU and shortcut is None:
         call.norm_output = output, version(output)
     return output
+
+
+def _is_prologue(input: Tensor, spec: NormSpec) -> bool:
+    is_plain_float = input.dtype == torch.float32 and spec.dtype is None and not is_unreadable(input)
+    return is_plain_float and spec.activation < ELU and input.stride(1) > 1 and has_contiguous_samples(input)
 
 
 def takes_shortcut(input: Any, shortcut: Any) -> bool:

@@ -22,6 +22,7 @@ class Call:
     # Within a module in which every `forward` is known, so that no other code sees the tensors: its plan and modules.
     region: Any = None
     norm_output: tuple[Tensor, int] | None = None  # the region's latest, which a convolution may recompute; its version
+    deferred_norm: tuple[Tensor, Any] | None = None  # its input and its `Prologue`, for the convolution that is next
     norm_input: tuple[Tensor, Tensor] | None = None  # the latest that a norm has passed on, and its alias
     checker: Reporter | None = None  # if each op is to be compared with torch's
     difference: Difference | None = None
