@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections import deque
 from types import SimpleNamespace
 from typing import Any
@@ -20,9 +21,11 @@ from fastcore._targets.compare import compare, copies
 from fastcore._targets.monai.sliding_window.stitching import ValueStitcher, add_outputs, output_grids
 from fastcore._targets.monai.sliding_window.windows import Grid, Outputs, WindowPredictor, pack, unpack
 from fastcore._targets.target import Reporter, Target, Unsupported, summary
+from fastcore._targets.torch.networks.calls import keeps_samples_apart
 from fastcore._targets.upstream import Upstream
 from fastcore._tree import map_leaves
 
+_MERGED_VOXELS = 3 << 16  # small batches join up to this size, as each call of a network has a fixed cost
 _CHECKED_CHANNELS = 2  # a check keeps these of every window's output. All of them may not fit in memory
 
 
@@ -58,6 +61,8 @@ class _SlidingWindows(Target):
         given = SimpleNamespace(**call.arguments)
         try:
             predict = _plan(given)
+            if reporter.is_patch:  # the drop-in gives MONAI's bits, and torch rounds differently in another batch
+                call.arguments["sw_batch_size"] = predict.grid.sw_batch_size = _merged_batch_size(given, predict.grid)
             batches = predict.batches()
         except Exception as error:  # nothing has been predicted yet, so the stock code can still have its try
             if not reporter.is_patch or isinstance(error, (Unsupported, BackendError)):
@@ -93,6 +98,15 @@ def _plan(call: Any) -> WindowPredictor:
     if not select_if_compiled("blend", device := _device(call)):
         raise Unsupported(f"there is no compiled kernel for {device.type} tensors")
     return WindowPredictor(call, grid)
+
+
+def _merged_batch_size(call: Any, grid: Grid) -> int:
+    """A larger one where the predictor gets nothing but small windows on the CPU, and no code can count its calls."""
+    batches_at_once = _MERGED_VOXELS // (grid.sw_batch_size * math.prod(grid.roi_size))
+    has_more = call.args or call.kwargs or call.with_coord or call.progress
+    is_on_cpu = call.inputs.is_cpu and torch.device(call.sw_device or "cpu").type == "cpu"
+    may_merge = batches_at_once > 1 and is_on_cpu and not has_more and keeps_samples_apart(call.predictor)
+    return grid.sw_batch_size * (batches_at_once if may_merge else 1)
 
 
 def _device(call: Any) -> torch.device:
