@@ -58,7 +58,8 @@ def deferred_norm(input: Tensor, spec: NormSpec, parameters: Parameters, running
     result = _with_graph(input, statistics, kernels, spec, parameters, None, True)
     node = (result[0] if spec.passes_input else result).grad_fn
     # As the convolution gets them now, whatever is edited before the backward pass.
-    parameters = Parameters(*node.affine, None if parameters.slope is None else parameters.slope.detach().clone())
+    weight, bias = node.affine
+    parameters = Parameters(weight, bias, None if parameters.slope is None else parameters.slope.detach().clone())
     return result, Prologue(coefficients, is_relu, lambda: _saved(node)[0], apply)
 
 
