@@ -26,7 +26,9 @@ test-fast: install
 
 # nnU-Net needs another torch, so it has an environment of its own. That uses the extension which `install` has built.
 NNUNET_VENV ?= .venv-nnunet
-NNUNET ?= torch==2.14.1 torchvision==0.29.1 nnunetv2==2.8.1 batchgeneratorsv2==0.3.6
+# The tests expect our code to run, so these are compared releases.
+NNUNET ?= torch==2.14.1 torchvision==0.29.1 nnunetv2==2.8.1 batchgenerators==0.25.6 batchgeneratorsv2==0.3.6 \
+	acvl_utils==0.2.6 dynamic_network_architectures==0.4.4
 
 test-nnunet: install $(NNUNET_VENV)/.installed
 	OMP_WAIT_POLICY=passive $(NNUNET_VENV)/bin/python -m pytest tests/nnunet --durations 5 $(ARGS)
