@@ -10,6 +10,7 @@ from monai.data import MetaTensor, list_data_collate
 from monai.inferers import sliding_window_inference as stock_inference
 from torch.testing import assert_close
 
+from fastcore import backend as backends
 from fastcore import inferers
 from fastcore.inferers import SlidingWindowInferer, _labels, _sliding_window, sliding_window_inference
 from tests.inferers.predictors import STRUCTURED, jobs, logits, resized
@@ -148,8 +149,9 @@ def test_windows_and_outputs_go_to_their_devices(run):
 )
 def test_on_a_gpu(place, sw_device, device):
     arguments = (torch.randn(1, 1, 20, 20, device=place), 8, 2, logits, 0.5, "gaussian")
-    _, expected = compare(*arguments, sw_device=sw_device, device=device)
-    labels = inferers.sliding_window_labels(*arguments, sw_device=sw_device, device=device)
+    with backends.use("cuda" if (device or place) == "cuda" else "auto"):  # the cuda backend cannot blend on the host
+        _, expected = compare(*arguments, sw_device=sw_device, device=device)
+        labels = inferers.sliding_window_labels(*arguments, sw_device=sw_device, device=device)
     assert_close(labels, expected.argmax(1, keepdim=True).byte())
 
 

@@ -70,6 +70,8 @@ def test_every_rule_on_each_backend(backend):
         for transform in (transforms := case.transforms(rank)):
             for own in vars(transform).keys() & {"weight_map", "label", "image"}:
                 setattr(transform, own, moved(getattr(transform, own)))
+            if backend.device != "cpu" and getattr(transform, "mask_data", None) is not None:
+                transform.mask_data = torch.as_tensor(transform.mask_data, device=backend.device)
         compose, ours, theirs = run_both(transforms, [map_leaves(moved, case.input(rank, 0))])
         if backend.device == "cpu" or not name.startswith("reading"):  # a file's image is on the host
             assert_fused(compose)

@@ -64,7 +64,9 @@ def counted(labels, ballot):
 @settings(max_examples=12)
 @given(ballots())
 def test_each_voxel_takes_the_heaviest_label_around_it(backend, case):
-    assert torch.equal(vote(*case), counted(*case))
+    labels, ballot = case
+    found = vote(labels.to(backend.device), ballot._replace(affine=ballot.affine.to(backend.device)))
+    assert torch.equal(found.cpu(), counted(labels, ballot))
     assert backend.ran() == ["vote"]
 
 
@@ -75,7 +77,8 @@ def test_a_grid_gives_the_labels_of_the_definition(backend, rank, ties):
     grid = torch.randint(-40, 41, (*[5] * (rank - 1), 43, rank)) / 32
     grid[0] /= 2
     ballot = Ballot([16] * rank, [0] * rank, grid.shape[:-1], grid, outside=-1, ties=ties)
-    assert torch.equal(vote(labels, ballot), reference_vote(labels, ballot))
+    found = vote(labels.to(backend.device), ballot._replace(grid=grid.to(backend.device)))
+    assert torch.equal(found.cpu(), reference_vote(labels, ballot))
     assert backend.ran() == ["vote"]
 
 

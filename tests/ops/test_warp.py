@@ -11,9 +11,9 @@ from tests.faults.case import FaultCase
 
 
 def along_last_axis(volume, coordinates, is_linear):
-    rows = torch.zeros(2, 1, 3, 1, dtype=torch.float64, device="cpu")
+    rows = torch.zeros(2, 1, 3, 1, dtype=torch.float64, device=volume.device)
     rows[..., 2, 0] = 1
-    grid = Grid(rows, torch.as_tensor(coordinates, dtype=torch.float64, device="cpu")[None], 1e-12)
+    grid = Grid(rows, torch.as_tensor(coordinates, dtype=torch.float64, device=volume.device)[None], 1e-12)
     return warp(volume, grid, is_linear, rows.new_full((len(volume),), -1), torch.float32)
 
 
@@ -35,7 +35,7 @@ FAULT_CASE = FaultCase(lambda length: [torch.randn(2, 1, 3, length)], resampled,
     ],
 )
 def test_the_edge_and_ties(backend, is_linear, coordinates, expected):
-    found = along_last_axis(torch.tensor([[[[2.0, 6.0]]]]), coordinates, is_linear)
+    found = along_last_axis(torch.tensor([[[[2.0, 6.0]]]], device=backend.device), coordinates, is_linear)
     assert (found if found is None else found[0, 1, 0].tolist()) == expected
     assert backend.ran() == ["sample"]
 
