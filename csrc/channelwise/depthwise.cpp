@@ -37,7 +37,8 @@ struct Along {
 };
 
 void check_weight(const Images& weight, const Images& input, const Axis& depth, const Axis& height) {
-  require(weight.batch == input.channels && weight.channels == 1, "the weight must have one kernel for each channel");
+  require(weight.batch == input.channels && weight.channels == 1 && weight.is_contiguous(),
+          "the weight must be contiguous, with one kernel for each channel");
   for (const auto& [axis, taps] : {std::pair{&depth, weight.depth}, {&height, weight.height}})
     for (const Entry& entry : axis->entries)
       require(entry.factor >= 0 && entry.factor <= taps - 1, "the axes must fit the weight");
@@ -62,7 +63,7 @@ bool convolve(py::handle input_in, py::handle weight_in, py::handle bias_in, py:
   const int64_t taps = weight.voxels();
   walk.for_each_tile(taps + 1, 1 + taps / 8, threads, [&](const Tile& tile, auto box, float* plane, float* weights) {
     float* const biases = weights + taps * walk.lanes;
-    walk.loops.to_lanes(weight.data + tile.channel * taps, taps, tile.channels, taps, weights);
+    walk.loops.to_lanes(weight.data + tile.channel * taps, {0, taps, 1}, tile.channels, taps, weights);
     for (int c = 0; c < walk.lanes; ++c) biases[c] = bias && c < tile.channels ? bias[tile.channel + c] : 0;
     const auto convolve_row = [&](const Row& row) {
       for (const Phase& phase : along.phases) walk.loops.convolve(row, phase, weights, biases);
@@ -91,8 +92,7 @@ bool weight_gradient(py::handle input_in, py::handle upstream_in, py::handle res
     const auto add_row = [&](const Row& row) { walk.loops.add_weight_gradient(row, along.phases[0], sums); };
     std::fill_n(totals, size, 0.f);
     for (int64_t z = tile.z; z < tile.z_end; ++z) {
-      walk.loops.to_lanes(upstream.data + walk.offset(tile, z), upstream.voxels(), tile.channels, walk.voxels(tile),
-                          plane);
+      walk.loops.to_lanes(walk.start(tile, z), upstream.pitch, tile.channels, walk.voxels(tile), plane);
       std::fill_n(sums, size, 0.f);
       walk.for_each_row(tile, box, z, plane, add_row, result.height, result.width);
       for (int64_t i = 0; i < size; ++i) totals[i] += sums[i];

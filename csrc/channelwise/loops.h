@@ -1,12 +1,13 @@
 // What the ops that treat each channel alone share with their vector loops.
 //
 // Here a vector holds one voxel of several channels, so it is full whatever the image's width, stride or window is.
-// Every pointer to floats is to such vectors, unless it is called planar.
+// Every pointer to floats is to such vectors, unless it is called an image.
 #pragma once
 
 #include <cstdint>
 
 #include "../isa.h"
+#include "../pitches.h"
 
 namespace fastcore::channelwise {
 
@@ -49,8 +50,8 @@ struct Columns {
 
 struct Loops {
   int lanes;
-  void (*to_lanes)(const float* planar, int64_t pitch, int channels, int64_t voxels, float* vectors);
-  void (*to_planar)(const float* vectors, int64_t voxels, int channels, float* planar, int64_t pitch);
+  void (*to_lanes)(const float* image, Pitches, int channels, int64_t voxels, float* vectors);
+  void (*from_lanes)(const float* vectors, int64_t voxels, int channels, float* image, Pitches);
   void (*convolve)(const Row&, const Phase&, const float* weights, const float* bias);
   void (*add_weight_gradient)(const Row&, const Phase&, float* sums);
   void (*resample)(const Row&, const Columns&, float* spare_row);

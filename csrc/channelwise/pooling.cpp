@@ -35,6 +35,7 @@ void max_pool(py::handle input, py::handle output, py::handle indices_in, const 
               const Axis& width, int threads) {
   const Walk walk = walk_of(input, output, depth, height, width, threads);
   require(!depth.has_gaps && !height.has_gaps && !width.has_gaps, "each window must hold a voxel");
+  require(walk.output.is_contiguous(), "the maxima must be contiguous");
   int64_t* const indices = indices_in.is_none() ? nullptr : indices_like(indices_in, output);
   const py::gil_scoped_release unlocked;
   walk.for_each_tile(walk.plane_vectors(), 1, threads, [&](const Tile& tile, auto box, float* plane, float* found) {
@@ -45,9 +46,9 @@ void max_pool(py::handle input, py::handle output, py::handle indices_in, const 
       });
       walk.write(tile, z, plane);
       if (!indices) continue;
-      walk.loops.to_planar(found, voxels, tile.channels, plane, voxels);
+      walk.loops.from_lanes(found, voxels, tile.channels, plane, {0, voxels, 1});
       for (int c = 0; c < tile.channels; ++c) {
-        int64_t* const wide = indices + walk.offset(tile, z) + c * walk.output.voxels();
+        int64_t* const wide = indices + (walk.start(tile, z) - walk.output.data) + c * walk.output.voxels();
         for (int64_t i = 0; i < voxels; ++i) {
           int32_t index;
           std::memcpy(&index, plane + c * voxels + i, sizeof index);

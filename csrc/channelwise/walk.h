@@ -6,8 +6,8 @@
 #include <tuple>
 #include <vector>
 
+#include "../batch.h"
 #include "../parallel.h"
-#include "../tensor.h"
 #include "loops.h"
 
 namespace fastcore::channelwise {
@@ -56,22 +56,10 @@ struct Axis {
   }
 };
 
-// A contiguous float32 tensor of shape (batch, channel, height, width), or with a depth before those.
-struct Images {
-  float* data;
-  int64_t batch, channels, depth, height, width;
-
-  Images(py::handle tensor, const char* name) {
-    const Tensor t(tensor);
-    require((t.ndim == 4 || t.ndim == 5) && t.numel > 0, "expected a batch of 2-D or 3-D images that is not empty");
-    data = floats(tensor, t.numel, name);
-    batch = t.shape[0], channels = t.shape[1], depth = t.ndim == 5 ? t.shape[2] : 1;
-    height = t.shape[t.ndim - 2], width = t.shape[t.ndim - 1];
-    require(voxels() <= INT32_MAX, "an image must have fewer than 2**31 voxels");
-  }
-
-  int64_t voxels() const { return depth * height * width; }
-  int64_t numel() const { return batch * channels * voxels(); }
+// A batch whose sizes have names.
+struct Images : Batch {
+  using Batch::Batch;
+  int64_t batch = size[0], depth = size[1], height = size[2], width = size[3];
 };
 
 // Whole rows of the output, in a vector's worth of one sample's channels.
@@ -94,6 +82,7 @@ class Walk {
     require(input.batch == output.batch && input.channels == output.channels && depth.inputs == input.depth &&
                 depth.outputs == output.depth && height.inputs == input.height && height.outputs == output.height,
             "the input and the output must fit each other and the axes");
+    require(std::max(input.voxels(), output.voxels()) <= INT32_MAX, "an image must have fewer than 2**31 voxels");
     while (planes_ * rows_ > 1) {
       const bool is_large = (box_vectors() + plane_vectors()) * lanes * int64_t(sizeof(float)) > kTileBytes;
       // Where a few rows already overflow the cache, a smaller tile would only copy its borders more often.
@@ -144,14 +133,13 @@ class Walk {
   }
 
   // Where a tile's part of plane z starts in the output, and its voxels.
-  int64_t offset(const Tile& tile, int64_t z) const {
-    return (tile.sample * output.channels + tile.channel) * output.voxels() +
-           (z * output.height + tile.y) * output.width;
+  float* start(const Tile& tile, int64_t z) const {
+    return output.at(tile.sample, tile.channel, (z * output.height + tile.y) * output.width);
   }
   int64_t voxels(const Tile& tile) const { return (tile.y_end - tile.y) * output.width; }
 
   void write(const Tile& tile, int64_t z, const float* plane) const {
-    loops.to_planar(plane, voxels(tile), tile.channels, output.data + offset(tile, z), output.voxels());
+    loops.from_lanes(plane, voxels(tile), tile.channels, start(tile, z), output.pitch);
   }
 
  private:
@@ -181,12 +169,11 @@ class Walk {
   Box pack(const Tile& tile, float* memory) const {
     const auto [z, planes] = depth_.reach(tile.z, tile.z_end);
     const auto [y, rows] = height_.reach(tile.y, tile.y_end);
-    const float* const first = input.data + (tile.sample * input.channels + tile.channel) * input.voxels();
     const int64_t width = input.width * lanes;
     for (int64_t i = 0; i < planes; ++i) {
       float* const plane = memory + i * rows * pitch() * lanes;
-      loops.to_lanes(first + ((z + i) * input.height + y) * input.width, input.voxels(), tile.channels,
-                     rows * input.width, plane);
+      loops.to_lanes(input.at(tile.sample, tile.channel, ((z + i) * input.height + y) * input.width), input.pitch,
+                     tile.channels, rows * input.width, plane);
       for (int64_t row = rows - 1; row >= 0 && before_ + after_; --row) {
         float* const padded = plane + row * pitch() * lanes;
         std::memmove(padded + before_ * lanes, plane + row * width, width * sizeof(float));

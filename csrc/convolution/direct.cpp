@@ -91,7 +91,7 @@ struct Layer {
     product.sums_pitch = along_rows ? pitch : loops.lanes;
     product.prefetch = scratch.lookahead.restart();
     if (next) scratch.lookahead.add(input, PaddedInput(input, axes, *next, every).box(), {0, input.channels});
-    scratch.lookahead.add(output, output.box(start, size), {first_output, outputs});
+    scratch.lookahead.add(output, box_of(output, start, size), {first_output, outputs});
     float* packed = scratch.factors.reserve(
         weights.voxels() * (keeps_weights ? input.channels * round_up(outputs, block) : chunk * block));
     for (int64_t c = 0; c < input.channels; c += chunk) {
@@ -115,7 +115,7 @@ struct Layer {
         }
       }
     }
-    write(sums, output.box(start, size), voxels, first_output, outputs, scratch);
+    write(sums, box_of(output, start, size), voxels, first_output, outputs, scratch);
   }
 
   void write(float* sums, const ChannelBox& box, int64_t voxels, int64_t first_output, int64_t outputs,
@@ -131,7 +131,7 @@ struct Layer {
         loops.interleave(values, values + voxels / 2, voxels / 2, planar);
         values = planar;
       }
-      loops.write_box(values, bias ? bias[first_output + k] : 0.f, box, output.channel(first_output + k));
+      loops.write_box(values, bias ? bias[first_output + k] : 0.f, box, output.at(0, first_output + k));
     }
   }
 
@@ -177,16 +177,19 @@ void convolve(py::handle input_in, py::handle weights_in, py::handle bias_in, py
               Triple padding, bool transposed, int threads) {
   Batch input(input_in, "the input"), output(output_in, "the output");
   const Batch weights(weights_in, "the weight");
-  require(weights.size[0] == (transposed ? input : output).channels &&
-              weights.channels == (transposed ? output : input).channels,
-          "a convolution's weight must match the channels of its input and output");
-  const float* bias = bias_in.is_none() ? nullptr : floats(bias_in, output.channels, "the bias");
+  const int64_t groups = transposed ? count_groups(output, input, weights) : count_groups(input, output, weights);
+  const float* biases = bias_in.is_none() ? nullptr : floats(bias_in, output.channels, "the bias");
   prepare(input, output, weights, stride, padding);
   const py::gil_scoped_release unlocked;
-  threads = std::max(threads, 1);
-  if (convolve_by_strips(input, weights, bias, output, stride, padding, transposed, threads)) return;
   const Axes axes = make_axes(weights, stride, padding, transposed);
-  Layer{current_loops(), input, weights, output, bias, transposed, axes, list_phases(axes)}.run(threads);
+  for_each_group(groups, std::max(threads, 1), [&](int64_t group, int team) {
+    const Batch from = input.group(group, groups), to = output.group(group, groups);
+    const Batch by = weights.group_of_weights(group, groups);
+    const float* const bias = biases ? biases + group * to.channels : nullptr;
+    if (!convolve_by_strips(from, by, bias, to, stride, padding, transposed, team))
+      Layer{current_loops(), from, by, to, bias, transposed, axes, list_phases(axes)}.run(team);
+    return true;
+  });
 }
 
 const Binding binding([](py::module_& m) { m.def("convolve", convolve); });

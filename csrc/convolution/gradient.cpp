@@ -46,7 +46,7 @@ struct WeightGradient {
 
     Extent size = tile.size;
     size[3] = round_up(size[3], every);
-    const ChannelBox box = upstream.box(tile.start, size);
+    const ChannelBox box = box_of(upstream, tile.start, size);
     const int64_t pitch = product.factors_pitch = channel_pitch(volume(size));
     const int64_t steps = scratch.offsets.size(), steps_at_once = even_part(steps, 128);
     float* const planar = scratch.planar.reserve(block * pitch);
@@ -54,8 +54,7 @@ struct WeightGradient {
     for (int64_t k = 0; k < outputs.count; k += block) {
       const int64_t columns = std::min(block, outputs.count - k);
       for (int64_t j = 0; j < columns; ++j)
-        loops.read_box(upstream.channel(outputs.first + k + j), upstream.data + upstream.numel(), box,
-                       planar + j * pitch);
+        loops.read_box(upstream.at(0, outputs.first + k + j), upstream.end(), box, planar + j * pitch);
       if (!along_rows) std::fill(planar + columns * pitch, planar + block * pitch, 0.f);
       product.sums = sums + k * sums_pitch(inputs);
       for (int64_t step = 0; step < steps; step += steps_at_once) {
@@ -78,7 +77,7 @@ struct WeightGradient {
       if (index + 1 < end_tile) {
         const Tile next = tiling[index + 1];
         scratch.lookahead.add(input, PaddedInput(input, axes, next, 1).box(), inputs);
-        scratch.lookahead.add(upstream, upstream.box(next.start, next.size), outputs);
+        scratch.lookahead.add(upstream, box_of(upstream, next.start, next.size), outputs);
       }
       // Rows' last, partial vectors make a tile of their own, in which the same lanes count at every step.
       Tile whole = tiling[index], rest = whole;
@@ -123,24 +122,41 @@ void weight_gradient(py::handle input_in, py::handle upstream_in, py::handle res
                      int threads) {
   Batch input(input_in, "the input"), upstream(upstream_in, "the output's gradient");
   const Batch result(result_in, "the weight's gradient");
-  require(result.size[0] == upstream.channels && result.channels == input.channels,
-          "a convolution's weight must match the channels of its input and output");
+  const int64_t groups = count_groups(input, upstream, result);
   prepare(input, upstream, result, stride, padding);
   const py::gil_scoped_release unlocked;
-  if (weight_gradient_by_strips(input, upstream, result, stride, padding, threads)) return;
-  WeightGradient{current_loops(), input, upstream, result, make_axes(result, stride, padding, false)}.run(threads);
+  for_each_group(groups, std::max(threads, 1), [&](int64_t group, int team) {
+    const Batch image = input.group(group, groups), grid = upstream.group(group, groups);
+    const Batch gradient = result.group_of_weights(group, groups);
+    if (!weight_gradient_by_strips(image, grid, gradient, stride, padding, team))
+      WeightGradient{current_loops(), image, grid, gradient, make_axes(result, stride, padding, false)}.run(team);
+    return true;
+  });
 }
 
+// A piece is one sample's channel or, if the channels are interleaved, some of its voxels in all of them.
 void bias_gradient(py::handle upstream_in, py::handle result_in, int threads) {
+  constexpr int64_t kPieceVoxels = 1024;
   const Batch upstream(upstream_in, "the output's gradient");
-  float* const result = floats(result_in, upstream.channels, "the bias's gradient");
+  const int64_t channels = upstream.channels, voxels = upstream.voxels();
+  float* const result = floats(result_in, channels, "the bias's gradient");
   const py::gil_scoped_release unlocked;
   const ConvolutionLoops& loops = current_loops();
-  std::vector<double> totals(upstream.size[0] * upstream.channels);
-  parallel_for(totals.size(), upstream.numel(), threads,
-               [&](int64_t i) { totals[i] = loops.total(upstream.channel(i), upstream.voxels()); });
-  for (int64_t i = totals.size() - 1; i >= upstream.channels; --i) totals[i - upstream.channels] += totals[i];
-  std::copy_n(totals.begin(), upstream.channels, result);
+  const int64_t splits = upstream.is_interleaved() ? divide_up(voxels, kPieceVoxels) : 1;
+  std::vector<double> totals(upstream.size[0] * splits * channels);
+  if (upstream.is_interleaved())
+    parallel_for(upstream.size[0] * splits, upstream.numel(), threads, [&](int64_t piece) {
+      const int64_t first = piece % splits * kPieceVoxels;
+      for (int64_t voxel = first; voxel < std::min(first + kPieceVoxels, voxels); ++voxel) {
+        const float* const values = upstream.at(piece / splits, 0, voxel);
+        for (int64_t c = 0; c < channels; ++c) totals[piece * channels + c] += values[c];
+      }
+    });
+  else
+    parallel_for(totals.size(), upstream.numel(), threads,
+                 [&](int64_t i) { totals[i] = loops.total(upstream.at(i / channels, i % channels), voxels); });
+  for (int64_t i = totals.size() - 1; i >= channels; --i) totals[i - channels] += totals[i];
+  std::copy_n(totals.begin(), channels, result);
 }
 
 const Binding binding([](py::module_& m) {

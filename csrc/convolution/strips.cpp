@@ -36,7 +36,7 @@ struct Strips {
   StripRows rows(const Batch& image, int64_t strip, int side, const Triple& before, Channels channels, int64_t column,
                  int64_t length) const {
     const int64_t depth = strip / pairs % slabs * (is_deep ? 2 : 1) - before[0], height = strip % pairs * 2 - before[1];
-    float* const first = image.channel(strip / pairs / slabs * image.channels + channels.first) + column;
+    float* const first = image.at(strip / pairs / slabs, channels.first) + column;
     StripRows found{{}, image.voxels(), static_cast<int>(channels.count), static_cast<int>(length)};
     for (int64_t i = 0, d = depth; d < depth + (is_deep ? side : 1); ++d)
       for (int64_t h = height; h < height + side; ++h, ++i)
@@ -92,10 +92,10 @@ class Section {
                          strip % strips_.pairs * 2, column_};
       const auto& [depth, height, width] = strips_.padding;
       lookahead.add(strips_.input,
-                    strips_.input.box({start[0], start[1] - depth, start[2] + 2 - height, column_ - width},
-                                      {1, planes * planes, 2 * pairs, length + 2}),
+                    box_of(strips_.input, {start[0], start[1] - depth, start[2] + 2 - height, column_ - width},
+                           {1, planes * planes, 2 * pairs, length + 2}),
                     inputs_);
-      lookahead.add(strips_.output, strips_.output.box(start, {1, planes, 2 * pairs, length}), outputs);
+      lookahead.add(strips_.output, box_of(strips_.output, start, {1, planes, 2 * pairs, length}), outputs);
     }
     return prefetch;
   }

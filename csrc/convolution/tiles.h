@@ -9,8 +9,8 @@
 #include <new>
 #include <vector>
 
-#include "../tensor.h"
 #include "../workspace.h"
+#include "groups.h"
 #include "loops.h"
 
 namespace fastcore::convolution {
@@ -38,37 +38,19 @@ struct Channels {
   int64_t first, count;
 };
 
-// A contiguous float32 tensor of five axes, or of four and a depth of one. For weights, `size` starts with their first
-// axis and `channels` is the second.
-struct Batch {
-  float* data;
-  int64_t channels;
-  Extent size;
-
-  Batch(py::handle handle, const char* name) {
-    const Tensor tensor(handle);
-    const int axes = tensor.ndim;
-    require((axes == 4 || axes == 5) && tensor.numel > 0, "a convolution's tensors need four or five axes, none empty");
-    data = floats(tensor, tensor.numel, name);
-    channels = tensor.shape[1];
-    size = {tensor.shape[0], axes == 5 ? tensor.shape[2] : 1, tensor.shape[axes - 2], tensor.shape[axes - 1]};
-  }
-
-  int64_t voxels() const { return size[1] * size[2] * size[3]; }
-  int64_t numel() const { return size[0] * channels * voxels(); }
-  float* channel(int64_t index) const { return data + index * voxels(); }
-
-  ChannelBox box(const Extent& start, const Extent& extent) const {
-    return {{start[0], start[1], start[2], start[3]},
-            {extent[0], extent[1], extent[2], extent[3]},
-            {size[0], size[1], size[2], size[3]},
-            {channels * voxels(), size[2] * size[3], size[3], 1}};
-  }
-};
+inline ChannelBox box_of(const Batch& batch, const Extent& start, const Extent& extent) {
+  const Extent& size = batch.size;
+  return {{start[0], start[1], start[2], start[3]},
+          {extent[0], extent[1], extent[2], extent[3]},
+          {size[0], size[1], size[2], size[3]},
+          {batch.pitch.sample, size[2] * size[3], size[3], 1}};
+}
 
 // Checks a layer's geometry. If it is pointwise, makes each image one long row, which whole vectors cover better.
 inline void prepare(Batch& first, Batch& second, const Batch& weights, const Triple& stride, const Triple& padding) {
   require(first.size[0] == second.size[0], "a convolution's input and output must have the same batch size");
+  require(!first.is_interleaved() && !second.is_interleaved() && weights.is_contiguous(),
+          "the direct convolution takes nothing that is channels-last");
   for (int axis = 0; axis < 3; ++axis)
     require(weights.size[axis + 1] <= kLargestKernel && (stride[axis] == 1 || stride[axis] == 2) &&
                 padding[axis] >= 0 && padding[axis] <= kLargestKernel,
@@ -169,7 +151,7 @@ class Lookahead {
       for (int64_t n = from[0]; n < to[0]; ++n)
         for (int64_t d = from[1]; d < to[1]; ++d)
           for (int64_t h = from[2]; h < to[2]; h += joined)
-            add(batch.channel(c) + n * box.stride[0] + d * box.stride[1] + h * box.stride[2] + from[3],
+            add(batch.at(0, c) + n * box.stride[0] + d * box.stride[1] + h * box.stride[2] + from[3],
                 joined * (to[3] - from[3]));
   }
 
@@ -214,7 +196,7 @@ class PaddedInput {
       size[i] = (round_up(tile.size[i], i == 3 ? every : 1) - 1) * axes[i].input_stride + axes[i].span;
     }
     if (is_split_) size[3] = round_up(size[3], 2);
-    box_ = input.box(start, size);
+    box_ = box_of(input, start, size);
     if (is_split_) size[3] /= 2;
     pitches_ = dense_pitches(size);
     floats_ = volume(size);
@@ -242,7 +224,7 @@ class PaddedInput {
     float* const mixed = is_split_ ? scratch.planar.reserve(pitch()) : nullptr;
     for (int64_t c = 0; c < channels; ++c) {
       float* const copy = image + c * pitch();
-      loops.read_box(input_.channel(first_channel + c), input_.data + input_.numel(), box_, is_split_ ? mixed : copy);
+      loops.read_box(input_.at(0, first_channel + c), input_.end(), box_, is_split_ ? mixed : copy);
       if (is_split_) loops.deinterleave(mixed, floats_, copy, copy + part_pitch_);
     }
     return image;

@@ -125,7 +125,7 @@ struct Layer {
         const int64_t count = std::min(steps, inputs - c);
         upcoming.clear();
         if (c + steps < inputs)
-          upcoming.add(weights, c + steps, steps, 2 * pair * lanes, 2 * lanes);
+          upcoming.add(weights, tiling.taps, c + steps, steps, 2 * pair * lanes, 2 * lanes);
         else
           tiling.list(upcoming, output, false, first, end, 2 * pair * lanes, 2 * lanes);
         const auto multiply_plane = [&](int depth) {
@@ -140,27 +140,34 @@ struct Layer {
   }
 };
 
+// A prologue's coefficients are those of a whole layer.
+Prologue prologue_for(py::handle given, const Batch& input, int64_t groups) {
+  require(given.is_none() || groups == 1, "a grouped convolution takes no prologue");
+  return prologue_of(given, input.size[0], input.channels);
+}
+
 bool convolve(py::handle input_in, py::handle weights_in, py::handle bias, py::handle output_in, bool is_flipped,
               bool centres, py::handle prologue_in, const Options& options, int threads) {
-  const Batch input(input_in, "the input"), output(output_in, "the output"), kernel(weights_in, "the weight");
-  require(kernel.size[0] == (is_flipped ? input : output).channels &&
-              kernel.channels == (is_flipped ? output : input).channels,
-          "a convolution's weight must match the channels of its input and output");
-  const Tiling tiling(input, output, kernel, options, is_flipped);
-  Weights weights{kernel.data, input.channels, output.channels, tiling.taps, kernel.channels * tiling.taps, is_flipped};
-  if (is_flipped) std::swap(weights.input_pitch, weights.output_pitch);
-  const Prologue prologue = prologue_of(prologue_in, input.size[0], input.channels);
-  Epilogue epilogue{bias.is_none() ? nullptr : floats(bias, output.channels, "the bias"),
-                    largest_output(input, prologue, kernel)};
+  const Batch inputs(input_in, "the input"), outputs(output_in, "the output"), kernels(weights_in, "the weight");
+  const int64_t groups = is_flipped ? count_groups(outputs, inputs, kernels) : count_groups(inputs, outputs, kernels);
+  const Tiling tiling(inputs, outputs, kernels, options, is_flipped);
+  const Prologue prologue = prologue_for(prologue_in, inputs, groups);
+  const float* const biases = bias.is_none() ? nullptr : floats(bias, outputs.channels, "the bias");
+  const float limit = largest_output(inputs, prologue, kernels, outputs.channels);
   require(!(centres && is_flipped), "only a layer's input can be centred");
-  std::optional<Centring> centring;
-  if (centres) epilogue.bias = centring.emplace(input, prologue, kernel, epilogue.bias, threads).bias.data();
-  if (centres) epilogue.bias_pitch = output.channels;
   const py::gil_scoped_release unlocked;
-  const Layer layer{tiling,           image_of(input, prologue, centring ? centring->means.data() : nullptr),
-                    image_of(output), weights,
-                    epilogue,         std::max(threads, 1)};
-  return tiling.tiles() * 2 <= output.channels ? layer.sharing_input() : layer.sharing_weights();
+  return for_each_group(groups, std::max(threads, 1), [&](int64_t group, int team) {
+    const Batch input = inputs.group(group, groups), output = outputs.group(group, groups);
+    const Batch kernel = kernels.group_of_weights(group, groups);
+    Epilogue epilogue{biases ? biases + group * output.channels : nullptr, limit};
+    std::optional<Centring> centring;
+    if (centres) epilogue.bias = centring.emplace(input, prologue, kernel, epilogue.bias, team).bias.data();
+    if (centres) epilogue.bias_pitch = output.channels;
+    const Layer layer{tiling,           image_of(input, prologue, centring ? centring->means.data() : nullptr),
+                      image_of(output), weights_of(kernel, is_flipped),
+                      epilogue,         team};
+    return tiling.tiles() * 2 <= output.channels ? layer.sharing_input() : layer.sharing_weights();
+  });
 }
 
 // A task is a slab of the tiles, for a block of the input's channels and one of the output's.
@@ -201,14 +208,13 @@ struct WeightGradient {
     return tiling.scratch() + tiling.points * pitch + sums_size + columns * tiling.planes(rows_at_once);
   }
 
-  bool compute(int64_t slab, int64_t block, float* gradient, float* scratch) const {
+  bool compute(int64_t slab, int64_t block, const Weights& to, float* scratch) const {
     const int64_t c = block % row_blocks * rows * lanes, k = block / row_blocks * columns * lanes;
     const int inputs = std::min(rows * lanes, input.channels - c),
               vectors = std::min(columns, output_vectors - k / lanes);
     const Points left{scratch + tiling.scratch(), pitch, vector_pitch},
         right{left.data + rows * vector_pitch, pitch, vector_pitch};
     float* const sums = left.data + tiling.points * pitch;
-    const Weights to{gradient, input.channels, upstream.channels, tiling.taps, input.channels * tiling.taps, false};
     const int64_t first_step = steps * slab / slabs, end_step = steps * (slab + 1) / slabs;
     Upcoming upcoming;
     bool is_finite = true;
@@ -222,7 +228,7 @@ struct WeightGradient {
         const auto planes = [&](int j) { return Planes{sums + sums_size + j * tiling.planes(count), count}; };
         upcoming.clear();
         if (is_last) {
-          upcoming.add(to, c + row, count, k, vectors * lanes);
+          upcoming.add(to, tiling.taps, c + row, count, k, vectors * lanes);
         } else {
           tiling.list(upcoming, input, true, end, end + step, c, inputs);
           tiling.list(upcoming, upstream, false, end, end + step, k, vectors * lanes);
@@ -247,16 +253,9 @@ struct WeightGradient {
 };
 
 // Given the bias's gradient, it centres the input, and adds each mean's share of the gradient at the end.
-bool weight_gradient(py::handle input_in, py::handle upstream_in, py::handle gradient_in, py::handle of_bias_in,
-                     py::handle prologue_in, const Options& options, int threads) {
-  const Batch input(input_in, "the input"), upstream(upstream_in, "the output's gradient"),
-      gradient(gradient_in, "the weight's gradient");
-  require(gradient.size[0] == upstream.channels && gradient.channels == input.channels,
-          "a convolution's weight must match the channels of its input and output");
-  const Tiling tiling(input, upstream, gradient, options, false);
-  const float* of_bias = of_bias_in.is_none() ? nullptr : floats(of_bias_in, upstream.channels, "the bias's gradient");
-  const Prologue prologue = prologue_of(prologue_in, input.size[0], input.channels);
-  std::vector<float> means = of_bias ? rough_means(input, prologue) : std::vector<float>();
+bool gradient_of_group(const Tiling& tiling, const Batch& input, const Batch& upstream, const Batch& gradient,
+                       const float* of_bias, const Prologue& prologue, int threads) {
+  std::vector<float> means = of_bias ? rough_means(input, prologue, threads) : std::vector<float>();
   for (size_t c = input.channels; c < means.size(); ++c)  // the samples add up, so they can share their average
     means[c % input.channels] += (means[c] - means[c % input.channels]) / (c / input.channels + 1);
   for (size_t c = input.channels; c < means.size(); ++c) means[c] = means[c % input.channels];
@@ -264,10 +263,11 @@ bool weight_gradient(py::handle input_in, py::handle upstream_in, py::handle gra
   const WeightGradient layer{tiling, image, image_of(upstream)};
   const int64_t slabs = layer.slabs, size = gradient.numel();
   const Workspace shared((slabs - 1) * size);
-  const py::gil_scoped_release unlocked;
   const bool is_finite = all_succeed(slabs * layer.blocks, layer.memory(), threads, [&](int64_t task, float* scratch) {
     const int64_t slab = task / layer.blocks;
-    return layer.compute(slab, task % layer.blocks, slab ? shared.data() + (slab - 1) * size : gradient.data, scratch);
+    Weights to = weights_of(gradient, false);
+    if (slab) to.data = shared.data() + (slab - 1) * size;
+    return layer.compute(slab, task % layer.blocks, to, scratch);
   });
   constexpr int64_t kChunk = 1024;
   parallel_for(is_finite && (slabs > 1 || of_bias) ? divide_up(size, kChunk) : 0, slabs * size, threads,
@@ -278,12 +278,28 @@ bool weight_gradient(py::handle input_in, py::handle upstream_in, py::handle gra
                  for (int64_t part = 1; part < slabs; ++part)
                    for (int64_t i = 0; i < count; ++i) totals[i] += shared.data()[(part - 1) * size + first + i];
                  for (int64_t i = 0; of_bias && i < count; ++i) {
-                   const int64_t kernel = (first + i) / tiling.taps;
-                   totals[i] += double(means[kernel % input.channels]) * of_bias[kernel / input.channels];
+                   const int64_t channel = (first + i) / gradient.pitch.channel % input.channels;
+                   totals[i] += double(means[channel]) * of_bias[(first + i) / gradient.pitch.sample];
                  }
                  std::copy_n(totals, count, gradient.data + first);
                });
   return is_finite;
+}
+
+bool weight_gradient(py::handle input_in, py::handle upstream_in, py::handle gradient_in, py::handle of_bias_in,
+                     py::handle prologue_in, const Options& options, int threads) {
+  const Batch input(input_in, "the input"), upstream(upstream_in, "the output's gradient"),
+      gradient(gradient_in, "the weight's gradient");
+  const int64_t groups = count_groups(input, upstream, gradient);
+  const Tiling tiling(input, upstream, gradient, options, false);
+  const float* of_bias = of_bias_in.is_none() ? nullptr : floats(of_bias_in, upstream.channels, "the bias's gradient");
+  const Prologue prologue = prologue_for(prologue_in, input, groups);
+  const py::gil_scoped_release unlocked;
+  return for_each_group(groups, std::max(threads, 1), [&](int64_t group, int team) {
+    return gradient_of_group(tiling, input.group(group, groups), upstream.group(group, groups),
+                             gradient.group_of_weights(group, groups),
+                             of_bias ? of_bias + upstream.channels / groups * group : nullptr, prologue, team);
+  });
 }
 
 const Binding binding([](py::module_& m) {

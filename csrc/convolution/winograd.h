@@ -2,14 +2,15 @@
 //
 // Along an axis, a *tile* of m outputs reads m + r - 1 inputs. Those and the r taps are each turned into values at that
 // many *points*, where the convolution is one matrix product over the channels. A 3 x 3 x 3 kernel on a 4 x 4 x 4 tile
-// takes 216 multiplications in place of 1728. Images are planar, and at the points a vector holds channels.
+// takes 216 multiplications in place of 1728. At the points, a vector holds channels.
 //
 // With three taps and a stride of 2, the two outer taps are F(2, 2), and the middle one has two points of its own. That
-// takes five multiplications in place of six, for a plain layer and for a transposed one.
+// takes five multiplications in place of six, for a plain layer and for a transposed one. Four taps are F(2, 2) twice.
 #pragma once
 
 #include <cstdint>
 
+#include "../pitches.h"
 #include "../prologue.h"
 #include "loops.h"
 
@@ -34,6 +35,7 @@ using Axes = Axis[3];  // depth, height, width
 struct Image {
   float* data;
   int64_t channels, size[3];
+  Pitches pitch;
   Prologue prologue;
   const float* means;  // then to subtract from each sample's channel and its padding, or null
 };
@@ -62,10 +64,11 @@ struct Points {
   int64_t point_pitch, vector_pitch;
 };
 
-// A kernel's taps are contiguous. A flipped kernel, with its channels swapped, gives the input's gradient.
+// A flipped kernel, with its channels swapped, gives the input's gradient. Either a kernel's taps follow each other, or
+// the channels of the tensor's second axis do.
 struct Weights {
   float* data;
-  int64_t inputs, outputs, input_pitch, output_pitch;
+  int64_t inputs, outputs, input_pitch, output_pitch, tap_pitch;
   bool is_flipped;
 };
 

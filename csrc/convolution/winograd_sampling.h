@@ -4,8 +4,6 @@
 // reach. That is harmless for a learned layer on dense features.
 #pragma once
 
-#include <numeric>
-
 #include "../prologue.h"
 #include "tiles.h"
 
@@ -13,14 +11,13 @@ namespace fastcore::winograd {
 
 constexpr int64_t kScatter = 2654435761;  // a prime, whose multiples spread over any image
 
-// One of the scattered voxels of a channel, counted through the batch, as the layer gets it.
-inline float voxel_of(const convolution::Batch& batch, const Prologue& prologue, int64_t channel, int64_t index) {
-  const float x = batch.channel(channel)[index * kScatter % batch.voxels()];
+// A voxel of a sample's channel, as the layer gets it.
+inline float voxel_of(const Batch& batch, const Prologue& prologue, int64_t sample, int64_t channel, int64_t voxel) {
+  const float x = *batch.at(sample, channel, voxel);
   if (!prologue.coefficients) return x;
-  const float* const own =
-      prologue.coefficients + channel / batch.channels * prologue.sample_pitch + channel % batch.channels;
+  const float* const own = prologue.coefficients + sample * prologue.sample_pitch + channel;
   const float z = (x - own[kCentre * batch.channels]) * own[kScale * batch.channels] + own[kShift * batch.channels];
-  return z > 0 ? z : prologue.is_relu ? 0 : z * own[kSlope * batch.channels];
+  return std::max(z, 0.f) + (prologue.is_relu ? 0 : std::min(z, 0.f) * own[kSlope * batch.channels]);
 }
 
 struct Sample {
@@ -28,10 +25,11 @@ struct Sample {
   float values[kSize];
   double squares = 0, squared_means = 0;  // on average
 
-  explicit Sample(const convolution::Batch& batch, const Prologue& prologue = {}) {
+  explicit Sample(const Batch& batch, const Prologue& prologue = {}) {
     for (int64_t j = 0; j < kChannels; ++j) {  // from all over the batch, and not the same channel of each sample
-      const int64_t channel = j * batch.size[0] / kChannels * batch.channels + j * kScatter % batch.channels;
-      for (int64_t i = j * kEach; i < (j + 1) * kEach; ++i) values[i] = voxel_of(batch, prologue, channel, i);
+      const int64_t sample = j * batch.size[0] / kChannels, channel = j * kScatter % batch.channels;
+      for (int64_t i = j * kEach; i < (j + 1) * kEach; ++i)
+        values[i] = voxel_of(batch, prologue, sample, channel, i * kScatter % batch.voxels());
     }
     for (int64_t i = 0; i < kSize; i += kEach) {
       double mean = 0;
@@ -60,10 +58,18 @@ struct Sample {
 };
 
 // For each sample and channel. Each sample has its own, or one's large values would drown another's small ones.
-inline std::vector<float> rough_means(const convolution::Batch& input, const Prologue& prologue) {
+inline std::vector<float> rough_means(const Batch& input, const Prologue& prologue, int threads) {
+  const int64_t count = std::min(Sample::kEach, input.voxels());
+  int64_t voxels[Sample::kEach];
+  for (int64_t i = 0; i < count; ++i) voxels[i] = (i + 1) * kScatter % input.voxels();
   std::vector<float> means(input.size[0] * input.channels);
-  for (size_t c = 0; c < means.size(); ++c)
-    for (int64_t i = 1; i <= Sample::kEach; ++i) means[c] += voxel_of(input, prologue, c, i) / Sample::kEach;
+  parallel_for(input.size[0], 4 * count * means.size(), threads, [&](int64_t sample) {
+    for (int64_t c = 0; c < input.channels; ++c) {
+      float total = 0;
+      for (int64_t i = 0; i < count; ++i) total += voxel_of(input, prologue, sample, c, voxels[i]);
+      means[sample * input.channels + c] = total / count;
+    }
+  });
   return means;
 }
 
@@ -73,16 +79,18 @@ inline std::vector<float> rough_means(const convolution::Batch& input, const Pro
 struct Centring {
   std::vector<float> means, bias;
 
-  Centring(const convolution::Batch& input, const Prologue& prologue, const convolution::Batch& weights,
-           const float* given, int threads)
-      : means(rough_means(input, prologue)), bias(input.size[0] * weights.size[0]) {
+  Centring(const Batch& input, const Prologue& prologue, const Batch& weights, const float* given, int threads)
+      : means(rough_means(input, prologue, threads)), bias(input.size[0] * weights.size[0]) {
     const int64_t samples = input.size[0], outputs = weights.size[0], taps = weights.voxels();
+    std::vector<double> by_channel(means.size());
+    for (int64_t n = 0; n < samples; ++n)
+      for (int64_t c = 0; c < input.channels; ++c) by_channel[c * samples + n] = means[n * input.channels + c];
     parallel_for(outputs, weights.numel(), threads, [&](int64_t k) {
       std::vector<double> totals(samples, given ? given[k] : 0);
       for (int64_t c = 0; c < input.channels; ++c) {
-        const float* const kernel = weights.channel(k * input.channels + c);
-        const double gain = std::accumulate(kernel, kernel + taps, 0.f);
-        for (int64_t n = 0; n < samples; ++n) totals[n] += gain * means[n * input.channels + c];
+        float gain = 0;
+        for (int64_t tap = 0; tap < taps; ++tap) gain += *weights.at(k, c, tap);
+        for (int64_t n = 0; n < samples; ++n) totals[n] += gain * by_channel[c * samples + n];
       }
       for (int64_t n = 0; n < samples; ++n) bias[n * outputs + k] = totals[n];
     });
@@ -90,10 +98,8 @@ struct Centring {
 };
 
 // An output beyond this comes from an outlier, whose rounding noise would show in its neighbours.
-inline float largest_output(const convolution::Batch& input, const Prologue& prologue,
-                            const convolution::Batch& weights) {
-  const double usual =
-      std::sqrt(Sample(input, prologue).squares * Sample(weights).squares * input.channels * weights.voxels());
+inline float largest_output(const Batch& input, const Prologue& prologue, const Batch& weights, int64_t outputs) {
+  const double usual = std::sqrt(Sample(input, prologue).squares * Sample(weights).squares * weights.numel() / outputs);
   return std::min(1e4 * usual, 1e38);
 }
 

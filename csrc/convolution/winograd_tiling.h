@@ -8,12 +8,19 @@
 
 namespace fastcore::winograd {
 
-using convolution::Batch;
+using convolution::count_groups;
 using convolution::even_part;
+using convolution::for_each_group;
 using convolution::Triple;
 
 inline Image image_of(const Batch& batch, const Prologue& prologue = {}, const float* means = nullptr) {
-  return {batch.data, batch.channels, {batch.size[1], batch.size[2], batch.size[3]}, prologue, means};
+  return {batch.data, batch.channels, {batch.size[1], batch.size[2], batch.size[3]}, batch.pitch, prologue, means};
+}
+
+inline Weights weights_of(const Batch& kernel, bool is_flipped) {
+  const auto [first, second, tap] = kernel.pitch;
+  return is_flipped ? Weights{kernel.data, kernel.size[0], kernel.channels, first, second, tap, true}
+                    : Weights{kernel.data, kernel.channels, kernel.size[0], second, first, tap, false};
 }
 
 // Consecutive points do not compete for the same sets of the cache.
@@ -36,11 +43,14 @@ class Upcoming {
     prefetch.end = next;
   }
 
-  void add(const Weights& weights, int64_t input, int64_t inputs, int64_t output, int64_t outputs) {
+  void add(const Weights& weights, int64_t taps, int64_t input, int64_t inputs, int64_t output, int64_t outputs) {
     inputs = std::min(inputs, weights.inputs - input), outputs = std::min(outputs, weights.outputs - output);
     const float* const first = weights.data + input * weights.input_pitch + output * weights.output_pitch;
-    weights.is_flipped ? add(first, outputs * weights.output_pitch, inputs, weights.input_pitch)
-                       : add(first, inputs * weights.input_pitch, outputs, weights.output_pitch);
+    if (weights.is_flipped) std::swap(inputs, outputs);
+    if (weights.tap_pitch == 1)
+      add(first, inputs * taps, outputs, weights.is_flipped ? weights.input_pitch : weights.output_pitch);
+    else
+      add(first, inputs, outputs * taps, weights.tap_pitch);
   }
 
  private:
@@ -58,19 +68,24 @@ class Tiling {
 
   Tiling(const Batch& input, const Batch& output, const Batch& weights, const Options& options, bool is_transposed) {
     const auto& [tile, dilation, stride] = options;
-    require(stride[1] == stride[2], "the height and the width must have the same stride");
+    const bool are_odd = stride[1] == 1 && weights.size[2] % 2 && weights.size[3] % 2;
+    require(stride[1] == stride[2] && (are_odd || weights.size[2] == weights.size[3]),
+            "the height and the width must have the same stride, and with that or with four taps the same kernel");
+    require(weights.pitch.sample == weights.channels * weights.voxels() &&
+                (!weights.is_interleaved() || weights.pitch.voxel == weights.channels),
+            "the weight must be contiguous or channels-last");
     require(input.size[0] == output.size[0], "a convolution's input and output must have the same batch size");
     std::vector<double> factors{1};
     for (int i = 0; i < 3; ++i) {
       const int64_t r = weights.size[i + 1], d = dilation[i];
       axes[i] = stride[i] == 1 ? unstrided(input.size[i + 1], output.size[i + 1], r, tile[i], d)
-                               : strided(input.size[i + 1], output.size[i + 1], is_transposed);
-      require(stride[i] == 1 || (stride[i] == 2 && r == 3 && d == 1), "no such stride");
+                               : strided(input.size[i + 1], output.size[i + 1], r, is_transposed);
+      require(stride[i] == 1 || (stride[i] == 2 && (r == 3 || r == 4) && d == 1), "no such stride");
       const int64_t m = axes[i].tile;
       const int64_t size = output.size[i + 1], whole = size / (m * d);
       counts_[i] = i == 2 ? divide_up(size, m * d) : whole * d + std::min(d, size - whole * m * d);
       points *= axes[i].points, taps *= r;
-      factors = with_axis(factors, axes[i].points);
+      factors = with_axis(factors, axes[i].points, stride[i] > 1);
     }
     plane_points = points / axes[0].points;
     scales.assign(factors.begin(), factors.end());
@@ -122,7 +137,8 @@ class Tiling {
   // Lists what those groups read or write of some channels, but for the rows that the groups above them have read.
   void list(Upcoming& upcoming, const Image& image, bool is_input, int64_t first, int64_t end, int64_t channel,
             int64_t channels) const {
-    const auto [depth, height, width] = image.size;
+    const int64_t height = image.size[1], width = image.size[2];
+    const Pitches pitch = image.pitch;
     channels = std::min(channels, image.channels - channel);
     each_run(first, std::min(end, groups), [&](const Run& run, int64_t) {
       int64_t from[3], to[3];
@@ -135,10 +151,13 @@ class Tiling {
       const int64_t rows = divide_up(to[1] - from[1], axes[1].dilation), length = to[2] - from[2];
       const bool is_joined = length == width && axes[1].dilation == 1;
       for (int64_t z = from[0]; z < to[0] && length > 0; z += axes[0].dilation)
-        for (int64_t y = from[1]; y < to[1]; y += is_joined ? rows : axes[1].dilation)
-          upcoming.add(
-              image.data + (((run.sample * image.channels + channel) * depth + z) * height + y) * width + from[2],
-              is_joined ? rows * width : length, channels, depth * height * width);
+        for (int64_t y = from[1]; y < to[1]; y += is_joined ? rows : axes[1].dilation) {
+          const float* const start = image.data + run.sample * pitch.sample + channel * pitch.channel +
+                                     ((z * height + y) * width + from[2]) * pitch.voxel;
+          const int64_t voxels = is_joined ? rows * width : length;
+          pitch.voxel == 1 ? upcoming.add(start, voxels, channels, pitch.channel)
+                           : upcoming.add(start, channels, voxels, pitch.voxel);
+        }
     });
   }
 
@@ -156,16 +175,17 @@ class Tiling {
 
   static Axis unstrided(int64_t inputs, int64_t outputs, int64_t r, int64_t m, int64_t d) {
     const int64_t grown = outputs - inputs + (r - 1) * d;  // twice the padding
-    require((r == 1 && m == 1) || (r == 3 && (m == 2 || m == 4)) || (r == 5 && m == 2), "no such Winograd tile");
+    require((r == 1 && m == 1) || (r == 3 && (m == 2 || m == 4)) || (r > 3 && r < 6 && m == 7 - r),
+            "no such Winograd tile");
     require(d >= 1 && d <= 32 && grown >= 0 && grown % 2 == 0 && grown <= 2 * (r - 1) * d,
             "no such padding or dilation");
     return {int(r), int(m), int(m + r - 1), int(d), int(grown / 2), int(m + r - 1), int(m)};
   }
 
-  // The padding is 1, from which a transposed layer's first output starts on its first input.
-  static Axis strided(int64_t inputs, int64_t outputs, bool is_transposed) {
-    require(is_transposed ? inputs == divide_up(outputs, 2) : outputs == divide_up(inputs, 2), "no such padding");
-    return is_transposed ? Axis{3, 4, 5, 1, 0, 3, 2} : Axis{3, 2, 5, 1, 1, 5, 4};
+  // The padding is 1, from which a transposed layer's first output starts on its first input, or with four taps before.
+  static Axis strided(int64_t inputs, int64_t outputs, int r, bool is_transposed) {
+    require(is_transposed ? inputs == (outputs + 4 - r) / 2 : outputs == (inputs + 4 - r) / 2, "no such padding");
+    return is_transposed ? Axis{r, 4, r + 2, 1, r - 3, r, 2} : Axis{r, 2, r + 2, 1, 1, r + 2, 4};
   }
 
   int64_t origin(int axis, int64_t index) const {
@@ -173,14 +193,14 @@ class Tiling {
     return index / d * d * axes[axis].tile + index % d;
   }
 
-  static std::vector<double> with_axis(const std::vector<double>& outer, int points) {
+  static std::vector<double> with_axis(const std::vector<double>& outer, int points, bool is_strided) {
     const double a = kNear * kNear, b = kFar * kFar, near = 2 * a * (a - b), far = 2 * b * (b - a);
     using Divisors = std::vector<double>;
     std::vector<double> factors;
     for (const double factor : outer)
-      for (const double divisor : points == 6   ? Divisors{a * b, near, near, far, far, 1}
-                                  : points == 4 ? Divisors{-1, 2, 2, 1}
-                                                : Divisors(points, 1))
+      for (const double divisor : is_strided || points == 1 ? Divisors(points, 1)
+                                  : points == 6             ? Divisors{a * b, near, near, far, far, 1}
+                                                            : Divisors{-1, 2, 2, 1})
         factors.push_back(factor / divisor);
     return factors;
   }

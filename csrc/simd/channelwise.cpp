@@ -1,6 +1,6 @@
 // One row of a depthwise convolution, a pooling or a resampling, with a channel in each lane.
 #include "../channelwise/loops.h"
-#include "convolution_vec.h"
+#include "lanes.h"
 #include "transpose.h"
 
 namespace fastcore::channelwise {
@@ -10,7 +10,7 @@ FASTCORE_INLINE Vec at(const float* vectors, int64_t i) { return load<Vec>(vecto
 FASTCORE_INLINE void put(float* vectors, int64_t i, Vec v) { store(vectors + i * kLanes, v); }
 
 // The last vector overlaps the one before it.
-void to_lanes(const float* planar, int64_t pitch, int channels, int64_t voxels, float* vectors) {
+void from_planar(const float* planar, int64_t pitch, int channels, int64_t voxels, float* vectors) {
   if (voxels < kLanes) {
     for (int64_t i = 0; i < voxels; ++i)
       for (int c = 0; c < kLanes; ++c) vectors[i * kLanes + c] = c < channels ? planar[c * pitch + i] : 0;
@@ -44,6 +44,17 @@ void to_planar(const float* vectors, int64_t voxels, int channels, float* planar
         if (c + k < channels) store(planar + (c + k) * pitch + i, v[k]);
     }
   }
+}
+
+void to_lanes(const float* image, Pitches pitch, int channels, int64_t voxels, float* vectors) {
+  if (pitch.voxel == 1) return from_planar(image, pitch.channel, channels, voxels, vectors);
+  for (int64_t i = 0; i < voxels; ++i) put(vectors, i, PartVector{channels}.read(image + i * pitch.voxel));
+}
+
+void from_lanes(const float* vectors, int64_t voxels, int channels, float* image, Pitches pitch) {
+  if (pitch.voxel == 1) return to_planar(vectors, voxels, channels, image, pitch.channel);
+  for (int64_t i = 0; i < voxels; ++i, image += pitch.voxel)
+    channels == kLanes ? store(image, at(vectors, i)) : store_first(image, at(vectors, i), channels);
 }
 
 // Calls body(output, tap, input) for each product of `kOutputs` neighbours, and loads each input once.
@@ -171,7 +182,7 @@ void maximum(const Row& row, const Columns& columns, float* indices) {
 }  // namespace
 
 Loops channelwise_loops(isa::FASTCORE_ISA) {
-  return {kLanes, to_lanes, to_planar, convolve, add_weight_gradient, resample, maximum};
+  return {kLanes, to_lanes, from_lanes, convolve, add_weight_gradient, resample, maximum};
 }
 
 }  // namespace fastcore::channelwise

@@ -161,7 +161,7 @@ template <class Codec, NormActivation>
 struct Moments {
   static void run(const NormChunk& chunk) {
     Totals totals(chunk);
-    for_each_strip(chunk, [&](const Strip strip) {
+    for_each_strip(chunk, [&](const Strip strip) __attribute__((always_inline)) {
       // Subtracting the mean of a few of the strip's values keeps the squares small, however far it is from zero.
       const int lanes = at_most(strip.columns, kLanes);
       Vec pivot{};
@@ -193,7 +193,7 @@ template <class Codec, NormActivation kActivation>
 struct Normalize {
   static void run(const NormChunk& shared) {
     const NormChunk chunk = shared;  // a copy, which the stores cannot alias
-    for_each_strip(chunk, [&](const Strip strip) {
+    for_each_strip(chunk, [&](const Strip strip) __attribute__((always_inline)) {
       const Layer<kActivation> layer(chunk, strip);
       const auto normalize = [&](auto at) __attribute__((always_inline)) {
         Vec z = layer.norm(at.read(chunk.input) - layer.centre);
@@ -211,7 +211,7 @@ template <class Codec, NormActivation kActivation>
 struct GradientSums {
   static void run(const NormChunk& chunk) {
     Totals totals(chunk);
-    for_each_strip(chunk, [&](const Strip strip) {
+    for_each_strip(chunk, [&](const Strip strip) __attribute__((always_inline)) {
       const Layer<kActivation> layer(chunk, strip);
       Sum sums[3];
       const auto add = [&](auto at) __attribute__((always_inline)) {
@@ -233,7 +233,7 @@ template <class Codec, NormActivation kActivation>
 struct InputGradient {
   static void run(const NormChunk& shared) {
     const NormChunk chunk = shared;  // a copy, which the stores cannot alias
-    for_each_strip(chunk, [&](const Strip strip) {
+    for_each_strip(chunk, [&](const Strip strip) __attribute__((always_inline)) {
       const Layer<kActivation> layer(chunk, strip);
       const Vec grad_scale = coefficient(chunk, strip, kGradScale), grad_shift = coefficient(chunk, strip, kGradShift);
       const Ints measured = Ints{} - !chunk.fixed_statistics;  // a mask, since an infinite input times zero is NaN

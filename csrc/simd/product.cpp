@@ -87,8 +87,8 @@ struct BandTraffic {
   template <class F>
   FASTCORE_INLINE void fetch(int64_t& terms, F add_term) {
     const float* const* line = next;
-    for (; terms >= 2 && end - line >= 2; terms -= 2, line += 2)
-      __builtin_prefetch(line[0], 0, 2), add_term(), __builtin_prefetch(line[1], 0, 2), add_term();
+    for (; terms >= 4 && line != end; terms -= 4)
+      __builtin_prefetch(*line++, 0, 2), add_term(), add_term(), add_term(), add_term();
     next = line;
   }
   template <int kRows, int kVectors>

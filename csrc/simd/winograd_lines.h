@@ -81,7 +81,7 @@ struct Unstrided {
   using Gradient = Combine<kTaps, kPoints>;
 };
 
-// A stride of 2.
+// A stride of 2, with three taps.
 struct Halving {
   struct Input : Sizes<5, 5, 1> {
     static FASTCORE_INLINE void apply(const Vec* x, Vec* y) {
@@ -122,6 +122,44 @@ struct Doubling : Halving {
   };
 };
 
+// With four taps, the even ones are F(2, 2) and so are the odd ones.
+struct HalvingByFour {
+  struct Input : Sizes<6, 6, 2> {
+    static FASTCORE_INLINE void apply(const Vec* x, Vec* y) {
+      y[0] = x[0] - x[2], y[1] = x[2], y[2] = x[4] - x[2], y[3] = x[1] - x[3], y[4] = x[3], y[5] = x[5] - x[3];
+    }
+  };
+  struct Upstream : Sizes<2, 6> {
+    static FASTCORE_INLINE void apply(const Vec* x, Vec* y) {
+      y[0] = y[3] = x[0], y[1] = y[4] = x[0] + x[1], y[2] = y[5] = x[1];
+    }
+  };
+  struct Output : Sizes<6, 2> {
+    static FASTCORE_INLINE void apply(const Vec* x, Vec* y) {
+      y[0] = (x[1] + x[4]) + (x[0] + x[3]), y[1] = (x[1] + x[4]) + (x[2] + x[5]);
+    }
+  };
+  struct Weights : Sizes<4, 6> {
+    static FASTCORE_INLINE void apply(const Vec* x, Vec* y) {
+      y[0] = x[0], y[1] = x[0] + x[2], y[2] = x[2], y[3] = x[1], y[4] = x[1] + x[3], y[5] = x[3];
+    }
+  };
+  struct Gradient : Sizes<6, 4> {
+    static FASTCORE_INLINE void apply(const Vec* x, Vec* y) {
+      y[0] = x[0] + x[1], y[1] = x[3] + x[4], y[2] = x[1] + x[2], y[3] = x[4] + x[5];
+    }
+  };
+};
+
+struct DoublingByFour : HalvingByFour {
+  struct Input : Sizes<4, 6, 2> {
+    static FASTCORE_INLINE void apply(const Vec* x, Vec* y) {
+      y[0] = x[0] - x[1], y[1] = x[1], y[2] = x[2] - x[1], y[3] = x[1] - x[2], y[4] = x[2], y[5] = x[3] - x[2];
+    }
+  };
+  using Output = Gradient;
+};
+
 template <class Method>
 using OfInput = typename Method::Input;
 template <class Method>
@@ -135,20 +173,25 @@ using OfGradient = typename Method::Gradient;
 
 // These call body(transform).
 template <template <class> class Kind, class F>
-auto along_unstrided(const Axis& axis, F body) {
+auto along_odd(const Axis& axis, F body) {
   if (axis.taps == 1) return body(Kind<Unstrided<1, 1>>{});
   if (axis.taps == 5) return body(Kind<Unstrided<5, 2>>{});
   return axis.tile == 2 ? body(Kind<Unstrided<3, 2>>{}) : body(Kind<Unstrided<3, 4>>{});
 }
 
+// For a stride of 2, or four taps. The height and the width then share their method.
 template <template <class> class Kind, class F>
-auto along_strided(const Axis& axis, F body) {
+auto along_even(const Axis& axis, F body) {
+  if (axis.step == axis.tile) return body(Kind<Unstrided<4, 3>>{});
+  if (axis.taps == 4) return axis.step > axis.tile ? body(Kind<HalvingByFour>{}) : body(Kind<DoublingByFour>{});
   return axis.step > axis.tile ? body(Kind<Halving>{}) : body(Kind<Doubling>{});
 }
 
+bool is_odd(const Axis& axis) { return axis.step == axis.tile && axis.taps != 4; }
+
 template <template <class> class Kind, class F>
 auto along(const Axis& axis, F body) {
-  return axis.step == axis.tile ? along_unstrided<Kind>(axis, body) : along_strided<Kind>(axis, body);
+  return is_odd(axis) ? along_odd<Kind>(axis, body) : along_even<Kind>(axis, body);
 }
 
 // Left to itself, GCC keeps dozens of addresses on the stack.
@@ -211,11 +254,10 @@ using PlaneTransform = void(Grids from, Grids to, int count);
 
 template <template <class> class Kind>
 PlaneTransform* in_plane(const Axes& axes) {
-  if (axes[1].step != axes[1].tile)
-    return along_strided<Kind>(axes[1], [](auto both) { return &transform_grids<decltype(both), decltype(both)>; });
-  return along_unstrided<Kind>(axes[1], [&](auto height) {
-    return along_unstrided<Kind>(axes[2],
-                                 [](auto width) { return &transform_grids<decltype(height), decltype(width)>; });
+  if (!is_odd(axes[1]))
+    return along_even<Kind>(axes[1], [](auto both) { return &transform_grids<decltype(both), decltype(both)>; });
+  return along_odd<Kind>(axes[1], [&](auto height) {
+    return along_odd<Kind>(axes[2], [](auto width) { return &transform_grids<decltype(height), decltype(width)>; });
   });
 }
 

@@ -17,11 +17,21 @@ from fastcore._compat.tracing import is_compiler_active, missing, never_compile
 
 _KEY = "TESTING_ONLY_GenericMode"
 _key: Any = None
-KERNELS: dict[
-    str, Callable[..., Any]
-] = {}  # by aten op. Each gets its arguments, and returns None to leave it to torch
+_kernels: dict[str, Callable[..., Any]] = {}  # by aten op
 _libraries: list[torch.library.Library] = []  # a registration lasts as long as its library
 _registering = threading.Lock()
+
+
+def take(name: str, kernel: Callable[..., Any]) -> None:
+    """Give an aten op a kernel, unless it has one. That gets its arguments, and returns None to leave it to torch."""
+    with _registering:
+        if _kernels.setdefault(name, kernel) is kernel and _libraries:
+            _register(_libraries[-1], name)
+
+
+def _register(aten: torch.library.Library, name: str) -> None:
+    stock = getattr(torch, name, None) or getattr(torch.ops.aten, name).default
+    aten.impl(name, _or_torch(_kernels[name], stock), _KEY)
 
 
 @functools.cache
@@ -37,12 +47,8 @@ def why_ops_are_not_taken() -> str | None:
                 _key = torch._C._parse_dispatch_key(_KEY)
                 others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
                 others.fallback(torch.library.fallthrough_kernel, _KEY)
-                for name, kernel in KERNELS.items():
-                    aten.impl(
-                        name,
-                        _or_torch(kernel, getattr(torch, name, None) or getattr(torch.ops.aten, name).default),
-                        _KEY,
-                    )
+                for name in _kernels:
+                    _register(aten, name)
                 _libraries.extend([others, aten])
     except (AttributeError, RuntimeError, TypeError) as error:
         return f"torch's dispatcher has changed: {error}"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -21,9 +22,12 @@ from fastcore._compat.tracing import is_compiler_active, missing, never_compile
 
 _CALL, _BUFFER_NAMES = "_compiled_call_impl", "_non_persistent_buffers_set"
 
+# Gives what a module's call runs: the first of the two, unless that is None.
+calls_of = operator.attrgetter(_CALL, "_call_impl")
+
 # All that a call of a known module runs.
 METHODS = ["__call__", "_call_impl", "forward", "__iter__", "encode", "decode", "_conv_forward", "_output_padding"]
-METHODS += ["_apply_instance_norm", "_check_input_dim", "_get_no_batch_dim", "_handle_no_batch_input"]
+METHODS += ["_apply_instance_norm", "_check_input_dim", "_get_no_batch_dim", "_handle_no_batch_input", "bn_function"]
 
 WHY_HOOKS_ARE_HIDDEN = (
     missing(nn.Module(), "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks _modules")

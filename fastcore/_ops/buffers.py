@@ -49,11 +49,20 @@ def new_empty(like: Tensor, shape: Sequence[int]) -> Tensor:
     return like.new_empty(shape)
 
 
-def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+def new_batch(like: Tensor, shape: Sequence[int], is_channels_last: bool) -> Tensor:
+    """`new_empty`, for 2-D or 3-D images on the CPU in eager mode."""
+    if not is_channels_last:
+        return new_empty(like, shape)
+    return allocate(shape, like.dtype, like.device, torch.channels_last if len(shape) == 4 else torch.channels_last_3d)
+
+
+def allocate(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, memory_format: torch.memory_format | None = None
+) -> Tensor:
     """`torch.empty`, in eager mode."""
     if not _users and device.type == "cpu":
         _ask(math.prod(shape) * dtype.itemsize)
-    return torch.empty(shape, dtype=dtype, device=device)
+    return torch.empty(shape, dtype=dtype, device=device, memory_format=memory_format)
 
 
 def empty_like(like: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from fastcore._compat.module_calls import WHY_HOOKS_ARE_HIDDEN, is_compiled
-from fastcore._ops.convolution.table import why_never
 from fastcore._targets.torch.networks import convolution, norm, plan, tokens
 from fastcore._targets.torch.networks.calls import run_network
 from fastcore._targets.torch.networks.known import ACTIVATIONS, CONVOLUTIONS, NORMS, activation_of, known
@@ -92,16 +91,15 @@ def explain(model: nn.Module, *example_inputs: Any) -> ModelReport:
         activation, is_convolution = activations.get(layer), isinstance(layer, CONVOLUTIONS)
         details = ["convolution op" if is_convolution else "without an activation"]
         details = details if activation is None else [f"fused with {names[activation]}"]
-        # Under autocast, even a grouped convolution may be replaced.
-        was_replaced = layer in verdicts and verdicts[layer][0] and is_convolution
-        reason = _why_left(layer) or (None if was_replaced else _unsupported_options(layer, activation))
+        reason = _why_left(layer) or _unsupported_options(layer, activation)
         if not reason and observed is not None:
             replaced, detail = observed.get(names[layer], (False, "fastcore was not called for it with these inputs"))
             reason = None if replaced else detail
             details = [detail] if is_convolution else [*details, detail]
         verdicts[layer] = (not reason, reason or ", ".join(details))
-    if observed is None and is_accelerated(model):
-        verdicts |= {layer: verdict for layer in names if (verdict := _transformer_verdict(layer))}
+    if is_accelerated(model):
+        known_verdicts = {layer: verdict for layer in names if (verdict := _transformer_verdict(layer))}
+        verdicts = {layer: v for layer, v in known_verdicts.items() if observed is None or not v[0]} | verdicts
     for activation in dict.fromkeys(activations.values()):
         if norms := [names[each] for each in activations if activations[each] is activation and verdicts[each][0]]:
             verdicts[activation] = (True, f"fused with {', '.join(norms)}")
@@ -121,6 +119,7 @@ def _fused_activations(model: nn.Module, notes: set[str]) -> dict[nn.Module, nn.
             found, modules, _ = plan.read(module, notes)
             steps = [step for part in found.chains[0].parts for step in part] if found.chains[0] else []
             pairs |= {modules[step.layers[0]]: modules[step.layers[1]] for step in steps if len(step.layers) == 2}
+            pairs = {first: second for first, second in pairs.items() if type(first) in NORMS}
     is_on_cpu = all(parameter.is_cpu for parameter in model.parameters())
     return {layer: activation for layer, activation in pairs.items() if norm.fusion_of(activation, is_on_cpu)}
 
@@ -155,10 +154,7 @@ class _Observer(Call):
 def _unsupported_options(layer: Any, activation: nn.Module | None) -> str | None:
     if not isinstance(layer, CONVOLUTIONS):
         return norm.why_not_state(*norm.state_of(layer, activation))
-    is_on_cpu = all(parameter.is_cpu for parameter in layer.parameters())
-    channels = layer.in_channels, layer.out_channels
-    first, second = channels if layer.transposed else channels[::-1]  # reading a parametrized weight would compute it
-    return why_never(layer.groups, (first, second // layer.groups)) if is_on_cpu else convolution.ONLY_ON_THE_CPU
+    return None if all(parameter.is_cpu for parameter in layer.parameters()) else convolution.ONLY_ON_THE_CPU
 
 
 def _transformer_verdict(layer: nn.Module) -> tuple[bool, str] | None:

@@ -18,7 +18,8 @@ LAYERS = {
     "direct": lambda: nn.ConvTranspose2d(32, 4, 2, 2),
     "Winograd": lambda: nn.Conv2d(32, 32, 3, padding=1),
     "depthwise": lambda: nn.Conv2d(32, 32, 3, groups=32),
-    "torch's": lambda: nn.Conv2d(32, 8, 3, groups=2),
+    "direct, grouped": lambda: nn.Conv2d(32, 8, 3, groups=2),
+    "torch's": lambda: nn.Conv2d(32, 8, 3, stride=3),
 }
 
 
@@ -32,7 +33,7 @@ def test_the_results_are_the_exact_ones_of_the_rounded_tensors(monkeypatch, name
     with torch.autocast("cpu", dtype):
         reason = explain(ours, input).layers[0].reason
         output = ours(leaves[0].requires_grad_())
-    assert reason.startswith(f"{name} kernel")
+    assert reason.startswith(f"{name.partition(',')[0]} kernel")
     assert reason.endswith("in float32")
     assert output.dtype == dtype
     upstream, exact = torch.randn_like(output), wide(leaves[1].requires_grad_())

@@ -23,6 +23,11 @@ def dense(layers=4, **options):
     return _DenseBlock(2, layers, 4, 2, 3, **{"dropout_prob": 0.0} | options)
 
 
+def torchvision_dense(**options):
+    block = pytest.importorskip("torchvision.models.densenet")._DenseBlock
+    return block(4, 4, 2, 3, **{"drop_rate": 0.0} | options)
+
+
 def encoder_block(name, *channels, **options):
     blocks = pytest.importorskip("dynamic_network_architectures.building_blocks.residual")
     layers = {"norm_op": nn.InstanceNorm2d, "nonlin": nn.LeakyReLU, "nonlin_kwargs": {"inplace": True}}
@@ -44,6 +49,9 @@ BLOCKS = {
     "SegResNet": (lambda: ResBlock(2, 4, ("group", {"num_groups": 2})), 0, 1),
     "dense": (dense, 0, 4),
     "dense with dropout": (lambda: dense(2, dropout_prob=0.3, norm="instance"), 0, 1),
+    "torchvision's dense": (torchvision_dense, 0, 4),
+    "torchvision's dense with dropout": (lambda: torchvision_dense(drop_rate=0.3), 0, 0),
+    "torchvision's dense with checkpoints": (lambda: torchvision_dense(memory_efficient=True), 0, 0),
 }
 
 
@@ -83,7 +91,7 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("name", ["unit", "ResNet", "DynUNet", "SegResNet", "dense"])
+@pytest.mark.parametrize("name", ["unit", "ResNet", "DynUNet", "SegResNet", "dense", "torchvision's dense"])
 @pytest.mark.parametrize("use", USES)
 def test_other_uses(name, use):
     stock, input = BLOCKS[name][0](), torch.randn(SHAPE)
@@ -120,6 +128,18 @@ def test_a_dense_block_whose_layers_differ(change):
     assert_same(results(ours, input), results(stock, input))
     with torch.no_grad():
         torch.testing.assert_close(ours(input), stock(input), check_stride=True)
+
+
+@pytest.mark.parametrize("change", ["hook", "method", "module"])
+def test_torchvisions_dense_layers_run_as_written_if_one_is_customized(change):
+    stock, input = torchvision_dense(), torch.randn(SHAPE)
+    if change == "hook":
+        stock.denselayer2.register_forward_hook(lambda _, inputs, output: output * len(inputs[0]))
+    elif change == "method":
+        stock.denselayer2.bn_function = lambda inputs: torch.cat([inputs[1]] * 2, 1)
+    else:
+        stock.denselayer2.relu2 = nn.Tanh()
+    assert_same(results(accelerated_copy(stock), input), results(stock, input))
 
 
 def test_a_dense_block_saves_each_channel_once():

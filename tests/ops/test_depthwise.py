@@ -105,7 +105,7 @@ def test_an_infinity_that_meets_the_padding_reaches_what_it_does_in_torch(backen
 @pytest.mark.parametrize(
     ("channels", "weight", "options", "reason"),
     [
-        (8, (16, 1, 3, 3), {}, "not depthwise"),
+        (8, (16, 1, 3, 3), {}, "single channel"),
         (8, (8, 1, 9, 9), {}, "unusually large"),
         (8, (8, 1, 3, 3), {"dilation": (2, 2)}, "dilated"),
         (3, (3, 1, 3, 3), {}, "few channels"),
@@ -114,6 +114,6 @@ def test_an_infinity_that_meets_the_padding_reaches_what_it_does_in_torch(backen
 )
 def test_other_grouped_layers_are_left_to_torch(calls, channels, weight, options, reason):
     shape, _, geometry = layer((1, channels, 200, 200), 3)
-    kernels, text = table.choose(torch.empty(shape), torch.empty(weight), None, geometry._replace(**options))
+    kernels, text, _ = table.choose(torch.empty(shape), torch.empty(weight), None, geometry._replace(**options))
     assert not kernels
     assert reason in text

@@ -6,7 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from fastcore._ops import select
+from fastcore._ops import buffers, select
 from fastcore._ops.convolution import convolve, cpu, reference, sparse, table, winograd
 from fastcore._ops.convolution.spec import Geometry
 from tests.faults.memory import layouts, on_each_isa, on_the_best_isa
@@ -30,7 +30,7 @@ def trusted(monkeypatch):
         real = getattr(select.extension(), name)
         monkeypatch.setattr(select.extension(), name, lambda *a, real=real: answers.append(real(*a)) or answers[-1])
     # Stale memory must not reach a result.
-    monkeypatch.setattr(winograd, "new_empty", lambda like, shape: like.new_full(shape, torch.nan))
+    monkeypatch.setattr(winograd, "new_batch", lambda *args: buffers.new_batch(*args).fill_(torch.nan))
     return answers
 
 
@@ -42,6 +42,7 @@ def errors(found, exact):
 def layers(draw):
     """The input's shape, the output's channels, the kernel's size, the geometry, and a tile."""
     axes = [draw(st.sampled_from([(3, 4), (3, 4), (3, 2), (1, 1), (5, 2)])) for _ in range(draw(st.integers(2, 3)))]
+    axes = draw(st.sampled_from([axes, axes, axes, [*axes[:-2], (4, 3), (4, 3)], [(4, 3)] * len(axes)]))
     kernel, tile = zip(*axes, strict=True)
     dilation = tuple(draw(st.sampled_from([1, 1, 2, 3])) for _ in kernel)
     padding = tuple(draw(st.integers(0, (taps - 1) * d)) for taps, d in zip(kernel, dilation, strict=True))
@@ -83,13 +84,14 @@ def test_the_longest_runs_of_narrow_tiles(backend, monkeypatch, trusted, taps, t
 @st.composite
 def strided_layers(draw):
     """Those that halve the height and the width, or double them. The depth may keep its size."""
-    axes = [*draw(st.sampled_from([[], [(3, 2)], [(3, 1)], [(1, 1)]])), (3, 2), (3, 2)]
+    depth = draw(st.sampled_from([[], [(3, 2)], [(4, 2)], [(3, 1)], [(1, 1)]]))
+    axes = depth + [(draw(st.integers(3, 4)), 2)] * 2
     (kernel, stride), transposed = zip(*axes, strict=True), draw(st.booleans())
     output_padding = tuple(draw(st.integers(0, step - 1)) * transposed for step in stride)
     inputs, outputs = (draw(st.sampled_from([1, 5, 8, 19, 33, 70])) for _ in range(2))
     width = draw(st.sampled_from([3, 8, 13, 133 if inputs * outputs < 200 else 18]))
-    shape = (draw(st.integers(1, 2)), inputs, *(draw(st.integers(3, 7)) for _ in kernel[1:]), width)
-    return shape, outputs, kernel, Geometry(stride, tuple(taps // 2 for taps in kernel), transposed, output_padding)
+    shape = (draw(st.integers(1, 2)), inputs, *(draw(st.integers(max(taps, 3), 7)) for taps in kernel[:-1]), width)
+    return shape, outputs, kernel, Geometry(stride, tuple(int(taps > 1) for taps in kernel), transposed, output_padding)
 
 
 @on_each_isa
@@ -125,6 +127,9 @@ LARGE = {
     "pictures": ((5, 200, 14, 14), 48, (3, 3), PICTURE),
     "halving": ((2, 40, 13, 18, 21), 70, (3, 3, 3), DOWN),
     "doubling": ((2, 70, 6, 9, 11), 40, (3, 3, 3), UP),
+    "four taps": ((2, 40, 9, 10, 13), 24, (4, 4, 4), SAME),
+    "halving by four taps": ((2, 40, 18, 21), 70, (4, 4), PICTURE._replace(stride=(2, 2))),
+    "doubling by four taps": ((2, 70, 6, 9, 11), 40, (4, 4, 4), UP._replace(output_padding=(0, 0, 0))),
 }
 
 
@@ -262,7 +267,7 @@ def test_taps_that_meet_only_the_padding_get_no_gradient(depth, taps, geometry):
 
 
 @needs_avx2
-@pytest.mark.parametrize("name", ["several slabs", "five taps", "dilated", "thick slices", "pictures", "halving"])
+@pytest.mark.parametrize("name", [name for name in LARGE if "doubling" not in name])
 def test_the_table_chooses_it(name):
     kernel, geometry = LARGE[name][2:]
     tensors = sample((2, 64, *[24] * len(kernel)), 64, kernel, geometry)

@@ -37,6 +37,21 @@ def test_a_check_finds_only_a_wrong_kernel(calls, monkeypatch, kernel, kind):
     assert len(patched(program, check=True)[1].beyond_rounding) == 1
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(32, 32, 3, 2, groups=32)),
+        lambda: nn.Conv2d(32, 32, 3, groups=4),
+        lambda: nn.Conv2d(32, 64, 3).to(memory_format=torch.channels_last),
+    ],
+    ids=["padded", "grouped", "channels-last"],
+)
+def test_a_check_of_other_convolutions_raises_no_alarm(calls, make):
+    report = patched(lambda: make()(torch.randn(2, 32, 64, 66).requires_grad_()).sum().backward(), check=True)[1]
+    assert len(report.differences) == 1
+    assert not report.beyond_rounding
+
+
 def test_a_check_under_autocast_raises_no_alarm(calls):
     model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16), nn.GELU(), nn.Conv2d(16, 16, 3, groups=16))
     report = patched(lambda: torch.autocast("cpu")(model)(torch.randn(2, 8, 64, 66)), check=True)[1]

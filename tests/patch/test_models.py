@@ -143,7 +143,7 @@ def test_the_report_says_which_layers_are_left():
         model.first.dilation = 2
         model(torch.rand(2, 1, 6, 6, 6))
 
-    assert patched(program)[1].fallbacks == {"Handwritten": ["1 convolution left to torch: it is grouped or dilated"]}
+    assert patched(program)[1].fallbacks == {"Handwritten": ["1 convolution left to torch: it is dilated"]}
 
 
 def test_a_network_that_hides_the_method_modules_still_runs():

@@ -1,4 +1,4 @@
-"""The direct convolution and its gradients in C++, which takes contiguous float32 tensors."""
+"""The direct convolution and its gradients in C++, which takes float32 tensors with contiguous samples."""
 
 import functools
 import math
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastcore._ops.buffers import new_empty
 from fastcore._ops.convolution.spec import INPUT_GRADIENT, OUTPUT, Geometry, Layer, along_three_axes
+from fastcore._ops.layouts import planar, planar_or_interleaved
 from fastcore._ops.memory import dense
 from fastcore._ops.select import extension, threads
 
@@ -20,13 +21,17 @@ def why_not(layer: Layer, computed: str) -> str | None:
     taps = max(weight[2:])
     if isa not in ("avx2", "avx512"):
         return "this CPU has no AVX2"
-    if geometry.groups > 1 or max(geometry.dilation) > 1:
-        return "it is grouped or dilated"
+    if max(geometry.dilation) > 1:
+        return "it is dilated"
+    if geometry.is_channels_last:
+        return "it is channels-last, which suits oneDNN as well"
+    if geometry.groups > 1 and (min(weight[0] // geometry.groups, weight[1]) == 1 or taps == 1):
+        return "it is grouped, and pointwise or with a single channel on one side"
     pads_too_much = any(padding >= size for padding, size in zip(geometry.padding, weight[2:], strict=True))
     if taps > LARGEST_KERNEL or max(geometry.stride) > 2 or pads_too_much:
         return "its kernel, stride or padding is unusually large"
     # torch then passes over oneDNN for `slow_conv3d`, which copies the input once for each tap.
-    torch_unfolds = len(input) == 5 and input[0] == 1 and taps <= 3 and math.prod(input[:4]) <= 20480
+    torch_unfolds = len(input) == 5 and input[0] == geometry.groups == 1 and taps <= 3 and math.prod(input[:4]) <= 20480
     is_product = max(taps, *geometry.stride) == 1
     if is_product and (min(weight[:2]) >= (128 if isa == "avx512" else 64) or not has_threads or torch_unfolds):
         return "it is a plain matrix product"
@@ -44,7 +49,7 @@ def why_not(layer: Layer, computed: str) -> str | None:
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     output = new_empty(input, geometry.output_shape(input.shape, weight.shape))
-    tensors = dense(input), dense(weight), None if bias is None else dense(bias), output
+    tensors = planar(input), dense(weight), None if bias is None else dense(bias), output
     extension().convolve(*tensors, *_axes(geometry), geometry.transposed, threads())
     return output
 
@@ -52,20 +57,20 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geomet
 def backward(
     upstream: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, needed: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
-    upstream, axes = dense(upstream), _axes(geometry)
+    upstream, axes = (planar if needed[0] or needed[1] else planar_or_interleaved)(upstream), _axes(geometry)
     of_input = of_weight = None
     if needed[0]:
         of_input = new_empty(input, input.shape)
         extension().convolve(upstream, dense(weight), None, of_input, *axes, not geometry.transposed, threads())
     if needed[1]:
         of_weight = weight.new_empty(weight.shape)
-        pair = (upstream, dense(input)) if geometry.transposed else (dense(input), upstream)
+        pair = (upstream, planar(input)) if geometry.transposed else (planar(input), upstream)
         extension().convolution_weight_gradient(*pair, of_weight, *axes, threads())
     return of_input, of_weight, bias_gradient(upstream) if needed[2] else None
 
 
 def bias_gradient(upstream: Tensor) -> Tensor:
-    """For a `dense` gradient."""
+    """For a gradient that is `planar_or_interleaved`."""
     extension().convolution_bias_gradient(upstream, totals := upstream.new_empty(upstream.shape[1]), threads())
     return totals
 

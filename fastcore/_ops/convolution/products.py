@@ -15,7 +15,8 @@ from torch import Tensor
 
 from fastcore._ops.buffers import new_empty
 from fastcore._ops.convolution import cpu
-from fastcore._ops.convolution.spec import Geometry, Layer
+from fastcore._ops.convolution.spec import WEIGHT_GRADIENT, Geometry, Layer
+from fastcore._ops.layouts import planar_or_interleaved
 from fastcore._ops.memory import dense
 from fastcore._ops.norm.spec import Prologue
 from fastcore._ops.product import Axis
@@ -25,6 +26,7 @@ POINTWISE_CHANNELS = 16  # the fewest on either side. With fewer, the direct ker
 PATCH_CHANNELS = 16  # the fewest of the grid, for patches that are too large for the direct kernel
 SMALL_PATCH_CHANNELS = 64  # the fewest on either side, for patches that it takes
 
+Sizes = tuple[int, ...]
 Axes = tuple[list[Axis], ...]  # of the rows, the columns and the terms
 
 
@@ -35,6 +37,8 @@ def why_not(layer: Layer, computed: str) -> str | None:
         return "this CPU has no AVX2"
     if geometry.groups > 1 or max(geometry.dilation) > 1:
         return "it is grouped or dilated"
+    if geometry.is_channels_last and computed != WEIGHT_GRADIENT:
+        return "it is channels-last, which suits oneDNN as well"
     if any(geometry.padding) or (max(kernel) > 1 and kernel != geometry.stride):
         return "its windows are padded, or do not tile the image"
     if max(kernel) > 2:
@@ -45,7 +49,6 @@ def why_not(layer: Layer, computed: str) -> str | None:
 
 
 def takes_prologue(input: Tensor, weight: Tensor, geometry: Geometry, prologue: Prologue) -> bool:
-    """The input's samples may then lie apart."""
     return not geometry.transposed and weight.shape[2:].numel() == prologue.coefficients.shape[0] == 1
 
 
@@ -53,7 +56,7 @@ def forward(
     input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, prologue: Prologue | None = None
 ) -> Tensor:
     output = new_empty(input, geometry.output_shape(input.shape, weight.shape))
-    tensors = input if prologue else dense(input), dense(weight), bias if bias is None else dense(bias), output
+    tensors = planar_or_interleaved(input), dense(weight), bias if bias is None else dense(bias), output
     if geometry.transposed:
         _to_image(*tensors, geometry)
     else:
@@ -69,14 +72,14 @@ def backward(
     needed: Sequence[bool],
     prologue: Prologue | None = None,
 ) -> tuple[Tensor | None, ...]:
-    upstream, of_input, of_weight = dense(upstream), None, None
+    upstream, of_input, of_weight = planar_or_interleaved(upstream), None, None
     if needed[0]:
         of_input = new_empty(input, input.shape)
         (_to_grid if geometry.transposed else _to_image)(upstream, dense(weight), None, of_input, geometry)
     if needed[1]:
-        input, of_weight = input if prologue else dense(input), new_empty(weight, weight.shape)
+        input, of_weight = planar_or_interleaved(input), new_empty(weight, weight.shape)
         grid, image = (input, upstream) if geometry.transposed else (upstream, input)
-        axes = _axes(image.shape, image.stride(0), grid.shape, weight.shape, geometry.stride)[1]
+        axes = _axes(image.stride(), grid.shape, grid.stride(), weight.shape, geometry.stride)[1]
         extension().multiply(grid, image, of_weight, None, axes, threads(), prologue, False)
     return of_input, of_weight, cpu.bias_gradient(upstream) if needed[2] else None
 
@@ -84,30 +87,26 @@ def backward(
 def _to_grid(
     image: Tensor, weight: Tensor, bias: Tensor | None, grid: Tensor, geometry: Geometry, prologue: Any = None
 ) -> None:
-    axes = _axes(image.shape, image.stride(0), grid.shape, weight.shape, geometry.stride)[0]
+    axes = _axes(image.stride(), grid.shape, grid.stride(), weight.shape, geometry.stride)[0]
     extension().multiply(weight, image, grid, bias, axes, threads(), prologue, True)
 
 
 def _to_image(grid: Tensor, weight: Tensor, bias: Tensor | None, image: Tensor, geometry: Geometry) -> None:
     if grid.shape[2:].numel() * weight.shape[2:].numel() < image.shape[2:].numel():  # some voxels lie in no window
         image.flatten(2)[:] = 0 if bias is None else bias[:, None]
-    axes = _axes(image.shape, image.stride(0), grid.shape, weight.shape, geometry.stride)[2]
+    axes = _axes(image.stride(), grid.shape, grid.stride(), weight.shape, geometry.stride)[2]
     extension().multiply(weight, grid, image, bias, axes, threads())
 
 
 @functools.lru_cache(maxsize=4096)
-def _axes(
-    image: tuple[int, ...], sample_stride: int, grid: tuple[int, ...], weight: tuple[int, ...], stride: tuple[int, ...]
-) -> tuple[Axes, ...]:
-    """The products that give the grid, the weight's gradient and the image."""
-    in_image, in_grid, in_weight = (
-        [math.prod(shape[i + 1 :]) for i in range(len(shape))] for shape in (image, grid, weight)
-    )
+def _axes(in_image: Sizes, grid: Sizes, in_grid: Sizes, weight: Sizes, stride: Sizes) -> tuple[Axes, ...]:
+    """The products that give the grid, the weight's gradient and the image. `in_` stands for a tensor's strides."""
+    in_weight = [math.prod(weight[i + 1 :]) for i in range(len(weight))]
     steps = [step * s for step, s in zip(in_image[2:], stride, strict=True)]
     # For each of the three indices, its axes' sizes, and their strides in each tensor.
     channel = {"size": grid[1:2], "grid": in_grid[1:2], "weight": in_weight[:1], "grid's bias": [1]}
     tap = {"size": weight[1:], "image": in_image[1:], "weight": in_weight[1:], "image's bias": [1, 0, 0, 0]}
-    position = {"size": (grid[0], *grid[2:]), "image": (sample_stride, *steps), "grid": (in_grid[0], *in_grid[2:])}
+    position = {"size": (grid[0], *grid[2:]), "image": (in_image[0], *steps), "grid": (in_grid[0], *in_grid[2:])}
 
     def product(indices: Sequence[Mapping[str, Sequence[int]]], *operands: str) -> Axes:
         columns = ([index.get(name, [0] * 4) for name in ("size", *operands)] for index in indices)

@@ -5,10 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import Tensor
-
-from fastcore._ops.memory import dense
-
 # The passes of a layer. Each may have a kernel of its own.
 PASSES = OUTPUT, INPUT_GRADIENT, WEIGHT_GRADIENT, BIAS_GRADIENT = (
     "output",
@@ -27,6 +23,9 @@ class Geometry(NamedTuple):
     output_padding: tuple[int, ...]
     dilation: tuple[int, ...] = (1,)
     groups: int = 1
+    # If a layer of its own pads the input: the zeros after each axis. `padding` then has those before it.
+    end_padding: tuple[int, ...] = ()
+    is_channels_last: bool = False  # the output and the gradients, as torch would make them
 
     @property
     def dilations(self) -> tuple[int, ...]:
@@ -40,7 +39,8 @@ class Geometry(NamedTuple):
         axes = zip(input[2:], spans, self.stride, self.padding, self.output_padding, strict=True)
         if self.transposed:
             return input[0], weight[1] * self.groups, *[(n - 1) * s - 2 * p + k + extra for n, k, s, p, extra in axes]
-        return input[0], weight[0], *[(n + 2 * p - k) // s + 1 for n, k, s, p, _ in axes]
+        ends = zip(axes, self.end_padding or self.padding, strict=True)
+        return input[0], weight[0], *[(n + p + end - k) // s + 1 for (n, k, s, p, _), end in ends]
 
     def torch_arguments(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], bool, tuple[int, ...], int]:
         """What `torch.convolution` takes after the tensors."""
@@ -61,12 +61,6 @@ class Layer(NamedTuple):
         """How many times each weight is used."""
         grid = self.input if self.geometry.transposed else self.geometry.output_shape(self.input, self.weight)
         return grid[0] * math.prod(grid[2:])
-
-
-def as_volumes(tensor: Tensor) -> Tensor:
-    """Contiguous, and with a depth of one if it had none. A new, contiguous tensor keeps its memory."""
-    tensor = dense(tensor)
-    return tensor if tensor.dim() == 5 else tensor.unsqueeze(2)
 
 
 def along_three_axes(values: Sequence[int], for_depth: int) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastcore._compat.convolution_layout import gives_channels_last
 from fastcore._ops.convolution import cpu, depthwise, products, reference, winograd
 from fastcore._ops.convolution.spec import PASSES, Geometry, Layer
 from fastcore._ops.convolution.widened import HALVES, Widened, instructions_for
@@ -38,6 +39,13 @@ SMALL = "its input is small, so torch's layer is faster"
 class Choice(NamedTuple):
     kernels: tuple[Any, ...]  # one for each of `PASSES`, or none if torch runs them all
     text: str  # which they are, or why there are none
+    is_channels_last: bool = False  # whether their output is
+
+    def laid_out(self, geometry: Geometry) -> Geometry:
+        return geometry._replace(is_channels_last=True) if self.is_channels_last else geometry
+
+
+_UNKNOWN_LAYOUT = Choice((), "it may be channels-last, and only torch knows its output's layout")
 
 
 def choose(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Choice:
@@ -50,12 +58,18 @@ def choose(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometr
         return Choice((), "its tensors differ in dtype")
     layer = Layer(input.shape, weight.shape, geometry, extension().isa(), threads() > 1)
     shapes = layer, None if bias is None else bias.shape, input.stride(), weight.stride()
-    return choose_by_shape(*shapes) if input.dtype == torch.float32 else _widened(input.dtype, *shapes)
+    if input.dtype != torch.float32:
+        return _widened(input.dtype, *shapes)
+    if (choice := choose_by_shape(*shapes)) is not _UNKNOWN_LAYOUT or geometry.end_padding:
+        return choice
+    if (is_channels_last := gives_channels_last(input, weight, bias, *geometry.torch_arguments())) is None:
+        return choice
+    return choose_by_shape(layer._replace(geometry=geometry._replace(is_channels_last=is_channels_last)), shapes[1])
 
 
 def _widened(dtype: torch.dtype, layer: Layer, bias: tuple[int, ...] | None, *strides: tuple[int, ...]) -> Choice:
     """Without instructions for the dtype, torch's own float32 kernels also beat its narrow ones."""
-    instructions, (kernels, text) = instructions_for(dtype), choose_by_shape(layer, bias, *strides)
+    instructions, (kernels, text, _) = instructions_for(dtype), choose_by_shape(layer, bias, *strides)
     if instructions:
         kernels = tuple(Widened(each) if each in FASTER_THAN_HALVES[instructions] else reference for each in kernels)
         if set(kernels) <= {reference}:
@@ -73,23 +87,24 @@ def _is_large_and_usual(layer: Layer, bias: tuple[int, ...] | None, *strides: tu
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_by_shape(
-    layer: Layer, bias: tuple[int, ...] | None, input_strides: tuple[int, ...], weight_strides: tuple[int, ...]
-) -> Choice:
+def choose_by_shape(layer: Layer, bias: tuple[int, ...] | None, *strides: tuple[int, ...]) -> Choice:
+    """The strides are the input's and the weight's. Without them, the layer's geometry tells the output's layout."""
     if not _is_valid(layer, bias):
         return Choice((), "its input is not a batch of 2-D or 3-D images that fits it")
-    groups = layer.geometry.groups
-    if groups > 1 and (reason := why_never(groups, layer.weight) or depthwise.why_not(layer, PASSES[0])):
-        return Choice((), reason)
-    names = [next((name for name in KERNELS if not KERNELS[name].why_not(layer, each)), "torch's") for each in PASSES]
-    if set(names) == {"torch's"}:
-        return Choice((), [*KERNELS.values()][-1].why_not(layer, PASSES[0]))
-    if is_small(layer.input[0], layer.positions, math.prod(layer.weight), groups, *layer.weight[:2]):
+    if is_small(layer.input[0], layer.positions, math.prod(layer.weight), layer.geometry.groups, *layer.weight[:2]):
         return Choice((), SMALL)
-    if _may_be_channels_last(layer.input, input_strides) or _may_be_channels_last(layer.weight, weight_strides):
-        return Choice((), "it is channels-last, which torch's output keeps")
+    if any(map(_may_be_channels_last, layer[:2], strides)):
+        return _UNKNOWN_LAYOUT
+    names = [next((name for name in KERNELS if not KERNELS[name].why_not(layer, each)), "torch's") for each in PASSES]
+    if layer.geometry.end_padding and set(names) != {"depthwise"}:
+        return Choice((), "only the depthwise kernel takes another layer's padding")
+    if set(names) == {"torch's"}:
+        return Choice((), (depthwise if depthwise.is_depthwise(layer) else cpu).why_not(layer, PASSES[0]) or "")
+    if names[-1] == "torch's" != names[-2]:  # with the bias's gradient, oneDNN always computes the weight's
+        names[-1] = "direct"
     others = [f"{name} for the {each}" for name, each in zip(names[1:], PASSES[1:], strict=True) if name != names[0]]
-    return Choice(tuple(KERNELS.get(name, reference) for name in names), ", ".join([f"{names[0]} kernel", *others]))
+    kernels = tuple(KERNELS.get(name, reference) for name in names)
+    return Choice(kernels, ", ".join([f"{names[0]} kernel", *others]), layer.geometry.is_channels_last)
 
 
 def is_small(samples: int, positions: int, weights: int, groups: int, *channels: int) -> bool:
@@ -102,20 +117,16 @@ def is_small(samples: int, positions: int, weights: int, groups: int, *channels:
     return positions * weights < MIN_MULTIPLICATIONS * in_use
 
 
-def why_never(groups: int, weight: tuple[int, ...]) -> str | None:
-    """Why no kernel takes a layer with these options, whatever its input."""
-    return "it is grouped, and not depthwise" if groups != 1 and weight[:2] != (groups, 1) else None
-
-
 def _is_valid(layer: Layer, bias: tuple[int, ...] | None) -> bool:
     """Anything else is left to torch, which explains what is wrong."""
-    input, weight, (stride, padding, transposed, output_padding, dilation, groups) = layer[:3]
+    input, weight, (stride, padding, transposed, output_padding, dilation, groups, *_) = layer[:3]
     axes = len(input) - 2
     return (
         axes in (2, 3)
         and {len(weight) - 2, len(stride), len(padding), len(output_padding)} == {axes}
         and len(dilation) in (1, axes)
         and groups >= 1
+        and weight[0] % groups == 0
         and input[1] == (weight[0] if transposed else weight[1] * groups)
         and bias in (None, (weight[1] * groups if transposed else weight[0],))
         and min(padding) >= 0

@@ -14,7 +14,7 @@ from types import ModuleType
 
 from torch import Tensor
 
-from fastcore._ops.buffers import new_empty
+from fastcore._ops.buffers import new_batch
 from fastcore._ops.convolution import cpu, reference, sparse
 from fastcore._ops.convolution.spec import (
     BIAS_GRADIENT,
@@ -25,11 +25,12 @@ from fastcore._ops.convolution.spec import (
     Layer,
     along_three_axes,
 )
-from fastcore._ops.memory import dense
+from fastcore._ops.layouts import planar_or_interleaved
+from fastcore._ops.memory import dense, readable
 from fastcore._ops.norm.spec import Prologue
 from fastcore._ops.select import extension, threads
 
-TILES = {1: (1,), 3: (4, 2), 5: (2,)}  # for each number of taps. More than six points would round too much
+TILES = {1: (1,), 3: (4, 2), 4: (3,), 5: (2,)}  # for each number of taps. More than six points would round too much
 LARGEST_DILATION = 32
 _LANES = {"avx2": 8, "avx512": 16}
 
@@ -47,10 +48,11 @@ def why_not(layer: Layer, computed: str) -> str | None:
         return "a bias's gradient is a plain sum"
     if layer.isa not in _LANES:
         return "this CPU has no AVX2"
-    if geometry.groups > 1 or not (_is_halving(layer) if max(geometry.stride) > 1 else not geometry.transposed):
-        return "it is grouped, or has an unusual stride"
+    if not (_is_halving(layer) if max(geometry.stride) > 1 else not geometry.transposed):
+        return "it has an unusual stride"
     pads_too_much = any(p > (taps - 1) * d for p, taps, d in zip(geometry.padding, kernel, dilation, strict=True))
-    if not TILES.keys() >= set(kernel) or max(kernel) == 1 or max(dilation) > LARGEST_DILATION or pads_too_much:
+    has_tiles = TILES.keys() >= set(kernel) and max(kernel) > 1 and kernel[-2:].count(4) != 1
+    if not has_tiles or max(dilation) > LARGEST_DILATION or pads_too_much:
         return "its kernel, dilation or padding is unusual"
     if computed == WEIGHT_GRADIENT and _has_idle_taps(layer):
         return "some taps meet only the padding, and Adam would take their gradient's noise for a signal"
@@ -72,15 +74,24 @@ def _least_gain(layer: Layer) -> float:
     """
     if max(layer.geometry.stride) > 1:
         return _STRIDED_GAIN
-    return _WIDE_GAIN if math.prod(layer.weight[:2]) >= _WIDE and max(layer.weight[2:]) == 3 else _USUAL_GAIN
+    return (
+        _WIDE_GAIN
+        if math.prod(layer.weight[:2]) >= _WIDE * layer.geometry.groups and max(layer.weight[2:]) == 3
+        else _USUAL_GAIN
+    )
 
 
 def _is_halving(layer: Layer) -> bool:
-    """Whether it halves the height and the width with three taps and their usual padding, or doubles them."""
+    """Whether it halves the height and the width with three or four taps and a padding of 1, or doubles them."""
     stride, padding = layer.geometry[:2]
     axes = zip(stride, layer.weight[2:], padding, strict=True)
-    are_usual = all(axis in ((2, 3, 1), (1, 3, 1), (1, 1, 0)) for axis in axes)
-    return are_usual and stride[-1] == stride[-2] and max(layer.geometry.dilation) == 1
+    are_usual = all(axis in ((2, 3, 1), (2, 4, 1), (1, 3, 1), (1, 1, 0)) for axis in axes)
+    return (
+        are_usual
+        and stride[-1] == stride[-2]
+        and layer.weight[-1] == layer.weight[-2]
+        and max(layer.geometry.dilation) == 1
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -91,32 +102,33 @@ def _plan(layer: Layer, computed: str) -> tuple[float, tuple[int, ...]]:
     is_flipped = (computed == INPUT_GRADIENT) != layer.geometry.transposed and computed != WEIGHT_GRADIENT
     shapes = layer.input, layer.geometry.output_shape(layer.input, layer.weight)
     shape = shapes[not layer.geometry.transposed] if max(stride) > 1 else shapes[not is_flipped]  # the smaller, if any
-    size, (outputs, inputs) = along_three_axes(shape[2:], 1), layer.weight[1::-1] if is_flipped else layer.weight[:2]
+    size, groups = along_three_axes(shape[2:], 1), layer.geometry.groups
+    outputs, inputs = (layer.weight[0] // groups, layer.weight[1])[:: -1 if is_flipped else 1]
     input_vectors, output_vectors = -(-inputs // lanes), -(-outputs // lanes)
 
     def cost(tile: tuple[int, ...]) -> float:
         tiles = shape[0] * math.prod(-(-n // (m * d)) * d for n, m, d in zip(size, tile, dilation, strict=True))
         points = math.prod(m + taps + s - 2 for m, taps, s in zip(tile, kernel, stride, strict=True))
         images = tiles * (input_vectors + output_vectors) * _IMAGE_COST
-        return points * (images + inputs * output_vectors * (tiles + _WEIGHT_COST))
+        return groups * points * (images + inputs * output_vectors * (tiles + _WEIGHT_COST))
 
     # A strided layer has the smallest, which round well however far the mean is from zero.
-    tiles = (TILES[taps][-1:] if max(stride) > 1 else TILES[taps] for taps in kernel)
+    tiles = ((min(taps, 2),) if max(stride) > 1 else TILES[taps] for taps in kernel)
     return min((cost(tile), tile) for tile in itertools.product(*tiles))
 
 
 def takes_prologue(input: Tensor, weight: Tensor, geometry: Geometry, prologue: Prologue) -> bool:
-    return input.is_contiguous() and not geometry.transposed
+    return geometry.groups == 1 and not geometry.transposed
 
 
 def forward(
     input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, prologue: Prologue | None = None
 ) -> Tensor:
-    cpp, image, kernel = extension(), dense(input), dense(weight)
+    cpp, image, kernel = extension(), planar_or_interleaved(input), _dense_weight(weight)
     layer = Layer(input.shape, weight.shape, geometry, cpp.isa(), (count := threads()) > 1)
     is_dense, is_centred = _sample(image, prologue, geometry)
     if suits := is_dense and (is_centred or any(geometry.padding)) and cpp.looks_learned(kernel):
-        output = new_empty(input, geometry.output_shape(input.shape, weight.shape))
+        output = new_batch(input, geometry.output_shape(input.shape, weight.shape), geometry.is_channels_last)
         tensors = image, kernel, None if bias is None else dense(bias), output
         if cpp.winograd_convolve(
             *tensors, geometry.transposed, not is_centred, prologue, _options(layer, OUTPUT), count
@@ -134,13 +146,13 @@ def backward(
     needed: Sequence[bool],
     prologue: Prologue | None = None,
 ) -> tuple[Tensor | None, ...]:
-    cpp, upstream, of_input, of_weight = extension(), dense(upstream), None, None
+    cpp, upstream, of_input, of_weight = extension(), planar_or_interleaved(upstream), None, None
     layer = Layer(input.shape, weight.shape, geometry, cpp.isa(), (count := threads()) > 1)
     is_dense, is_centred = _sample(upstream, None, geometry)
     suits = is_dense and is_centred
     if prologue and not suits:
         input, prologue = prologue.apply(input), None
-    is_sparse = not is_dense and max(geometry.stride) == 1
+    is_sparse = not is_dense and max(geometry.stride) == geometry.groups == 1
     if is_sparse and (gradients := sparse.backward(upstream, input, weight, geometry, needed)):
         return gradients
 
@@ -148,8 +160,8 @@ def backward(
         values = prologue.apply(input) if prologue and index else input
         return kernel.backward(upstream, values, weight, geometry, [i == index for i in range(3)])[index]
 
-    if needed[0] and suits and cpp.looks_learned(kernel := dense(weight)):
-        of_input, options = new_empty(input, input.shape), _options(layer, INPUT_GRADIENT)
+    if needed[0] and suits and cpp.looks_learned(kernel := _dense_weight(weight)):
+        of_input, options = new_batch(input, input.shape, geometry.is_channels_last), _options(layer, INPUT_GRADIENT)
         if not cpp.winograd_convolve(
             upstream, kernel, None, of_input, not geometry.transposed, False, None, options, count
         ):
@@ -157,9 +169,10 @@ def backward(
     elif needed[0]:
         of_input = by(_direct(layer, INPUT_GRADIENT), 0)
     if needed[1]:
-        is_dense, is_centred = _sample(image := dense(input), prologue, geometry)
+        is_dense, is_centred = _sample(image := planar_or_interleaved(input), prologue, geometry)
         if suits and is_dense and (is_centred or any(geometry.padding)):
-            of_weight, of_bias = new_empty(weight, weight.shape), None if is_centred else cpu.bias_gradient(upstream)
+            of_weight = new_batch(weight, weight.shape, _is_channels_last(weight))  # as autograd keeps it
+            of_bias = None if is_centred else cpu.bias_gradient(upstream)
             images = (upstream, image) if geometry.transposed else (image, upstream)
             options = _options(layer, WEIGHT_GRADIENT)
             if not cpp.winograd_weight_gradient(*images, of_weight, of_bias, prologue, options, count):
@@ -167,6 +180,14 @@ def backward(
         else:
             of_weight = by(_direct(layer, WEIGHT_GRADIENT), 1)
     return of_input, of_weight, None
+
+
+def _is_channels_last(weight: Tensor) -> bool:
+    return not weight.is_contiguous() and weight.movedim(1, -1).is_contiguous()
+
+
+def _dense_weight(weight: Tensor) -> Tensor:
+    return readable(weight) if _is_channels_last(weight) else dense(weight)
 
 
 def _options(layer: Layer, computed: str) -> tuple[object, ...]:

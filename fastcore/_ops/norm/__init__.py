@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastcore._ops.layouts import has_contiguous_samples
 from fastcore._ops.memory import dense, is_unreadable, kernel_gradient, readable
 from fastcore._ops.norm import reference
-from fastcore._ops.norm.spec import NO_ACTIVATION, RELU, NormSpec, Parameters, Prologue, Running, has_contiguous_samples
+from fastcore._ops.norm.spec import NO_ACTIVATION, RELU, NormSpec, Parameters, Prologue, Running
 from fastcore._ops.select import implementation, select
 from fastcore._ops.volume import FLOATS
 from fastcore._tree import as_plain_tensor

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -56,17 +54,6 @@ class Prologue(NamedTuple):
     is_relu: bool
     read: Callable[[], Tensor]  # gives the norm's input, in the backward pass
     apply: Callable[[Tensor], Tensor]  # computes its output from that, without a graph
-
-
-def has_contiguous_samples(tensor: Tensor) -> bool:
-    """They may lie apart, as the first channels of a wider tensor do. The cpp backend reads such input in place."""
-    return tensor.is_contiguous() or _are_samples_dense(tensor.shape, tensor.stride())
-
-
-@functools.lru_cache(maxsize=1024)
-def _are_samples_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    inner = all(shape[axis] == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis in range(1, len(shape)))
-    return inner and strides[0] >= math.prod(shape[1:])
 
 
 def empty_statistics(input: Tensor, spec: NormSpec) -> Tensor:

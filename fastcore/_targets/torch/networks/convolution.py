@@ -28,17 +28,33 @@ def run_op(input: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor | 
         return call.note("convolution", False, "autocast is on")
     stride, padding, dilation, transposed, output_padding, groups = options[:6]
     geometry = Geometry(tuple(stride), tuple(padding), transposed, tuple(output_padding), tuple(dilation), groups)
-    kernels, text = table.choose(input, weight, bias, geometry)
-    if kernels[:1] == (reference,) and not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
-        kernels, text = (), "torch's kernel is faster for its output"
-    call.note("convolution", bool(kernels), text)
-    if not kernels:
+    return _run(as_plain_tensor(input), _plain(weight), _plain(bias), geometry, _choose(input, weight, bias, geometry))
+
+
+def _choose(input: Tensor, weight: Tensor, bias: Any, geometry: Geometry) -> table.Choice:
+    choice = table.choose(input, weight, bias, geometry)
+    if choice.kernels[:1] == (reference,):
+        has_gradients = torch.is_grad_enabled() and any(
+            t is not None and t.requires_grad for t in (input, weight, bias)
+        )
+        choice = choice if has_gradients else table.Choice((), "torch's kernel is faster for its output")
+    current.call.note("convolution", bool(choice.kernels), choice.text)
+    return choice
+
+
+def _run(input: Tensor, weight: Tensor, bias: Any, geometry: Geometry, choice: table.Choice) -> Tensor | None:
+    if not choice.kernels:
         return None
-    run = functools.partial(convolve, as_plain_tensor(input), _plain(weight), _plain(bias), geometry, kernels)
+    call, laid_out = current.call, choice.laid_out(geometry)
     if not call.checker:
-        return run()
+        return convolve(input, weight, bias, laid_out, choice.kernels)
+    run = functools.partial(convolve, input, weight, bias, laid_out, choice.kernels)
     unit = (input.detach().abs().max() * weight.detach().abs().max()).nan_to_num(0, 0).item()
-    return checked(call, run, lambda *t: torch.convolution(*t, *options[:6]), (input, weight, bias), input.dtype, unit)
+
+    def stock(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return reference.forward(input, weight, bias, geometry)
+
+    return checked(call, run, stock, (input, weight, bias), input.dtype, unit)
 
 
 takes("convolution", "_convolution")(run_op)  # a traced module calls the second, which also has cuDNN's flags
@@ -65,22 +81,27 @@ def run_convolution(input: Any, layer: Any, weight: Tensor | None = None) -> Ten
     If its input is the latest norm's output, it applies that norm as it reads. Or else the backward pass recomputes
     the output, to save memory.
     """
-    call, reason = current.call, _why_not(layer, input)
-    if call.deferred_norm:
-        (source, prologue), call.deferred_norm = call.deferred_norm, None
-        output = None if reason else call_taking_ops(False, _run_with_prologue, input, source, prologue, layer)
-        if output is not None:
-            return output
+    call = current.call
+    (source, prologue), call.deferred_norm = call.deferred_norm or (input, None), None
+    arguments = _bare_arguments(layer, source, weight)
+    choice = arguments and _choose(source, *arguments)
+    if prologue:
+        kernel = choice and choice.kernels and choice.kernels[0]
+        if kernel in table.WITH_PROLOGUE and kernel.takes_prologue(source, arguments[0], arguments[2], prologue):
+            rest = *arguments[:2], choice.laid_out(arguments[2]), choice.kernels
+            return call_taking_ops(False, convolve_normalized, input, source, prologue, *rest)
         if input is source:
             input = prologue.apply(source)
         else:
             input.data = prologue.apply(source)  # which keeps the graph
-    if reason:
-        call.note("convolution", False, reason)
-    if weight is None and (reason or not _is_bare(layer, input)):
-        run = functools.partial(call_taking_ops, not reason, layer.forward, input)
+    if choice and choice.kernels:
+        run = functools.partial(call_taking_ops, False, _run, input, *arguments, choice)
+    elif weight is not None:
+        run = functools.partial(call_taking_ops, False, reference.forward, input, *arguments)
     else:
-        run = functools.partial(call_taking_ops, False, _run_bare, input, layer, weight)
+        if reason := not choice and _why_not(layer, input):
+            call.note("convolution", False, reason)
+        run = functools.partial(call_taking_ops, not (choice or reason), layer.forward, input)
     latest = call.norm_output
     if latest and input is latest[0] and version(input) == latest[1] and (recompute := recomputation(input)):
         with recomputing(input, recompute):
@@ -88,52 +109,49 @@ def run_convolution(input: Any, layer: Any, weight: Tensor | None = None) -> Ten
     return run()
 
 
-def _run_with_prologue(input: Tensor, source: Tensor, prologue: Any, layer: Any) -> Tensor | None:
-    if not _is_bare(layer, source):
+def _bare_arguments(layer: Any, input: Any, weight: Tensor | None = None) -> Any:
+    """The weight, the bias and the geometry, if its `forward` would only hand those to the CPU's dispatcher."""
+    if not (is_plain(input) and input.is_cpu) or torch.is_autocast_enabled("cpu") or why_ops_are_not_taken():
         return None
-    weight, bias = layer.weight, layer.bias
-    if not weight.is_cpu or not (bias is None or bias.is_cpu):
+    weight, bias = layer.weight if weight is None else weight, layer.bias
+    if not (is_plain(weight) and weight.is_cpu and (bias is None or (is_plain(bias) and bias.is_cpu))):
         return None
-    geometry = Geometry(
-        layer.stride, layer.padding, layer.transposed, layer.output_padding, layer.dilation, layer.groups
-    )
-    kernels, text = table.choose(source, weight, bias, geometry)
-    if (
-        not kernels
-        or kernels[0] not in table.WITH_PROLOGUE
-        or not kernels[0].takes_prologue(source, weight, geometry, prologue)
-    ):
-        return None
-    current.call.note("convolution", True, text)
-    return convolve_normalized(input, source, prologue, weight, bias, geometry, kernels)
-
-
-def _is_bare(layer: Any, input: Any) -> bool:
-    """Whether its `forward` would only hand plain tensors and its options to the dispatcher."""
-    options = layer.stride, layer.padding, layer.dilation, layer.output_padding
-    return (
-        is_plain(input)
-        and {(type(each), type(each) is tuple and len(each)) for each in options} == {(tuple, input.dim() - 2)}
-        and type(sum(map(sum, options))) is int
+    stride, padding, dilation, extra = layer.stride, layer.padding, layer.dilation, layer.output_padding
+    is_usual = (
+        type(stride) is type(padding) is type(dilation) is type(extra) is tuple
+        and len(stride) == len(padding) == len(dilation) == len(extra) == input.dim() - 2
+        and type(sum(stride + padding + dilation + extra, layer.groups)) is int
         and layer.padding_mode == "zeros"
-        and is_plain(layer.weight)
-        and ((bias := layer.bias) is None or is_plain(bias))
-        and not torch.is_autocast_enabled("cpu")
-        and not why_ops_are_not_taken()
+    )
+    return (
+        (weight, bias, Geometry(stride, padding, layer.transposed, extra, dilation, layer.groups)) if is_usual else None
     )
 
 
-def _run_bare(input: Tensor, layer: Any, weight: Tensor | None) -> Tensor:
-    options = layer.stride, layer.padding, layer.dilation, layer.transposed, layer.output_padding, layer.groups
-    output = run_op(input, layer.weight if weight is None else weight, layer.bias, *options)
-    if output is not None:
-        return output
-    return layer.forward(input) if weight is None else torch.convolution(input, weight, layer.bias, *options)
+def run_padded(input: Any, padding: Any, layer: Any) -> Tensor:
+    """`layer(padding(input))`. A depthwise kernel pads as it reads, which saves a copy in each direction."""
+    if (arguments := _bare_arguments(layer, input)) and _is_own_padding(padding, arguments[0], arguments[2]):
+        (weight, bias, geometry), widths = arguments, padding.padding
+        geometry = geometry._replace(padding=widths[-2::-2], end_padding=widths[::-2])
+        if (choice := table.choose(input, weight, bias, geometry)).kernels:
+            current.call.note("convolution", True, choice.text)
+            return call_taking_ops(False, _run, input, weight, bias, geometry, choice)
+    return run_convolution(padding.forward(input), layer)
+
+
+def _is_own_padding(padding: Any, weight: Tensor, geometry: Geometry) -> bool:
+    """Whether it adds a few zeros to each axis, for a convolution that adds none."""
+    widths = padding.padding
+    if geometry.transposed or any(geometry.padding):
+        return False
+    is_usual = type(widths) is tuple and len(widths) == 2 * (weight.dim() - 2) and type(sum(widths)) is int
+    is_zero = type(padding.value) in (int, float) and padding.value == 0
+    return is_usual and is_zero and 0 <= min(widths) <= max(widths) < min(weight.shape[2:])
 
 
 def run_with_shortcut(input: Any, layer: Any) -> Tensor:
     """`layer(input) + input`. Adding the identity to the kernel saves a pass over the image in each direction."""
-    if not _is_bare(layer, input) or _why_not(layer, input) or not _takes_identity(layer, input):
+    if not _bare_arguments(layer, input) or _why_not(layer, input) or not _takes_identity(layer, input):
         return run_convolution(input, layer) + input
     weight, identity = layer.weight, torch.zeros_like(layer.weight)
     identity[(..., *layer.padding)].fill_diagonal_(1)

@@ -49,7 +49,7 @@ class _Elu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, alpha: float, in_place: bool) -> Tensor:
         kernels: Any = cpu_implementation("norm")
-        output = input if in_place else buffers.empty_like(input)
+        output = input if in_place else buffers.new_empty(input, input.shape)
         spec, identity = NormSpec(1, True, True, 0.0, ELU, alpha), input.new_tensor([0, 0, 1])
         kernels.normalize_into(output.view(1, 1, -1), input.view(1, 1, -1), identity, spec, Parameters())
         if in_place:

@@ -31,6 +31,7 @@ ACTIVATIONS: dict[type, Callable[[Any], tuple[int, float] | None]] = {
     nn.SiLU: lambda layer: (SILU, 0.0),
     nn.GELU: lambda layer: _GELUS.get(layer.approximate),
 }
+PADDINGS = (nn.ConstantPad2d, nn.ConstantPad3d, nn.ZeroPad2d, nn.ZeroPad3d)
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _POOLS = [f"{name}Pool{n}d" for name in ("Max", "Avg", "AdaptiveMax", "AdaptiveAvg") for n in (1, 2, 3)]
 _OTHERS = "Sequential ModuleList ModuleDict Identity Flatten Linear LayerNorm Upsample Conv1d ConvTranspose1d"
@@ -47,6 +48,10 @@ class Known(NamedTuple):
     shortcut: str = ""  # if its result is the sum of two children's: the name of the main one, and then the other
     shares_input: bool = False  # whether the first chain's input goes to a shortcut too, through `passed_on`
     grows: str = ""  # if its result is its input and this child's, joined along the channels
+    joins: str = ""  # the same for each child in turn, with the result of this chain of the child's own children
+    is_usual: Callable[[Any], bool] | None = (
+        None  # whether a module's options are those that its parent's entry assumes
+    )
     shrinks: bool = False  # whether nearly all its layers work on images far smaller than its input
     may_start_region: bool = True
     activation: Callable[[Any], tuple[int, float] | None] | None = None  # gives a layer's fields of `NormSpec`, if any
@@ -73,12 +78,13 @@ def path_of(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
-for _kind in (*CONVOLUTIONS, *NORMS, *ACTIVATIONS, *DROPOUTS, *(getattr(nn, n) for n in _POOLS + _OTHERS.split())):
+_NAMED = [getattr(nn, name) for name in _POOLS + _OTHERS.split()]
+for _kind in (*CONVOLUTIONS, *NORMS, *ACTIVATIONS, *PADDINGS, *DROPOUTS, *_NAMED):
     declare(path_of(_kind), activation=ACTIVATIONS.get(_kind))
 
 
 # No plan has anything to do for these, when they are called by themselves.
-PLAIN_LAYERS = frozenset({*ACTIVATIONS, *DROPOUTS, nn.Identity, nn.Linear, nn.LayerNorm, nn.Softmax})
+PLAIN_LAYERS = frozenset({*ACTIVATIONS, *PADDINGS, *DROPOUTS, nn.Identity, nn.Linear, nn.LayerNorm, nn.Softmax})
 
 
 def known(kind: type) -> Known | None:

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from fastcore._compat.dispatch import call_taking_ops
 from fastcore._compat.saved_tensors import version
 from fastcore._ops.convolution.table import SMALL
+from fastcore._ops.layouts import has_contiguous_samples
 from fastcore._ops.memory import is_unreadable
 from fastcore._ops.norm import deferred_norm, native_norm, norm, reference
-from fastcore._ops.norm.spec import ELU, NO_ACTIVATION, NormSpec, Parameters, Running, has_contiguous_samples
+from fastcore._ops.norm.spec import ELU, NO_ACTIVATION, NormSpec, Parameters, Running
 from fastcore._ops.select import cpu_implementation, select_if_compiled
 from fastcore._ops.volume import FLOATS
 from fastcore._targets.torch.networks.check import checked

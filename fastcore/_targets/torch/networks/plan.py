@@ -15,14 +15,14 @@ from torch import nn
 
 from fastcore._compat.module_calls import children_unless_customized
 from fastcore._targets.torch.networks import elementwise, pooling, sampling, tokens  # noqa: F401
-from fastcore._targets.torch.networks.convolution import run_convolution, run_with_shortcut
-from fastcore._targets.torch.networks.known import CONVOLUTIONS, DROPOUTS, NORMS, Known, activation_of, known
+from fastcore._targets.torch.networks.convolution import run_convolution, run_padded, run_with_shortcut
+from fastcore._targets.torch.networks.known import CONVOLUTIONS, DROPOUTS, NORMS, PADDINGS, Known, activation_of, known
 from fastcore._targets.torch.networks.norm import Neighbours, run_norm
 from fastcore._targets.torch.networks.shortcuts import run_dense_block, run_norm_and_sum, run_sum
 from fastcore._targets.torch.networks.steps import FOREIGN, NESTED, STOCK, SUM, Step, run_steps
 
 _SUMS = {"+": False, "+=": True}  # whether each is written in place
-_CONVOLVING = (run_convolution, run_with_shortcut)
+_CONVOLVING = (run_convolution, run_padded, run_with_shortcut)
 
 
 class Chain(NamedTuple):
@@ -39,17 +39,18 @@ def read(root: nn.Module, notes: set[str], is_bare: bool = False) -> tuple[Plan,
     modules: list[Any] = [root]
     places: dict[int, int] = {}
     structure: list[Any] = []  # None for a module that may run any code, or the earlier place of one that is shared
-    is_known: dict[type, bool] = {}
+    entries: dict[type, Known | None] = {}
     for place, module in enumerate(modules):
         kind = type(module)
-        if kind not in is_known:
-            entry = known(kind)
-            is_known[kind] = entry is not None and not entry.upstream.reason
+        if kind not in entries:
+            entries[kind] = entry = known(kind)
             if entry and entry.upstream.reason:
                 notes.add(f"{kind.__name__} is not fused, as {entry.upstream.reason}")
+                entries[kind] = None
+        is_known = (entry := entries[kind]) and (not entry.is_usual or entry.is_usual(module))
         if (first := places.setdefault(id(module), place)) != place:
             structure.append(first)
-        elif not is_known[kind] or (children := children_unless_customized(module)) is None:
+        elif not is_known or (children := children_unless_customized(module)) is None:
             structure.append(None if module is not None else (type(None),))
         elif kind in DROPOUTS and (module.p == 0 or not module.training):
             structure.append((nn.Identity,))
@@ -127,6 +128,8 @@ class Plan:
                 yield Step(run_with_shortcut, convolution.layers)
             elif layer := self._dense_layer(place):
                 yield Step(functools.partial(run_dense_block, [layer]), (), NESTED)
+            elif layers := self._joined_layers(place):
+                yield Step(functools.partial(run_dense_block, layers), (), NESTED)
             elif entry and children and self.is_region:
                 yield Step(functools.partial(self.run, place), (place,), NESTED)
             elif kind is not nn.Identity:
@@ -135,7 +138,21 @@ class Plan:
     def _dense_layer(self, place: int) -> list[Step] | None:
         """If the module appends to its input the result of steps of which the first is a norm: those."""
         child = self.children[place].get(self.entries[place].grows) if self.entries[place] else None
-        steps = [] if child is None else self._steps([child], True)
+        return None if child is None else self._steps_from_norm([child])
+
+    def _joined_layers(self, place: int) -> list[Any] | None:
+        """The same for each child of a module that does the appending itself."""
+        names = self.entries[place].joins.split() if self.entries[place] else []
+        children = self.children[place].values() if names else []
+        if not all(
+            self.entries[c] and self.entries[c].is_usual and set(names) <= set(self.children[c]) for c in children
+        ):
+            return None
+        layers = [self._steps_from_norm([self.children[child][name] for name in names]) for child in children]
+        return layers if all(layers) else None
+
+    def _steps_from_norm(self, places: Sequence[int]) -> list[Step] | None:
+        steps = self._steps(places, True)
         return steps if steps and getattr(steps[0].run, "func", None) is run_norm else None
 
     def _convolution_inside_shortcut(self, place: int) -> Step | None:
@@ -154,6 +171,8 @@ class Plan:
             lacks_activation = len(last.layers) == (1 if last.run is run_norm else 0 if last.role is SUM else None)
             if lacks_activation and step.layers and activation_of(self.kinds[step.layers[0]]):
                 steps[-1] = last._replace(layers=last.layers + step.layers)
+            elif step.run is run_convolution and last.role is STOCK and self.kinds[last.layers[0]] in PADDINGS:
+                steps[-1] = Step(run_padded, last.layers + step.layers)
             elif (earlier := _dense_layers(last)) and (more := _dense_layers(step)):
                 earlier += more
             else:

@@ -71,7 +71,7 @@ def run_dense_block(layers: list[list[Step]], modules: list[Any], input: Any) ->
         if buffer is not None and (later or not torch.is_grad_enabled()) and _may_append(input, new):
             room = buffer.shape[1] - input.shape[1] - new.shape[1]
             if room >= 0 and (later or room == 0):
-                input = _Appending.apply(input, new, buffer)
+                input = (_Appending.apply if torch.is_grad_enabled() else _appended)(input, new, buffer)
                 continue
         input, buffer = torch.cat([input, new], 1), None
     return input
@@ -89,14 +89,18 @@ def _may_append(input: Any, new: Any) -> bool:
     )
 
 
-class _Appending(torch.autograd.Function):
+def _appended(first: Tensor, second: Tensor, buffer: Tensor) -> Tensor:
     """Concatenates, given a buffer that starts with the first tensor."""
+    start, count = first.shape[1], second.shape[1]
+    buffer.narrow(1, start, count).copy_(second)
+    return buffer.narrow(1, 0, start + count).data  # which later writes to the buffer do not count as changing
 
+
+class _Appending(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, first: Tensor, second: Tensor, buffer: Tensor) -> Tensor:
-        ctx.channels = start, count = first.shape[1], second.shape[1]
-        buffer.narrow(1, start, count).copy_(second)
-        return buffer.narrow(1, 0, start + count).data  # which later writes to the buffer do not count as changing
+        ctx.channels = first.shape[1], second.shape[1]
+        return _appended(first, second, buffer)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:

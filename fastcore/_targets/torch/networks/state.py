@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcore._compat.dispatch import KERNELS
+from fastcore._compat.dispatch import take
 from fastcore._compat.tracing import is_followed
 from fastcore._targets.difference import Difference
 from fastcore._targets.target import Reporter
@@ -59,7 +59,8 @@ def takes(*ops: str) -> Callable[[Callable[..., Any]], None]:
             is_ours = current.call and not is_followed()
             return function(input, *rest) if is_ours and is_dense(input) else None
 
-        KERNELS.update(dict.fromkeys(ops, kernel))
+        for op in ops:
+            take(op, kernel)
 
     return declare
 

@@ -20,7 +20,7 @@ from fastcore._tree import as_plain_tensor
 PRODUCT_CPUS = {(True, "avx512")}
 MIN_MULTIPLICATIONS = 1 << 22
 MIN_SIDE = 16  # of each matrix. A thinner product is bound by memory, and packing it would only add a pass
-MIN_NORM_SIZE = 1 << 15
+MIN_NORM_ROWS = 1 << 12  # torch's kernel loses a fixed time on each
 MAX_NORM_CHANNELS = 256
 
 ONLY_FLOAT32_ON_THE_CPU = "it is replaced only for float32 on the CPU"
@@ -46,12 +46,10 @@ def why_not_normalized(shape: Sequence[int]) -> str | None:
     return "torch's kernel is as fast with so many channels" if shape[0] > MAX_NORM_CHANNELS else None
 
 
-@takes("mm")
 def _product(left: Tensor, right: Tensor) -> Tensor | None:
     return _multiply(left, right, None)
 
 
-@takes("addmm")
 def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor) -> Tensor | None:
     is_linear = is_dense(left) and is_dense(right) and bias.shape == right.shape[1:]
     return _multiply(left, right, bias) if is_linear else None
@@ -74,10 +72,20 @@ def _multiply(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor | None
     return checked(call, run, product.reference_multiply, tensors, left.dtype, largest(left) * largest(right))
 
 
+def take_products() -> None:
+    takes("mm")(_product)
+    takes("addmm")(_product_with_bias)
+
+
+if not why_no_products():  # a kernel that declines would still cost each linear layer a trip through Python
+    take_products()
+
+
 @takes("native_layer_norm")
 def _layer_norm(input: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
     call, tensors = current.call, (input, weight, bias)
-    reason = SMALL if input.numel() < MIN_NORM_SIZE else why_not_compiled("layer_norm", tensors)
+    is_small = not input.numel() or input.shape[:-1].numel() < MIN_NORM_ROWS
+    reason = SMALL if is_small else why_not_compiled("layer_norm", tensors)
     reason = reason or why_not_normalized(shape)
     if not reason and {tuple(shape), *(t.shape for t in (weight, bias) if t is not None)} != {input.shape[-1:]}:
         return None  # torch explains what is wrong
