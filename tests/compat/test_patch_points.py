@@ -24,3 +24,10 @@ def test_the_backward_pass_and_replicas_can_be_told():
 def test_writes_are_counted():
     tensor = torch.zeros(2)
     assert (write_counts([tensor, "text"]), write_counts([tensor.add_(1)])) == ([0], [1])
+
+
+def test_cross_entropys_kernel():
+    scores, labels, weight = torch.randn(5, 3), torch.tensor([0, 1, 2, 1, 0]), torch.rand(3)
+    kernel, mean = torch_patch_points.cross_entropy_kernel()
+    expected = torch.nn.functional.cross_entropy(scores, labels, weight, ignore_index=1, label_smoothing=0.1)
+    assert torch.equal(kernel(scores, labels, weight, mean, 1, 0.1), expected)

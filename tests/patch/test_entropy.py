@@ -105,6 +105,20 @@ def test_a_logit_that_is_not_finite(loss, value):
     torch.testing.assert_close(patched(program)[0], program(), equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"weight": WEIGHT, "ignore_index": 1, "label_smoothing": 0.1}, {"reduction": "none"}, {"reduce": False}],
+    ids=str,
+)
+@pytest.mark.parametrize("kind", [torch.as_tensor, MetaTensor])
+@pytest.mark.filterwarnings("ignore:size_average")
+def test_a_classifiers_scores_get_torchs_own_result(options, kind):
+    scores, labels = torch.randn(5, 3), kind(torch.tensor([0, 1, 2, 1, 0]))
+    loss = nn.CrossEntropyLoss(**options)
+    expected, found = loss(scores, labels), patched(lambda: [loss(scores, labels) for _ in range(2)])[0]
+    assert all(type(each) is type(expected) and torch.equal(each, expected) for each in found)
+
+
 def test_a_class_out_of_range_gets_torchs_error():
     with pytest.raises(IndexError, match="out of bounds"):
         patched(trained(F.cross_entropy, lambda: indices() + 1))

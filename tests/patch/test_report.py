@@ -39,6 +39,12 @@ class WrappedLoss(nn.Module):
         return monai.losses.DiceLoss()(input, target)
 
 
+def test_a_loss_that_an_earlier_patch_has_seen_is_named_again():
+    loss, scores = nn.HuberLoss(), torch.rand(2, 3)
+    for _ in range(2):
+        assert [row["name"] for row in patched(lambda: loss(scores, scores))[1].rows] == ["HuberLoss (torch)"]
+
+
 def test_what_ran_only_stock_code_is_named_and_not_listed_as_replaced():
     def program():
         model = nn.PReLU()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_variadic
 
+from fastcore._compat.torch_patch_points import cross_entropy_kernel
 from fastcore._compat.tracing import never_compile
 from fastcore._ops.dice import dice_loss, why_no_kernel
 from fastcore._ops.dice.modules import weights_on_device
@@ -85,6 +86,31 @@ class _Entropy(Target):
 
 
 class _Categorical(_Entropy):
+    def hook(self, call: Callable[..., Any]) -> Any:
+        hook = super().hook(call)
+        if self.upstream.reason:
+            return hook
+        others, (kernel, mean) = hook.call, cross_entropy_kernel()
+
+        def sieve(
+            input: Any,
+            target: Any,
+            weight: Any = None,
+            size_average: Any = None,
+            ignore_index: Any = -100,
+            reduce: Any = None,
+            reduction: Any = "mean",
+            label_smoothing: Any = 0.0,
+        ) -> Any:
+            """A classifier's scores go straight to torch's kernel, which makes up for the time that the patch takes."""
+            is_usual = size_average is reduce is None and reduction == "mean" and type(input) is Tensor
+            if is_usual and not has_torch_function_variadic(input, target, weight) and input.ndim == 2:
+                return kernel(input, target, weight, mean, ignore_index, label_smoothing)
+            return others(input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+
+        never_compile(sieve)
+        return SimpleNamespace(call=sieve)
+
     def describe(self, logits: Tensor, labels: Tensor, options: Any) -> tuple[Tensor, Weights, DiceSpec]:
         classes, are_indices = logits.shape[1], labels.dtype == torch.int64
         if are_indices and labels.shape == (len(logits), *logits.shape[2:]):

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
-from fastcore._compat.module_calls import is_compiled, is_replica
+from fastcore._compat.module_calls import calls_of, is_compiled, is_replica
 from fastcore._compat.torch_patch_points import is_in_backward
 from fastcore._compat.tracing import is_compiler_active, never_compile
 from fastcore._ops.convolution.table import SMALL
@@ -34,15 +35,17 @@ class _Models(Observer):
     part = "models"
 
     def hook(self, call: Callable[..., Any]) -> Any:
-        original, reported = self.original, set[type]()
+        reported = set[type]()
 
         def sieve(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             """A classifier's loss takes only microseconds."""
-            is_reported = not is_compiler_active() and type(module) in reported
-            return (original if is_reported else call)(module, *args, **kwargs)
+            if is_dynamo_compiling() or type(module) not in reported:
+                return call(module, *args, **kwargs)
+            compiled, plain = calls_of(module)
+            return plain(*args, **kwargs) if compiled is None else self.original(module, *args, **kwargs)
 
         never_compile(sieve)
-        self._hook, self._reported_losses = _Hook(sieve), reported
+        self._hook, self._reported_losses, self._seen = _Hook(sieve), reported, set[type]()
         return self._hook
 
     def intercept(self, reporter: Reporter, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -53,13 +56,15 @@ class _Models(Observer):
             network.name = _name(module)
         if not network.name:
             network.calls += 1
-            if network.calls > 1 or "loss" not in f"{type(module).__module__} {type(module).__name__}".lower():
+            is_new, kind = type(module) not in self._seen, type(module)
+            self._seen.add(kind)
+            if not is_new or "loss" not in f"{kind.__module__} {kind.__name__}".lower():
                 return self.original(module, *args, **kwargs)
             counted, result = reporter.count_of("losses"), self.original(module, *args, **kwargs)
             if reporter.count_of("losses") == counted:
-                reporter.leave_alone("losses", type(module))
-            if type(module).__module__ == nn.modules.loss.__name__:  # which call no network
-                self._reported_losses.add(type(module))
+                reporter.leave_alone("losses", kind)
+            if kind.__module__ == nn.modules.loss.__name__:  # which call no network
+                self._reported_losses.add(kind)
             return result
         # A checkpoint calls parts of a network again in the backward pass.
         reporter = Reporter() if is_in_backward() else reporter.named(network.name)
