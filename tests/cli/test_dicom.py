@@ -80,6 +80,14 @@ def test_enhanced_frames_without_positions_keep_their_spacing(tmp_path):
     np.testing.assert_array_equal(image.voxels[0], IMAGE)
 
 
+@pytest.mark.parametrize("orientation", [[], [item(ImageOrientationPatient=None)]], ids=["missing", "empty"])
+def test_enhanced_frames_without_an_orientation_are_refused_for_that(tmp_path, orientation):
+    dataset = enhanced(IMAGE, range(5))
+    dataset.SharedFunctionalGroupsSequence[0].PlaneOrientationSequence = orientation
+    with refused("its frames have no ImageOrientationPatient"):
+        scans.read_image(save(tmp_path / "a.dcm", dataset))
+
+
 def test_monochrome1_is_inverted_in_frames_as_in_slices(tmp_path):
     voxels, fields = LABEL.astype(np.uint16), {"PhotometricInterpretation": "MONOCHROME1"}
     assert_reads_as(save_all(tmp_path / "series", slices(voxels, **fields)), 65535 - voxels)

@@ -44,13 +44,24 @@ def frames_of(file: File) -> list[Frame]:
 
 def declared_spacing(file: File) -> list[float] | None:
     """Along x, y and z, from an enhanced file's functional groups. It may have that though its frames have no place."""
-    sequences = ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence")
-    groups = tuple(items[0] for keyword in sequences if (items := file.dataset.get(keyword)))
+    groups = _first_groups(file)
     keywords = ("PixelSpacing", "SpacingBetweenSlices", "SliceThickness")
     pixel, *steps = (_look_up(file, groups, "PixelMeasuresSequence", keyword, 0) for keyword in keywords)
     if not (groups and pixel):
         return None
     return [abs(float(length)) or 1.0 for length in (pixel[1], pixel[0], next(filter(None, steps), 1))]
+
+
+def check_orientation(file: File) -> None:
+    """For a file that ITK has failed to place."""
+    groups = _first_groups(file)
+    if groups and not _look_up(file, groups, "PlaneOrientationSequence", "ImageOrientationPatient", None):
+        raise ValueError("its frames have no ImageOrientationPatient, so their directions are unknown; export it again")
+
+
+def _first_groups(file: File) -> tuple[Any, ...]:
+    sequences = ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence")
+    return tuple(items[0] for keyword in sequences if (items := file.dataset.get(keyword)))
 
 
 def is_mosaic(file: File) -> bool:

@@ -17,7 +17,7 @@ from pydicom import uid
 from fastcore.cli.scans import itk
 from fastcore.cli.scans.dicom import segmentation, stacking
 from fastcore.cli.scans.dicom.files import SEGMENTATION, File, read_file, read_series
-from fastcore.cli.scans.dicom.frames import Frame, declared_spacing, frames_of, is_mosaic
+from fastcore.cli.scans.dicom.frames import Frame, check_orientation, declared_spacing, frames_of, is_mosaic
 from fastcore.cli.scans.dicom.pixels import stored_frames
 from fastcore.cli.scans.header import Header
 from fastcore.cli.scans.reading import library_message
@@ -89,7 +89,13 @@ def _map_files(decode: Callable[[File], Any], files: Iterable[File]) -> dict[Fil
 
 def _whole(file: File) -> Header:
     """ITK passes over an enhanced file's spacing unless its frames also have positions."""
-    header, spacing = itk.read_header(file.path), declared_spacing(file)
+    try:
+        header, spacing = itk.read_header(file.path), declared_spacing(file)
+    except RuntimeError:
+        check_orientation(file)
+        raise
+    if not all(header.spacing):
+        check_orientation(file)
     if not spacing or np.allclose(spacing, header.spacing):
         return header
     return replace(header, affine=header.affine * [*np.divide(spacing, header.spacing), 1], former_affine=header.affine)
