@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-CHAINS = "_expand_conv _bn0 _swish, _depthwise_conv_padding _depthwise_conv _bn1 _swish, _project_conv _bn2"
+_DEPTHWISE = "_depthwise_conv_padding _depthwise_conv _bn1 _swish"
+CHAINS = f"_expand_conv _bn0 _swish {_DEPTHWISE}, {_DEPTHWISE}, _project_conv _bn2"
 Chain = Callable[[Tensor], Tensor]
 
 
-def run_block(block: Any, expand: Chain, convolve: Chain, project: Chain, input: Tensor) -> Tensor:
-    wide = input if block.expand_ratio == 1 else expand(block._expand_conv_padding(input))
-    wide = convolve(wide)
+def run_block(block: Any, expand_and_convolve: Chain, convolve: Chain, project: Chain, input: Tensor) -> Tensor:
+    wide = convolve(input) if block.expand_ratio == 1 else expand_and_convolve(block._expand_conv_padding(input))
     if block.has_se:
         gate = block._se_reduce(block._se_reduce_padding(block._se_adaptpool(wide)))
         wide = block._se_expand(block._se_expand_padding(block._swish(gate))).sigmoid() * wide

@@ -117,9 +117,8 @@ def _fused_activations(model: nn.Module, notes: set[str]) -> dict[nn.Module, nn.
     for _, module in model.named_modules():
         if is_accelerated(module) and not WHY_HOOKS_ARE_HIDDEN:
             found, modules, _ = plan.read(module, notes)
-            steps = [step for part in found.chains[0].parts for step in part] if found.chains[0] else []
-            pairs |= {modules[step.layers[0]]: modules[step.layers[1]] for step in steps if len(step.layers) == 2}
-            pairs = {first: second for first, second in pairs.items() if type(first) in NORMS}
+            fused = ([modules[place] for place in step.layers] for step in found.own_steps() if len(step.layers) == 2)
+            pairs |= {first: second for first, second in fused if type(first) in NORMS}
     is_on_cpu = all(parameter.is_cpu for parameter in model.parameters())
     return {layer: activation for layer, activation in pairs.items() if norm.fusion_of(activation, is_on_cpu)}
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fastcore._ops.convolution import depthwise
-from tests.nn.networks import accelerated_copy, assert_same, results
+from tests.nn.networks import accelerated_copy, assert_same, mobile_blocks, results
 from tests.nn.test_networks import errors
 from tests.nn.test_prologue import USES
 
@@ -36,6 +36,7 @@ def block(padding=None, **options):
 def test_it_equals_stock_in_float64(padded, axes, taps, stride, data):
     widths = data.draw(st.tuples(*[st.integers(0, taps - 1)] * 2 * axes))
     stock = nn.Sequential(
+        getattr(nn, f"Conv{axes}d")(CHANNELS, CHANNELS, 1),
         getattr(nn, f"ConstantPad{axes}d")(widths, 0.0),
         getattr(nn, f"Conv{axes}d")(CHANNELS, CHANNELS, taps, stride, groups=CHANNELS),
     )
@@ -82,6 +83,14 @@ def test_an_infinite_weight_meets_the_zeros(padded):
     stock[2].weight.data[1, 0, 0, 0] = math.inf
     torch.testing.assert_close(accelerated_copy(stock)(input), stock(input), equal_nan=True)
     assert padded == [True]
+
+
+def test_efficientnets_blocks_take_their_padding(padded):
+    model, input = accelerated_copy(mobile_blocks()), torch.randn(4, 4, 18, 20)
+    model(input)
+    with torch.no_grad():
+        model(input)
+    assert padded == [False, True, True] + [True] * 3
 
 
 def test_a_hook_sees_the_padded_input(padded):

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fastcore._ops import select
+from fastcore.nn import explain
 from tests.nn.networks import accelerated_copy, assert_same, norms_run, results, saved_bytes
 from tests.patch.comparing import patched
 
@@ -140,6 +141,11 @@ def test_torchvisions_dense_layers_run_as_written_if_one_is_customized(change):
     else:
         stock.denselayer2.relu2 = nn.Tanh()
     assert_same(results(accelerated_copy(stock), input), results(stock, input))
+
+
+def test_explain_knows_of_torchvisions_dense_layers():
+    rows = explain(accelerated_copy(torchvision_dense())).layers
+    assert [row.reason for row in rows[:2]] == ["fused with denselayer1.relu1", "fused with denselayer1.norm1"]
 
 
 def test_a_dense_block_saves_each_channel_once():

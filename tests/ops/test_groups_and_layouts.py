@@ -145,6 +145,16 @@ def test_groups_have_the_same_bits_on_any_threads_and_keep_a_nan_to_themselves(b
     assert_close([each.isnan() for each in found], [each.isnan() for each in exact])
 
 
+@on_the_best_isa
+@pytest.mark.parametrize("groups", [1, 4])
+def test_an_infinite_gradient_meets_the_padding_as_in_torch(backend, groups):
+    geometry = PICTURE._replace(groups=groups)
+    tensors = sample((2, 16, 24, 24), 16, (3, 3), geometry)
+    tensors[3][0, 0, 0, 0] = torch.inf
+    found, expected = (with_gradients(each, tensors, geometry)[2] for each in (by(*[cpu] * 4), reference.forward))
+    assert_close(found, expected, equal_nan=True, rtol=1e-4, atol=1e-3)
+
+
 @needs_avx2
 @pytest.mark.parametrize(
     ("shape", "outputs", "taps", "geometry", "lay", "kernels"),

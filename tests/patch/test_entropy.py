@@ -119,6 +119,11 @@ def test_a_classifiers_scores_get_torchs_own_result(options, kind):
     assert all(type(each) is type(expected) and torch.equal(each, expected) for each in found)
 
 
+def test_a_missing_argument_gets_torchs_error():
+    with pytest.raises(TypeError, match=r"^cross_entropy\(\) missing 1 required"):
+        patched(lambda: F.cross_entropy(WEIGHT))
+
+
 def test_a_class_out_of_range_gets_torchs_error():
     with pytest.raises(IndexError, match="out of bounds"):
         patched(trained(F.cross_entropy, lambda: indices() + 1))

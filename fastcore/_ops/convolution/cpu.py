@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fastcore._ops.buffers import new_empty
+from fastcore._ops.convolution import reference
 from fastcore._ops.convolution.spec import INPUT_GRADIENT, OUTPUT, Geometry, Layer, along_three_axes
 from fastcore._ops.layouts import planar, planar_or_interleaved
 from fastcore._ops.memory import dense
@@ -66,6 +67,8 @@ def backward(
         of_weight = weight.new_empty(weight.shape)
         pair = (upstream, planar(input)) if geometry.transposed else (planar(input), upstream)
         extension().convolution_weight_gradient(*pair, of_weight, *axes, threads())
+        if any(geometry.padding) and not math.isfinite(of_weight.sum()):  # the padding's zeros may have met an infinity
+            of_weight = reference.backward(upstream, input, weight, geometry, (False, True, False))[1]
     return of_input, of_weight, bias_gradient(upstream) if needed[2] else None
 
 

@@ -42,7 +42,11 @@ class _Entropy(Target):
             is_ours = isinstance(input, Tensor) and not has_torch_function_variadic(input, target) and input.ndim > 2
             return (call if is_ours else original)(input, target, *args, **kwargs)
 
+        return self._hook_of(sieve)
+
+    def _hook_of(self, sieve: Callable[..., Any]) -> Any:
         never_compile(sieve)
+        sieve.__qualname__ = self.original.__qualname__  # which an error about the arguments names
         return SimpleNamespace(call=sieve)
 
     def intercept(self, reporter: Reporter, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -108,8 +112,7 @@ class _Categorical(_Entropy):
                 return kernel(input, target, weight, mean, ignore_index, label_smoothing)
             return others(input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
 
-        never_compile(sieve)
-        return SimpleNamespace(call=sieve)
+        return self._hook_of(sieve)
 
     def describe(self, logits: Tensor, labels: Tensor, options: Any) -> tuple[Tensor, Weights, DiceSpec]:
         classes, are_indices = logits.shape[1], labels.dtype == torch.int64

@@ -128,9 +128,13 @@ def _bare_arguments(layer: Any, input: Any, weight: Tensor | None = None) -> Any
     )
 
 
-def run_padded(input: Any, padding: Any, layer: Any) -> Tensor:
-    """`layer(padding(input))`. A depthwise kernel pads as it reads, which saves a copy in each direction."""
-    if (arguments := _bare_arguments(layer, input)) and _is_own_padding(padding, arguments[0], arguments[2]):
+def run_padded(owns_input: bool, input: Any, padding: Any, layer: Any) -> Tensor:
+    """`layer(padding(input))`. A depthwise kernel pads as it reads, which saves a copy in each direction.
+
+    torch saves that copy for the backward pass, so the program may change an input that the plan does not own.
+    """
+    arguments = _bare_arguments(layer, input) if owns_input or not torch.is_grad_enabled() else None
+    if arguments and _is_own_padding(padding, arguments[0], arguments[2]):
         (weight, bias, geometry), widths = arguments, padding.padding
         geometry = geometry._replace(padding=widths[-2::-2], end_padding=widths[::-2])
         if (choice := table.choose(input, weight, bias, geometry)).kernels:

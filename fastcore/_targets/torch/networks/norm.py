@@ -182,7 +182,7 @@ def run_norm(neighbours: Neighbours, input: Any, layer: Any, activation: Any = N
     if not (fusion := fusion_of(activation, input.is_cpu)):
         return activation.forward(run_norm(Neighbours(neighbours.owns_input, False, False), input, layer))
     # torch's other norms give channels-last input a contiguous output, which the caller may view.
-    keeps_layout = family == "batch" or (family == "group" and input.is_cpu)
+    keeps_layout = family == "batch" or (family == "group" and input.is_cpu and not _is_saved_as_a_copy(input))
     if input.dtype not in FLOATS or not (input.is_cpu or input.is_cuda):
         reason = "its input is not a float32, float16 or bfloat16 tensor on the CPU or a CUDA device"
     elif input.dim() != (spatial_axes or max(input.dim() - 2, 1)) + 2:
@@ -232,6 +232,11 @@ def run_norm(neighbours: Neighbours, input: Any, layer: Any, activation: Any = N
     if call.region and output.requires_grad and not keeps_input and spec.activation < ELU and shortcut is None:
         call.norm_output = output, version(output)
     return output
+
+
+def _is_saved_as_a_copy(input: Tensor) -> bool:
+    """By the group norm of torch before 2.14, so that the program may change the input before the backward pass."""
+    return not input.is_contiguous() and torch.is_grad_enabled() and input.dim() > 1 and has_contiguous_samples(input)
 
 
 def _is_prologue(input: Tensor, spec: NormSpec) -> bool:

@@ -18,7 +18,7 @@ from fastcore._targets.torch.networks import elementwise, pooling, sampling, tok
 from fastcore._targets.torch.networks.convolution import run_convolution, run_padded, run_with_shortcut
 from fastcore._targets.torch.networks.known import CONVOLUTIONS, DROPOUTS, NORMS, PADDINGS, Known, activation_of, known
 from fastcore._targets.torch.networks.norm import Neighbours, run_norm
-from fastcore._targets.torch.networks.shortcuts import run_dense_block, run_norm_and_sum, run_sum
+from fastcore._targets.torch.networks.shortcuts import copy_if_saved, run_dense_block, run_norm_and_sum, run_sum
 from fastcore._targets.torch.networks.steps import FOREIGN, NESTED, STOCK, SUM, Step, run_steps
 
 _SUMS = {"+": False, "+=": True}  # whether each is written in place
@@ -89,6 +89,11 @@ class Plan:
             return block.forward(modules[place], *parts, *inputs)
         return run_steps(chain.parts[0], modules, *inputs)
 
+    def own_steps(self) -> Iterator[Step]:
+        """Those of the root module, with those of its dense layers."""
+        for step in itertools.chain(*self.chains[0].parts) if self.chains[0] else ():
+            yield from itertools.chain(*(_dense_layers(step) or [[step]]))
+
     def _chain(self, place: int) -> Chain | None:
         if not (block := self.entries[place]):
             return None
@@ -129,6 +134,7 @@ class Plan:
             elif layer := self._dense_layer(place):
                 yield Step(functools.partial(run_dense_block, [layer]), (), NESTED)
             elif layers := self._joined_layers(place):
+                yield Step(copy_if_saved, (), FOREIGN)
                 yield Step(functools.partial(run_dense_block, layers), (), NESTED)
             elif entry and children and self.is_region:
                 yield Step(functools.partial(self.run, place), (place,), NESTED)
@@ -183,6 +189,8 @@ class Plan:
             if step.run is run_norm:
                 sides = before in _CONVOLVING, after in _CONVOLVING, after is run_convolution
                 step = Step(functools.partial(run_norm, Neighbours(*sides, shares_input and not index)), step.layers)
+            elif step.run is run_padded:
+                step = step._replace(run=functools.partial(run_padded, before in (*_CONVOLVING, run_norm)))
             elif step.role is SUM and before is run_norm and len(joined[-1].layers + step.layers) <= 2:
                 step = _norm_and_sum(joined.pop(), step)
             elif step.role is SUM:

@@ -55,6 +55,11 @@ def _may_follow_sum(activation: Any) -> bool:
     return kind is nn.ReLU or (kind is nn.LeakyReLU and activation.inplace and activation.negative_slope > 0)
 
 
+def copy_if_saved(input: Any) -> Any:
+    """For a block whose first layer saves a concatenation of the input alone, so that the program may change that."""
+    return torch.cat([input], 1) if torch.is_grad_enabled() else input
+
+
 def run_dense_block(layers: list[list[Step]], modules: list[Any], input: Any) -> Tensor:
     """Each layer starts with a norm, and appends its result to its input. All write to one buffer, and read its start.
 
