@@ -47,13 +47,14 @@ def built(row):
     return model, (torch.randn(row["input"]), *([torch.tensor(row["timesteps"])] if "timesteps" in row else []))
 
 
-def step(model, inputs, is_training):
+def step(model, inputs, is_training, index):
+    """`index` picks one of several outputs, unless it is None."""
     model.train(is_training)
 
     def run():
         torch.manual_seed(0)
         with torch.set_grad_enabled(is_training):
-            output = model(*inputs)
+            output = model(*inputs) if index is None else model(*inputs)[index]
         if is_training:
             model.zero_grad()
             output.backward(output.detach())
@@ -77,8 +78,8 @@ def by_openvino(model, inputs, options):
 def contenders(case):
     row, is_training = CASES[case]
     stock, inputs = built(row)
-    runs = {"fastcore": step(accelerate(copy.deepcopy(stock)), inputs, is_training)}
-    runs["torch"] = step(stock, inputs, is_training)
+    runs = {"fastcore": step(accelerate(copy.deepcopy(stock)), inputs, is_training, row.get("output"))}
+    runs["torch"] = step(stock, inputs, is_training, row.get("output"))
     runs |= {name: by_openvino(stock, inputs, OPENVINO[name]) for name in CONTENDERS(case, "cpu")[2:]}
     expected = runs["torch"]()
     for name in runs.keys() - {"torch"}:

@@ -19,6 +19,9 @@ CASES = {  # the module, and its inputs' shapes. The first input gets a gradient
     "Cross-entropy 2x14x64^3": (lambda: cross_entropy(14, 2, 64, 64, 64), (2, 14, 64, 64, 64)),
     "Cross-entropy 32x6": (lambda: cross_entropy(6, 32), (32, 6)),
     "BCE 2x3x64^3": (torch.nn.BCEWithLogitsLoss, *[(2, 3, 64, 64, 64)] * 2),
+    "SSIM 2x1x64^3": (lambda: losses.SSIMLoss(3), *[(2, 1, 64, 64, 64)] * 2),
+    "SSIM 8x1x192^2": (lambda: losses.SSIMLoss(2), *[(8, 1, 192, 192)] * 2),
+    "clDice 2x2x64^3": (losses.SoftclDiceLoss, *[(2, 2, 64, 64, 64)] * 2),
     "Focal 2x3x64^3": (losses.FocalLoss, *[(2, 3, 64, 64, 64)] * 2),
 }
 CONTENDERS = ["fastcore", "MONAI"]
