@@ -185,6 +185,8 @@ CALLS = {
     "box_pair_giou": partial(on_boxes, "box_pair_giou", more_boxes),
     "clip_boxes_to_image": partial(on_boxes, "clip_boxes_to_image", (40, 40)),
     "convert_box_mode": partial(on_boxes, "convert_box_mode", "xyxy", "ccwh"),
+    "compute_ssim_and_cs": partial(on_fields, partial(monai.losses.SSIMLoss, 3, win_size=3), 2),
+    "soft_skel": partial(on_fields, monai.losses.SoftclDiceLoss, 2),
     "cross_entropy": partial(on_fields, torch.nn.CrossEntropyLoss, 2),
     "non_max_suppression": partial(on_boxes, "non_max_suppression", scores, 0.3),
     "collate_meta_tensor_fn": lambda: partial(monai.data.list_data_collate, [monai.data.MetaTensor(logits())] * 2),
