@@ -20,6 +20,7 @@ from fastcore._compat.warp import warp_modes
 from fastcore._ops import grid_sample, registration
 from fastcore._ops.select import cpu_implementation
 from fastcore._targets.compare import compare, isolated
+from fastcore._targets.monai.loss_inputs import plain_images
 from fastcore._targets.monai.meta_tensors import with_metadata_of
 from fastcore._targets.subclasses import check_unchanged
 from fastcore._targets.target import Reporter, Target, Unsupported
@@ -42,14 +43,7 @@ class _Forward(Target):
         raise NotImplementedError
 
     def replace(self, module: Any, *given: Any) -> Tensor:
-        if not {type(each) for each in given} <= {Tensor, MetaTensor, torch.nn.Parameter}:
-            raise Unsupported("its input is not a plain tensor or a MetaTensor")
-        plain = {id(each): as_plain_tensor(each) for each in given}  # an image that is given twice stays one tensor
-        for image in plain.values():
-            if not image.is_cpu or image.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
-                raise Unsupported("it is replaced only for float32 on the CPU")
-            if image.dim() not in (4, 5) or not image.numel():
-                raise Unsupported("its input is not a batch of 2D or 3D images")
+        plain = {id(each): plain_images(each) for each in given}  # an image that is given twice stays one tensor
         if not cpu_implementation(self.op):
             raise Unsupported("the cpp backend is not in use")
         check_unchanged(module, self.kind, "forward")

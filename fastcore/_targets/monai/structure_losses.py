@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from monai.data import MetaTensor
 from monai.losses import cldice
 from torch import Tensor
 
@@ -17,26 +15,22 @@ from fastcore._ops import separable
 from fastcore._ops.axes import WIDEST_ROW
 from fastcore._ops.select import cpu_implementation
 from fastcore._targets.compare import compare, isolated
+from fastcore._targets.monai.loss_inputs import plain_images
 from fastcore._targets.monai.meta_tensors import with_metadata_of
 from fastcore._targets.target import Reporter, Target, Unsupported, copied_function
 from fastcore._tree import as_plain_tensor
 
 MIN_VOXELS = 1 << 15  # in all of a batch's channels
+_CONVERTED = (torch.float32, torch.float64, torch.uint8, torch.int16)  # to float32, by MONAI's SSIM
 
 
-def _plain_images(given: Any, dtypes: Sequence[torch.dtype] = (torch.float32,)) -> Tensor:
-    if type(given) not in (Tensor, MetaTensor, torch.nn.Parameter):
-        raise Unsupported("its input is not a plain tensor or a MetaTensor")
-    images = as_plain_tensor(given)
-    if not images.is_cpu or images.dtype not in dtypes or torch.is_autocast_enabled("cpu"):
-        raise Unsupported("it is replaced only for float32 on the CPU")
-    if images.dim() not in (4, 5) or images.stride(1) == 1 or max(images.shape[2:]) > WIDEST_ROW:
-        raise Unsupported("its input is not a batch of 2D or 3D images, or is channels-last or very wide")
+def _check_suited(images: Tensor) -> None:
+    if images.stride(1) == 1 or max(images.shape[2:]) > WIDEST_ROW:
+        raise Unsupported("its input is channels-last or very wide")
     if images.numel() < MIN_VOXELS:
         raise Unsupported("its input is small, so torch's code is as fast")
     if not cpu_implementation("pooling"):
         raise Unsupported("the cpp backend is not in use")
-    return images
 
 
 class _Windowed(Target):
@@ -70,7 +64,7 @@ class _Similarity(_Windowed):
 
     def run(self, reporter: Reporter, /, y_pred: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
         for each in (y_pred, y):
-            _plain_images(each, (torch.float32, torch.float64, torch.uint8, torch.int16))  # MONAI converts them
+            _check_suited(plain_images(each, _CONVERTED))
         functions = SimpleNamespace(conv2d=functools.partial(_filter, 2), conv3d=functools.partial(_filter, 3))
         return copied_function(self.original, F=functions)(y_pred, y, *args, **kwargs)
 
@@ -98,7 +92,8 @@ class _Skeleton(_Windowed):
         return "clDice's skeleton"
 
     def run(self, reporter: Reporter, /, img: Any, iter_: Any) -> Tensor:
-        images, functions = _plain_images(img), SimpleNamespace(max_pool2d=_maximum, max_pool3d=_maximum, relu=F.relu)
+        _check_suited(images := plain_images(img))
+        functions = SimpleNamespace(max_pool2d=_maximum, max_pool3d=_maximum, relu=F.relu)
         helpers: dict[str, Any] = {"F": functions}
         for name in ("soft_erode", "soft_dilate", "soft_open"):  # each may call those before it
             helpers[name] = copied_function(getattr(cldice, name), **helpers)

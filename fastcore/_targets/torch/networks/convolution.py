@@ -28,7 +28,8 @@ def run_op(input: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor | 
         return call.note("convolution", False, "autocast is on")
     stride, padding, dilation, transposed, output_padding, groups = options[:6]
     geometry = Geometry(tuple(stride), tuple(padding), transposed, tuple(output_padding), tuple(dilation), groups)
-    return _run(as_plain_tensor(input), _plain(weight), _plain(bias), geometry, _choose(input, weight, bias, geometry))
+    choice = _choose(input, weight, bias, geometry)
+    return _run(as_plain_tensor(input), _plain(weight), _plain(bias), geometry, choice) if choice.kernels else None
 
 
 def _choose(input: Tensor, weight: Tensor, bias: Any, geometry: Geometry) -> table.Choice:
@@ -42,9 +43,7 @@ def _choose(input: Tensor, weight: Tensor, bias: Any, geometry: Geometry) -> tab
     return choice
 
 
-def _run(input: Tensor, weight: Tensor, bias: Any, geometry: Geometry, choice: table.Choice) -> Tensor | None:
-    if not choice.kernels:
-        return None
+def _run(input: Tensor, weight: Tensor, bias: Any, geometry: Geometry, choice: table.Choice) -> Tensor:
     call, laid_out = current.call, choice.laid_out(geometry)
     if not call.checker:
         return convolve(input, weight, bias, laid_out, choice.kernels)

@@ -49,9 +49,8 @@ class Known(NamedTuple):
     shares_input: bool = False  # whether the first chain's input goes to a shortcut too, through `passed_on`
     grows: str = ""  # if its result is its input and this child's, joined along the channels
     joins: str = ""  # the same for each child in turn, with the result of this chain of the child's own children
-    is_usual: Callable[[Any], bool] | None = (
-        None  # whether a module's options are those that its parent's entry assumes
-    )
+    # For a child of a module that `joins`: whether its options leave it just that chain.
+    is_usual: Callable[[Any], bool] | None = None
     shrinks: bool = False  # whether nearly all its layers work on images far smaller than its input
     may_start_region: bool = True
     activation: Callable[[Any], tuple[int, float] | None] | None = None  # gives a layer's fields of `NormSpec`, if any
