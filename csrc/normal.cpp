@@ -2,12 +2,10 @@
 #include "normal.h"
 
 #include <algorithm>
-#include <cstring>
 #include <memory>
-#include <string_view>
 
 #include "parallel.h"
-#include "tensor.h"
+#include "twister_argument.h"
 
 namespace fastcore {
 namespace {
@@ -37,12 +35,7 @@ Point write_pairs(Twister& twister, int64_t pairs, double mean, double deviation
 // Fills `output` from a RandomState's state. Returns its new key, position, whether it holds a deviate, and that one.
 py::tuple normal(const py::bytes& key, int position, bool holds, double held, double mean, double deviation,
                  py::handle output, int threads) {
-  Twister twister;
-  const std::string_view words = key;
-  require(words.size() == sizeof twister.key && position >= 0 && position <= Twister::kWords,
-          "the state must be that of MT19937: 624 words, and a position among them");
-  std::memcpy(twister.key, words.data(), words.size());
-  twister.position = position;
+  Twister twister = twister_of(key, position);
   int64_t n = Tensor(output).numel;
   float* out = floats(output, n, "the output");
   {
@@ -55,8 +48,7 @@ py::tuple normal(const py::bytes& key, int position, bool holds, double held, do
       out[n - 1] = pair[0], holds = true, held = polar_factor(last) * last.x;
     }
   }
-  return py::make_tuple(py::bytes(reinterpret_cast<const char*>(twister.key), sizeof twister.key), twister.position,
-                        static_cast<int>(holds), held);
+  return py::make_tuple(key_of(twister), twister.position, static_cast<int>(holds), held);
 }
 
 const Binding binding([](py::module_& m) { m.def("normal", normal); });

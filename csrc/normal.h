@@ -4,15 +4,9 @@
 #include <cstdint>
 
 #include "isa.h"
+#include "twister.h"
 
 namespace fastcore {
-
-// The state of MT19937.
-struct Twister {
-  static constexpr int kWords = 624;
-  uint32_t key[kWords];
-  int position;
-};
 
 // A point within the unit circle. Marsaglia's polar method makes two deviates from it.
 struct Point {

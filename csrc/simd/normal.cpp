@@ -1,33 +1,10 @@
 // NumPy's legacy normal deviates: MT19937, then Marsaglia's polar method. The compiler vectorises the plain loops.
 #include "../normal.h"
 
-#include "vec.h"
+#include "twister.h"
 
 namespace fastcore {
 namespace {
-
-constexpr int kWords = Twister::kWords;
-
-FASTCORE_INLINE uint32_t twisted(uint32_t upper, uint32_t lower, uint32_t far) {
-  const uint32_t joined = (upper & 0x80000000u) | (lower & 0x7fffffffu);
-  return far ^ joined >> 1 ^ (-(joined & 1) & 0x9908b0dfu);
-}
-
-void twist(Twister& twister) {
-  constexpr int kFar = 397;
-  uint32_t* const key = twister.key;
-  for (int i = 0; i < kWords - kFar; ++i) key[i] = twisted(key[i], key[i + 1], key[i + kFar]);
-  for (int i = kWords - kFar; i < kWords - 1; ++i) key[i] = twisted(key[i], key[i + 1], key[i + kFar - kWords]);
-  key[kWords - 1] = twisted(key[kWords - 1], key[0], key[kFar - 1]);
-  twister.position = 0;
-}
-
-FASTCORE_INLINE int32_t tempered(uint32_t word, int dropped_bits) {
-  word ^= word >> 11;
-  word ^= word << 7 & 0x9d2c5680u;
-  word ^= word << 15 & 0xefc60000u;
-  return (word ^ word >> 18) >> dropped_bits;
-}
 
 void draw_points(Twister& twister, Point* points, int64_t n) {
   uint32_t words[kWords];
@@ -35,14 +12,10 @@ void draw_points(Twister& twister, Point* points, int64_t n) {
   for (int64_t found = 0; found < n;) {
     // A candidate takes four words and gives at most one point, so these are all needed.
     const int candidates = n - found < kWords / 4 ? n - found : kWords / 4;
-    for (int taken = 0; taken < 4 * candidates;) {
-      if (twister.position == kWords) twist(twister);
-      const int left = kWords - twister.position, count = left < 4 * candidates - taken ? left : 4 * candidates - taken;
-      __builtin_memcpy(words + taken, twister.key + twister.position, count * sizeof(uint32_t));
-      taken += count, twister.position += count;
-    }
+    take_words(twister, words, 4 * candidates);
     for (int i = 0; i < 2 * candidates; ++i)  // 53 bits, as a number in [-1, 1). No step rounds
-      coordinates[i] = (tempered(words[2 * i], 5) * 0x1p-26 - 1) + tempered(words[2 * i + 1], 6) * 0x1p-52;
+      coordinates[i] =
+          (int32_t(tempered(words[2 * i]) >> 5) * 0x1p-26 - 1) + int32_t(tempered(words[2 * i + 1]) >> 6) * 0x1p-52;
     for (int i = 0; i < candidates; ++i) {
       const Point point{coordinates[2 * i], coordinates[2 * i + 1]};
       const double r2 = squared_radius(point);

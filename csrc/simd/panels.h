@@ -192,7 +192,8 @@ FASTCORE_INLINE void multiply_in_registers(const SmallProduct& product, int64_t 
 
 // The rows from `row` on, kRows at a time and then fewer, for the vectors from `first` to `end`.
 template <int kLeftPitch, int kRows, int kVectors, class Traffic>
-void multiply_strips(const SmallProduct& product, int64_t row, int64_t first, int64_t end, Traffic& traffic) {
+__attribute__((noinline)) void multiply_strips(const SmallProduct& product, int64_t row, int64_t first, int64_t end,
+                                               Traffic& traffic) {
   // Two strips of four rows keep more sums in flight than one of six and one of two.
   for (; row + kRows <= product.rows && !(kRows == 6 && product.rows - row == 8); row += kRows)
     for (int64_t vector = first; vector < end; vector += kVectors)

@@ -87,8 +87,8 @@ struct BandTraffic {
   template <class F>
   FASTCORE_INLINE void fetch(int64_t& terms, F add_term) {
     const float* const* line = next;
-    for (; terms >= 4 && line != end; terms -= 4)
-      __builtin_prefetch(*line++, 0, 2), add_term(), add_term(), add_term(), add_term();
+    for (; terms >= 4; terms -= 4, line += line != end)  // with a second way out, GCC spills sums
+      __builtin_prefetch(*line, 0, 2), add_term(), add_term(), add_term(), add_term();
     next = line;
   }
   template <int kRows, int kVectors>
@@ -129,13 +129,14 @@ void accumulate(const Block& block, const Block* next, float* memory) {
     const int64_t rows = least(kBand, tile.rows - top), next_top = top + rows < tile.rows ? top + rows : 0;
     pack(band, left.data, left.rows + top, rows, left.columns, terms);
     constexpr int kMostLines = 3072;
-    const float *lines[kMostLines], **end = lines;
+    const float *lines[kMostLines + 1], **end = lines;
     if (const Block* const after = next_top ? &block : next) {
       const Tile& its = after->tile;
       end = band_of(after->left, next_top, its.rows, after->terms).list(end, lines + kMostLines);
       if (after->is_last) end = band_of(its.out, next_top, its.rows, its.columns).list(end, lines + kMostLines);
     }
     end = next_right.list(end, lines + kMostLines, top / kBand, (tile.rows + kBand - 1) / kBand);
+    *end = memory;  // which is fetched again and again, once the list is done
     // Sums that are complete at once need not leave the nearest cache.
     const Panels sums{tile.sums + (is_first && is_last ? 0 : top * tile.pitch), tile.pitch};
     multiply<kTerms>({band.data, 1, packed, sums, rows, vectors_in(tile.columns), terms, !is_first},

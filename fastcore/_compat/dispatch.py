@@ -30,7 +30,8 @@ def take(name: str, kernel: Callable[..., Any]) -> None:
 
 
 def _register(aten: torch.library.Library, name: str) -> None:
-    stock = getattr(torch, name, None) or getattr(torch.ops.aten, name).default
+    op, _, overload = name.partition(".")
+    stock = getattr(torch, name, None) or getattr(getattr(torch.ops.aten, op), overload or "default")
     aten.impl(name, _or_torch(_kernels[name], stock), _KEY)
 
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fastcore._lazy.executor import read_values
 from fastcore._lazy.filters import gaussian_taps
 from fastcore._lazy.image import LazyImage
 from fastcore._ops.gather.spec import DIVIDE, WIDE, Instruction, Taps
@@ -57,6 +58,32 @@ def interpolate_taps(
     probe = _probe(length, dtype).view(4, 1, *(1,) * len(others), length)
     resized = F.interpolate(probe, (*others, size), mode=mode, align_corners=align_corners)
     return _taps_from(resized.view(4, -1, size)[:, 0], length)
+
+
+def resize_bicubic(
+    image: LazyImage, size: tuple[int, ...], align_corners: bool | None, dtype: torch.dtype, sigmas: Sequence[float]
+) -> None:
+    """By torch's kernel, after a Gaussian filter if there are `sigmas`."""
+    if sigmas:
+        resample_along_axes(
+            image, [after_gaussian(None, *axis) for axis in zip(image.spatial_shape, sigmas, strict=True)]
+        )
+    if size != image.spatial_shape:
+        values = read_values(image).to(dtype)[None]
+        image.replace_values(F.interpolate(values, size, mode="bicubic", align_corners=align_corners)[0])
+    image.cast(torch.float32)
+
+
+def warp_bicubic(
+    image: LazyImage, steps: Sequence[np.ndarray], padding: str, align_corners: bool, dtype: torch.dtype
+) -> None:
+    """`LazyImage.warp` for a 2-D image, by torch's kernel. To align corners, each axis needs two voxels or more."""
+    lengths = np.array(image.spatial_shape)
+    places = steps[0].T[:, None] + steps[1].T
+    grid = (2 * places + 1 - lengths) / (lengths - align_corners)
+    values = read_values(image).to(dtype)[None]
+    grid = torch.from_numpy(grid).flip(-1).to(values)[None]
+    image.replace_values(F.grid_sample(values, grid, "bicubic", padding, align_corners)[0].float())
 
 
 def average_areas(image: LazyImage, size: Sequence[int], sigmas: Sequence[float] = ()) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from fastcore._ops.buffers import new_empty
 from fastcore._ops.memory import dense, kernel_gradient, readable
 from fastcore._ops.select import extension, implementation, select, threads
+from fastcore._ops.transposition import contiguous
 
 _TASKS = 64  # that the backward pass aims at. They must not depend on the threads, since they order its sums
 _FEWEST_KEYS, _KEYS_IN_BLOCK = 64, 192  # of one such task, and of what it holds in the cache
@@ -98,4 +99,4 @@ def _for_kernel(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tupl
 
 def _tokens(tensor: Tensor) -> Tensor:
     tensor = readable(tensor)
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+    return tensor if tensor.stride(-1) == 1 else contiguous(tensor)

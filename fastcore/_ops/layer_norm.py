@@ -13,6 +13,7 @@ from torch import Tensor
 from fastcore._ops.buffers import new_empty
 from fastcore._ops.memory import dense, kernel_gradient
 from fastcore._ops.select import extension, implementation, select, threads
+from fastcore._ops.transposition import contiguous
 
 Results = tuple[Tensor, Tensor, Tensor]  # the output, and each row's mean and reciprocal standard deviation
 
@@ -50,9 +51,14 @@ class _LayerNorm(torch.autograd.Function):
             found = torch.ops.aten.native_layer_norm_backward(upstream, input, width, mean, scale, weight, bias, needed)
         else:
             found = new_empty(input, input.shape), input.new_empty(width), input.new_empty(width)
-            extension().layer_norm_gradients(*_for_kernel(input, weight, mean, scale), dense(plain), *found, threads())
+            extension().layer_norm_gradients(
+                *_for_kernel(input, weight, mean, scale), dense(contiguous(plain)), *found, threads()
+            )
         return *(gradient if wanted else None for gradient, wanted in zip(found, needed, strict=True)), None
 
 
 def _for_kernel(input: Tensor, weight: Tensor | None, mean: Tensor, scale: Tensor) -> list[Tensor]:
-    return [dense(t) for t in (input, input.new_ones(input.shape[-1]) if weight is None else weight, mean, scale)]
+    return [
+        dense(t)
+        for t in (contiguous(input), input.new_ones(input.shape[-1]) if weight is None else weight, mean, scale)
+    ]

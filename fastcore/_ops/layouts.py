@@ -8,6 +8,7 @@ import math
 from torch import Tensor
 
 from fastcore._ops.memory import readable
+from fastcore._ops.transposition import contiguous
 
 
 def has_contiguous_samples(tensor: Tensor) -> bool:
@@ -18,7 +19,7 @@ def has_contiguous_samples(tensor: Tensor) -> bool:
 def planar(batch: Tensor) -> Tensor:
     """The batch, or a copy of it whose samples are contiguous."""
     batch = readable(batch)
-    return batch if has_contiguous_samples(batch) else batch.contiguous()
+    return batch if has_contiguous_samples(batch) else contiguous(batch)
 
 
 def planar_or_interleaved(batch: Tensor) -> Tensor:

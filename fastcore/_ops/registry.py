@@ -22,6 +22,7 @@ class Op(NamedTuple):
 OPS = {
     "adam": Op("step", CPU_AND_GPU, ("step",)),
     "attention": Op("attention", CPU_ONLY, ("attend",)),
+    "bernoulli": Op("bernoulli", CPU_ONLY, ("draw",)),
     "blend": Op("blend", CPU_AND_GPU, ("add_windows", "add_half_window")),
     "box_convert": Op("box_convert", CPU_AND_GPU, ("convert",)),
     "box_overlap": Op("box_overlap", CPU_AND_GPU, ("overlap", "gradient")),
@@ -42,6 +43,7 @@ OPS = {
     "registration": Op("registration", CPU_ONLY, ("correlation", "roughness")),
     "sgd": Op("step", CPU_AND_GPU, ("step",)),
     "surface": Op("surface_distance", CPU_ONLY, ("distances",)),
+    "transposition": Op("transposition", CPU_ONLY, ("transpose",)),
     "vote": Op("vote", CPU_ONLY, ("vote",)),
     "voxel_bits": Op("voxel_bits", CPU_ONLY, ("scan",)),
     "warp": Op("warp", CPU_ONLY, ("sample",)),

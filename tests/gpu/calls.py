@@ -161,6 +161,7 @@ def registered(make, inputs):
 CALLS = {
     "adam": steps("AdamW"),
     "attention": layers(lambda: torch.nn.Flatten(1, 3), lambda: monai.networks.blocks.SABlock(9, 3)),
+    "bernoulli": layers(lambda: torch.nn.Dropout(0)),
     "blend": blend,
     "box_convert": box_convert,
     "box_overlap": box_overlap,
@@ -190,6 +191,7 @@ CALLS = {
     "registration": registered(monai.losses.BendingEnergyLoss, 1),
     "sgd": steps("SGD", momentum=0.9),
     "surface": surface,
+    "transposition": layers(lambda: torch.nn.LayerNorm(9)),
     "vote": voted,
     "voxel_bits": batches(lambda: T.RandCropByLabelClassesd(KEYS, "label", (8, 8, 8), num_classes=2)),
     "warp": warped,

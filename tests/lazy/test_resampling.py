@@ -162,7 +162,7 @@ def test_zeros_that_are_added_before_a_resampling_are_not_stored(calls, mode):
         (T.Spacingd(KEYS, 1.5, recompute_affine=True), "recomputes the affine"),
         (T.Spacingd(KEYS, 1.5, scale_extent=True), "scale_extent"),
         (T.Orientationd(KEYS, "RAS", labels=None), "one axis code for each"),
-        (T.Resized(KEYS, (5, 6), mode=("area", "bicubic")), "bicubic"),
+        (T.Spacingd(KEYS, 1.5, mode=("nearest", "bicubic")), "bicubic"),
         (T.Resized(KEYS, (5, 6, 2)), "one size for each"),
         (T.RandZoomd(KEYS, 1, 0.6, 0.8, padding_mode="minimum"), "its padding"),
     ],
@@ -171,6 +171,34 @@ def test_what_cannot_be_reproduced_runs_as_written(transform, reason):
     compose, ours, theirs = run_both([transform], [scan((9, 11))] * 2)
     assert reason in compose.explain()[0].reason
     assert_matches(ours, theirs)
+
+
+BICUBIC = {
+    "Resized": lambda **options: T.Resized(KEYS, (14, 31), **options),
+    "anti-aliased": lambda **options: T.Resized(KEYS, (7, 31), anti_aliasing=True, **options),
+    "Zoomd": lambda **options: T.Zoomd(KEYS, 1.3, keep_size=False, **options),
+    "RandZoomd": lambda **options: T.RandZoomd(KEYS, 0.8, 0.7, 1.3, **options),
+    "Rotated": lambda **options: T.Rotated(KEYS, 0.4, keep_size=False, padding_mode="zeros", **options),
+    "RandRotated": lambda **options: T.RandRotated(KEYS, 1.0, prob=0.8, **options),
+}
+
+
+@pytest.mark.parametrize("name", BICUBIC)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_bicubic_pictures(name, dtype, align_corners):
+    transform = BICUBIC[name](mode="bicubic", align_corners=align_corners, dtype=dtype)
+    chain = [T.Flipd(KEYS, 0), transform, T.CenterSpatialCropd(KEYS, (6, 20))]
+    compose, ours, theirs = run_both(chain, [scan((19, 23))] * 4)
+    assert_fused(compose)
+    assert_matches(ours, theirs, 2e-4)
+
+
+@pytest.mark.parametrize("name", ["RandZoomd", "RandRotated"])
+def test_a_bicubic_volume_is_refused(name):
+    for kind in (T.Compose, Compose):
+        with pytest.raises(RuntimeError, match="applying transform"):
+            kind([BICUBIC[name](mode="bicubic")]).set_random_state(0)([scan((9, 11, 8))] * 5)
 
 
 def test_a_size_that_monai_refuses_is_refused():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from fastcore._ops import buffers, select
-from fastcore._ops.convolution import convolve, cpu, reference, sparse, table, winograd
+from fastcore._ops.convolution import convolve, cpu, reference, sparse, table, uniform, winograd
 from fastcore._ops.convolution.spec import Geometry
 from tests.faults.memory import layouts, on_each_isa, on_the_best_isa
 from tests.ops.test_convolution import DOWN, SAME, UP, by_torch, in_float64, needs_avx2, routed, sample, with_gradients
@@ -196,6 +196,32 @@ def test_and_so_does_its_weights_gradient(backend, trusted, mean, depth):
         tensors = input + mean * torch.randn(19, 1, 1, 1), weight, bias, gradient
         assert max(errors(with_gradients(by_winograd, tensors, SAME), in_float64(tensors, SAME))[:3]) < BOUND
     assert trusted == [True] * 6
+
+
+@on_each_isa
+@given(layer=layers(), spread=st.sampled_from([0, 0.01, 0.2]), lay=layouts, seed=st.integers(0, 2**31))
+def test_a_gradient_far_from_zero_is_split_into_its_means_and_the_rest(backend, layer, spread, lay, seed):
+    torch.manual_seed(seed)
+    (input, weight, bias, upstream), geometry = sample(*layer[:4]), layer[3]
+    upstream = upstream * spread + torch.randn(*upstream.shape[:2], *[1] * (input.dim() - 2))
+    rest, *shares = uniform.split(lay(upstream), lay(input), weight, geometry, (True, True, False))
+    whole, of_rest = (in_float64((input, weight, bias, each), geometry)[1:3] for each in (upstream, rest))
+    assert max(errors(map(torch.add, shares, of_rest), whole)) < BOUND
+    assert rest.flatten(2).mean(2).abs().max() < 1e-5
+
+
+@on_the_best_isa
+@pytest.mark.parametrize("spread", [0, 0.1])
+@pytest.mark.parametrize("spoilt", [None, 0, 1, 3])
+def test_winograd_takes_the_rest_unless_a_value_is_infinite(backend, trusted, spread, spoilt):
+    *tensors, upstream = sample((2, 19, 9, 10, 13), 32, (3, 3, 3), SAME)
+    tensors.append(upstream * spread + 10 * torch.randn(2, 32, 1, 1, 1))
+    if spoilt is not None:
+        tensors[spoilt][0, 1, 1, 1, 1] = torch.inf
+    found, exact = with_gradients(by_winograd, tensors, SAME)[1:3], in_float64(tensors, SAME)[1:3]
+    assert spoilt is not None or trusted == [True] * 3
+    assert all(ours.isfinite().equal(right.isfinite()) for ours, right in zip(found, exact, strict=True))
+    assert max(errors(*([t.nan_to_num(0, 0, 0) for t in each] for each in (found, exact)))) < BOUND
 
 
 @on_each_isa

@@ -1,6 +1,7 @@
 """The gradients of a convolution of stride 1, from the few voxels at which the output's gradient is not zero.
 
-A detector's loss reads a few dozen anchors of a feature map, and so the layers of its heads get such a gradient.
+A detector's loss reads a few dozen anchors of a feature map, and so the layers of its heads get such a gradient. One of
+zeros alone reaches the layers before one whose weights start at zero.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from fastcore._ops.convolution.spec import Geometry
 from fastcore._ops.product import cpu_multiply
+from fastcore._ops.transposition import contiguous
 
 LARGEST_SHARE = 0.2  # of the voxels
 
@@ -24,13 +26,16 @@ def backward(
 ) -> tuple[Tensor | None, ...] | None:
     """None if there are too many such voxels, or if a zero would meet an infinity and give NaN."""
     is_reached = upstream.any(1)
-    is_reached.view(-1)[0] = True  # a product cannot be empty
     sample, *voxel = is_reached.nonzero(as_tuple=True)
     if len(sample) > LARGEST_SHARE * is_reached.numel() or not (input.sum() + weight.sum()).isfinite():
         return None
+    if not len(sample):
+        return *(
+            t.new_zeros(t.shape) if wanted else None for t, wanted in zip((input, weight), needed, strict=False)
+        ), None
     rows = upstream.movedim(1, -1)[(sample, *voxel)]
     widths = [width for width in reversed(geometry.padding) for _ in range(2)]
-    padded = F.pad(input.movedim(1, -1), [0, 0, *widths]).contiguous()
+    padded = F.pad(contiguous(input.movedim(1, -1)), [0, 0, *widths]).contiguous()
     channels_last = padded.flatten(0, -2)
     steps = [math.prod(padded.shape[axis:-1]) for axis in range(1, padded.dim())]
     corners = (torch.stack([sample, *voxel], 1) * sample.new_tensor(steps)).sum(1)
@@ -42,5 +47,5 @@ def backward(
             of_padded.index_add_(0, places, cpu_multiply(rows, kernel, None))
         if needed[1]:
             of_taps.append(cpu_multiply(rows.T, channels_last.index_select(0, places), None))
-    of_input = F.pad(of_padded.view_as(padded).movedim(-1, 1), [-width for width in widths]).contiguous()
+    of_input = contiguous(F.pad(of_padded.view_as(padded).movedim(-1, 1), [-width for width in widths]))
     return of_input if needed[0] else None, torch.stack(of_taps, 2).view(weight.shape) if needed[1] else None, None

@@ -11,11 +11,12 @@ import itertools
 import math
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 from torch import Tensor
 
 from fastcore._ops.buffers import new_batch
-from fastcore._ops.convolution import cpu, reference, sparse
+from fastcore._ops.convolution import cpu, reference, sparse, uniform
 from fastcore._ops.convolution.spec import (
     BIAS_GRADIENT,
     INPUT_GRADIENT,
@@ -146,15 +147,32 @@ def backward(
     needed: Sequence[bool],
     prologue: Prologue | None = None,
 ) -> tuple[Tensor | None, ...]:
-    cpp, upstream, of_input, of_weight = extension(), planar_or_interleaved(upstream), None, None
-    layer = Layer(input.shape, weight.shape, geometry, cpp.isa(), (count := threads()) > 1)
+    upstream = planar_or_interleaved(upstream)
     is_dense, is_centred = _sample(upstream, None, geometry)
-    suits = is_dense and is_centred
-    if prologue and not suits:
-        input, prologue = prologue.apply(input), None
-    is_sparse = not is_dense and max(geometry.stride) == geometry.groups == 1
-    if is_sparse and (gradients := sparse.backward(upstream, input, weight, geometry, needed)):
-        return gradients
+    if is_dense and is_centred:
+        return _backward(upstream, input, weight, geometry, needed, prologue, True)
+    arguments = prologue.apply(input) if prologue else input, weight, geometry, needed
+    if max(geometry.stride) == geometry.groups == 1:
+        if not is_dense and (gradients := sparse.backward(upstream, *arguments)):
+            return gradients
+        if is_dense and (split := uniform.split(upstream, *arguments)):
+            found = zip(_backward(planar_or_interleaved(split.rest), *arguments, None, True), split[1:], strict=False)
+            return *(share if share is None else gradient.add_(share) for gradient, share in found), None
+    return _backward(upstream, *arguments, None, False)
+
+
+def _backward(
+    upstream: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    geometry: Geometry,
+    needed: Sequence[bool],
+    prologue: Prologue | None,
+    suits: bool,
+) -> tuple[Any, ...]:
+    """`suits` says whether the output's gradient is fit for Winograd's method."""
+    cpp, of_input, of_weight = extension(), None, None
+    layer = Layer(input.shape, weight.shape, geometry, cpp.isa(), (count := threads()) > 1)
 
     def by(kernel: ModuleType, index: int) -> Tensor:
         values = prologue.apply(input) if prologue and index else input

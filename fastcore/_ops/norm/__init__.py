@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from fastcore._ops.layouts import has_contiguous_samples
-from fastcore._ops.memory import dense, is_unreadable, kernel_gradient, readable
+from fastcore._ops.memory import is_unreadable, kernel_gradient, readable
 from fastcore._ops.norm import reference
 from fastcore._ops.norm.spec import NO_ACTIVATION, RELU, NormSpec, Parameters, Prologue, Running
 from fastcore._ops.select import implementation, select
+from fastcore._ops.transposition import contiguous, with_strides
 from fastcore._ops.volume import FLOATS
 from fastcore._tree import as_plain_tensor
 
@@ -102,7 +103,7 @@ def _measured(input: Tensor, spec: NormSpec, running: Running, backend: str | No
     backend = backend or select("norm", input.device)
     is_planar = input.is_contiguous() or (backend == "cpp" and has_contiguous_samples(input))
     if not is_planar and not input.movedim(1, -1).is_contiguous():
-        input = input.contiguous()
+        input = contiguous(input)
     kernels = implementation("norm", backend)
     return input, kernels.measure(input.detach(), spec, running), kernels
 
@@ -134,10 +135,8 @@ def _saved(node: Any) -> tuple[Tensor, Parameters, Tensor | None, Tensor | None]
 def _laid_out(tensor: Tensor, strides: tuple[int, ...] | None) -> Tensor:
     """The tensor, or a copy with these strides or in C order. Gradients can have any, as can what hooks unpack."""
     if strides is None:
-        return dense(tensor)
-    if tensor.stride() == strides:
-        return readable(tensor)
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+        return contiguous(readable(tensor))
+    return readable(tensor) if tensor.stride() == strides else with_strides(tensor, strides)
 
 
 class _NormFunction(torch.autograd.Function):

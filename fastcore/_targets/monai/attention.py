@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from fastcore._compat.module_calls import children_unless_customized
 from fastcore._ops import attention
 from fastcore._ops.convolution.table import SMALL
+from fastcore._ops.transposition import contiguous
 from fastcore._targets.torch.networks.check import checked
 from fastcore._targets.torch.networks.known import declare, known
 from fastcore._targets.torch.networks.state import current, is_dense, is_plain
@@ -61,7 +62,8 @@ def _self_attention(layer: Any, x: Any, attn_mask: Any = None) -> Any:
     else:
         projections = layer.to_q, layer.to_k, layer.to_v
         # An image's tokens come transposed, and each linear layer would copy them for itself.
-        x = x.contiguous() if is_plain(x) and all(_is_stock(each, nn.Linear) for each in projections) else x
+        if all(_is_stock(each, nn.Linear) for each in projections):
+            x = on_plain_tensor(lambda x: contiguous(x) if is_plain(x) else x, x)
         heads = [layer.input_rearrange(project(x)) for project in projections]
     return _finish(layer, heads, layer.include_fc)
 

@@ -44,9 +44,10 @@ class Interpolation(NamedTuple):
     def of(cls, image: LazyImage, mode: Any, align_corners: Any, dtype: Any) -> Interpolation:
         """From MONAI's options, if they can be reproduced for this image."""
         name, dtype = str(mode), dtypes.of(dtype, image.dtype)
-        if name not in (*_LINEAR, "area", "nearest", "nearest-exact"):
+        is_smooth = name in _LINEAR or (name == "bicubic" and image.ndim == 3)
+        if not is_smooth and name not in ("area", "nearest", "nearest-exact"):
             raise UnsupportedSample(f"its mode is {name}")
-        if align_corners is not None and name not in _LINEAR:
+        if align_corners is not None and not is_smooth:
             raise UnsupportedSample(f"it has align_corners={align_corners} in mode {name}")
         if reason := unsupported_alignment(align_corners):
             raise UnsupportedSample(reason)
@@ -107,6 +108,9 @@ def resize_to(image: LazyImage, size: tuple[int, ...], how: Interpolation, sigma
     image.metadata.multiply_affine(_scaling(shape, size, bool(how.align_corners)))
     if mode == "area":
         interpolation.average_areas(image, size, sigmas)
+        return
+    if mode == "bicubic":
+        interpolation.resize_bicubic(image, size, how.align_corners, how.dtype, sigmas)
         return
     mode = _LINEAR[len(size) - 1] if mode in _LINEAR else mode
     taps = [

@@ -21,6 +21,7 @@ from torch import Tensor
 from fastcore._compat import releases
 from fastcore._compat.transforms import cached_grid, set_fired
 from fastcore._lazy.image import LazyImage
+from fastcore._lazy.interpolation import warp_bicubic
 from fastcore._ops.gather.spec import LINEAR, NEAREST
 from fastcore._targets.monai.rules import dtypes, regrid
 from fastcore._targets.monai.rules.forms import (
@@ -179,7 +180,7 @@ def _unsupported_rotation(transform: Any) -> str | None:
     is_random = isinstance(inner, T.RandRotate)
     if is_random and "nearest" in modes and any(map(_is_fixed, (inner.range_x, inner.range_y, inner.range_z))):
         return _TIES
-    return regrid.unsupported_sampling(modes, _each(transform.padding_mode))
+    return regrid.unsupported_sampling([mode for mode in modes if mode != "bicubic"], _each(transform.padding_mode))
 
 
 @rule(T.Rotate, T.Rotated, unsupported_options=_unsupported_rotation, relies_on=SAMPLER)
@@ -209,7 +210,9 @@ def rand_rotate(transform: Any, images: Images, sample: Sample) -> None:
 
 def _rotation_options(transform: Any, images: Images) -> list[tuple[Any, ...]]:
     rows = with_options(transform, images, array_form(transform), "mode", "padding_mode", "align_corners", "dtype")
-    for image, _, padding, align_corners, dtype in rows:
+    for image, mode, padding, align_corners, dtype in rows:
+        if mode == "bicubic" and image.ndim != 3:
+            raise UnsupportedSample("its mode is bicubic, which is for 2-D images")
         dtypes.require(dtypes.of(dtype, image.dtype))
         if reason := regrid.unsupported_alignment(align_corners):
             raise UnsupportedSample(reason)
@@ -224,7 +227,10 @@ def _rotate(rotator: Any, rotation: Any, name: str | None, image: LazyImage, *gi
     if not rotator.keep_size:
         size = tuple(math.floor(extent + 0.5) for extent in np.abs(rotation[:-1, :-1]) @ shape)
     matrix = _about_centers(rotation, shape, size)
-    _warp(image, regrid.index_steps(matrix, size), mode, padding)
+    if mode == "bicubic":
+        warp_bicubic(image, regrid.index_steps(matrix, size), str(padding), bool(align_corners), dtype)
+    else:
+        _warp(image, regrid.index_steps(matrix, size), mode, padding)
     if image.metadata.is_tracked:
         align_corners = TraceKeys.NONE if align_corners is None else align_corners
         options = {"mode": mode, "padding_mode": padding, "align_corners": align_corners, "dtype": str(dtype)[6:]}

@@ -1,4 +1,4 @@
-"""Takes ELU, whose exponential is slow in torch, and a roll along several axes, which torch copies once for each."""
+"""Takes the ops without a window that are slow in torch: ELU, dropout's draws, and a roll along several axes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastcore._ops import buffers
+from fastcore._ops import bernoulli, buffers
 from fastcore._ops.memory import is_unreadable, kernel_gradient
 from fastcore._ops.norm.spec import ELU, NormSpec, Parameters
 from fastcore._ops.select import cpu_implementation
@@ -19,6 +19,7 @@ from fastcore._targets.torch.networks.state import current, takes
 from fastcore._tree import as_plain_tensor
 
 MIN_ELU_ELEMENTS = 1 << 15
+MIN_MASK_ELEMENTS = 1 << 14
 MIN_ROLL_ELEMENTS = 1 << 17
 
 
@@ -28,15 +29,19 @@ def _elu(in_place: bool, input: Tensor, alpha: Any = 1, *scales: Any) -> Tensor 
     )
     if not (is_usual and input.numel() >= MIN_ELU_ELEMENTS and input.is_contiguous() and cpu_implementation("norm")):
         return None
-    # torch checks whether it may write to a tensor before it does so.
-    is_guarded = input.is_leaf if input.requires_grad else input.is_inference() != torch.is_inference_mode_enabled()
-    if is_unreadable(input) or (in_place and (is_guarded or type(input) is not Tensor)):
+    if is_unreadable(input) or (in_place and not _may_write_to(input)):
         return None
     current.call.note("ELU", True, "ELU op")
     run = functools.partial(_Elu.apply, input if in_place else as_plain_tensor(input), alpha, in_place)
     if not current.call.checker:
         return run()
     return checked(current.call, run, lambda twin: F.elu(twin, alpha), (input,), torch.float64, 1.0)
+
+
+def _may_write_to(tensor: Tensor) -> bool:
+    """torch checks that before it writes, and explains what is wrong."""
+    is_guarded = tensor.is_leaf if tensor.requires_grad else tensor.is_inference() != torch.is_inference_mode_enabled()
+    return not is_guarded and type(tensor) is Tensor
 
 
 takes("elu")(functools.partial(_elu, False))
@@ -63,9 +68,24 @@ class _Elu(torch.autograd.Function):
         return torch.ops.aten.elu_backward(upstream, *ctx.options, *ctx.saved_tensors), None, None
 
 
+@takes("bernoulli_.float")
+def _bernoulli(mask: Tensor, probability: float = 0.5) -> Tensor | None:
+    """The mask is torch's bit for bit, so there is nothing to check."""
+    is_usual = mask.is_cpu and mask.dtype == torch.float32 and not mask.requires_grad and 0 <= probability <= 1
+    if not (is_usual and mask.numel() >= MIN_MASK_ELEMENTS and _may_write_to(mask)) or is_unreadable(mask):
+        return None
+    in_memory_order = mask.permute(sorted(range(mask.dim()), key=mask.stride, reverse=True))  # in which torch draws
+    if not (in_memory_order.is_contiguous() and cpu_implementation("bernoulli") and bernoulli.draws_as_torch_does()):
+        return None
+    current.call.note("dropout", True, "Bernoulli op")
+    bernoulli.draw_bernoulli(in_memory_order, probability, torch.default_generator)
+    torch.autograd.graph.increment_version(mask)
+    return mask
+
+
 @takes("roll")
 def _roll(input: Tensor, shifts: list[int], dims: Any = ()) -> Tensor | None:
-    """As Swin shifts its windows. The values are copied by torch, so there is nothing to check or report."""
+    """As Swin shifts its windows. It copies once and not for each axis, by torch's ops, so it needs no check."""
     is_usual = 2 <= len(shifts) == len(dims) == len(set(dims) & set(range(input.dim()))) <= 3
     if not (is_usual and input.is_cpu and input.is_floating_point() and input.numel() >= MIN_ROLL_ELEMENTS):
         return None

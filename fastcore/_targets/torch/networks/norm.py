@@ -19,6 +19,7 @@ from fastcore._ops.memory import is_unreadable
 from fastcore._ops.norm import deferred_norm, native_norm, norm, reference
 from fastcore._ops.norm.spec import ELU, NO_ACTIVATION, NormSpec, Parameters, Running
 from fastcore._ops.select import cpu_implementation, select_if_compiled
+from fastcore._ops.transposition import contiguous
 from fastcore._ops.volume import FLOATS
 from fastcore._targets.torch.networks.check import checked
 from fastcore._targets.torch.networks.known import NORMS, activation_of
@@ -216,7 +217,7 @@ def run_norm(neighbours: Neighbours, input: Any, layer: Any, activation: Any = N
         adds_last=neighbours.adds_last,
         passes_input=passes_input and input.dtype == torch.float32 and (input.is_contiguous() or keeps_layout),
     )
-    input, source = input if keeps_layout else input.contiguous(), input
+    input, source = input if keeps_layout else contiguous(input), input
     # Without a graph of its own, it could not keep its input for the gradient of the convolution's weight.
     may_defer = neighbours.feeds_convolution and call.region and (has_gradients or not torch.is_grad_enabled())
     if may_defer and backend == "cpp" and not call.checker and _is_prologue(input, spec):
