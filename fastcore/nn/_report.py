@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from fastcore._compat.module_calls import WHY_HOOKS_ARE_HIDDEN, is_compiled
+from fastcore._ops.convolution.cpu import why_not_grouped
 from fastcore._targets.torch.networks import convolution, norm, plan, tokens
 from fastcore._targets.torch.networks.calls import run_network
 from fastcore._targets.torch.networks.known import ACTIVATIONS, CONVOLUTIONS, NORMS, activation_of, known
@@ -114,12 +115,14 @@ def explain(model: nn.Module, *example_inputs: Any) -> ModelReport:
 def _fused_activations(model: nn.Module, notes: set[str]) -> dict[nn.Module, nn.Module]:
     """The activation that each norm is now fused with."""
     pairs: dict[nn.Module, nn.Module] = {}
+    is_on_cpu = all(parameter.is_cpu for parameter in model.parameters())
     for _, module in model.named_modules():
         if is_accelerated(module) and not WHY_HOOKS_ARE_HIDDEN:
             found, modules, _ = plan.read(module, notes)
-            fused = ([modules[place] for place in step.layers] for step in found.own_steps() if len(step.layers) == 2)
-            pairs |= {first: second for first, second in fused if type(first) in NORMS}
-    is_on_cpu = all(parameter.is_cpu for parameter in model.parameters())
+            for step in (step for step in found.own_steps() if len(step.layers) > 1):
+                first, second, *dropout = (modules[place] for place in step.layers)
+                if type(first) in NORMS and not any(each.inplace or not is_on_cpu for each in dropout):
+                    pairs[first] = second
     return {layer: activation for layer, activation in pairs.items() if norm.fusion_of(activation, is_on_cpu)}
 
 
@@ -153,7 +156,11 @@ class _Observer(Call):
 def _unsupported_options(layer: Any, activation: nn.Module | None) -> str | None:
     if not isinstance(layer, CONVOLUTIONS):
         return norm.why_not_state(*norm.state_of(layer, activation))
-    return None if all(parameter.is_cpu for parameter in layer.parameters()) else convolution.ONLY_ON_THE_CPU
+    if not all(parameter.is_cpu for parameter in layer.parameters()):
+        return convolution.ONLY_ON_THE_CPU
+    is_depthwise = layer.groups == layer.in_channels == layer.out_channels
+    channels = layer.in_channels, layer.out_channels
+    return None if is_depthwise else why_not_grouped(layer.groups, min(channels), max(layer.kernel_size))
 
 
 def _transformer_verdict(layer: nn.Module) -> tuple[bool, str] | None:

@@ -37,7 +37,7 @@ def replacing_small_layers():
 @contextlib.contextmanager
 def replacing_small_transformers():
     """Their linear layers too, on any CPU with AVX2."""
-    cpus = set(itertools.product([False, True], ["avx2", "avx512"]))
+    cpus = dict.fromkeys(itertools.product([False, True], ["avx2", "avx512"]), torch.inf)
     sizes = {"MIN_MULTIPLICATIONS": 1, "MIN_SIDE": 2, "MIN_NORM_ROWS": 1}
     tokens.take_products()
     with mock.patch.multiple(tokens, PRODUCT_CPUS=cpus, **sizes), mock.patch.object(attention, "MIN_SCORES", 1):

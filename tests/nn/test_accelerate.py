@@ -320,6 +320,30 @@ def test_a_classifier_of_one_small_image_is_left_to_torch(calls, default_sizes):
     assert norms_run(calls) > 0
 
 
+def test_an_idle_part_runs_as_stock_until_the_input_changes_or_it_is_tried_again(calls, default_sizes, monkeypatch):
+    class Two(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.large, self.small, self.shared, self.side = chain(), chain(), chain(), 5
+
+        def forward(self, input):
+            corner = input[..., : self.side, : self.side, : self.side].contiguous()
+            return [self.large(input), self.small(corner), self.shared(input), self.shared(corner)]
+
+    def plans_read(input):
+        roots.clear()
+        assert_same(ours(input), stock(input))
+        return [name for name, child in ours.named_children() if child in roots]
+
+    stock, input, roots, read = Two(), torch.randn(1, 2, 24, 24, 24), [], plan.read
+    ours = accelerated_copy(stock)
+    monkeypatch.setattr(plan, "read", lambda root, *rest: roots.append(root) or read(root, *rest))
+    assert [plans_read(input) for _ in range(2)] == [["large", "small", "shared"], ["large", "shared"]]
+    assert "small" in plans_read(input := input.view(1, 2, 12, 48, 24))
+    stock.side = ours.side = 48
+    assert ["small" in plans_read(input) for _ in range(62)] == [False] * 60 + [True] * 2
+
+
 def test_a_bare_plan_gives_stocks_bits():
     for name in ("UNet", "DenseNet121"):
         make, shape = NETWORKS[name]

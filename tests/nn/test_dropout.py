@@ -1,6 +1,7 @@
 """Dropout draws torch's masks, by fastcore's op."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fastcore._ops import bernoulli, select
-from tests.nn.networks import accelerated_copy
+from fastcore._ops.norm.spec import LEAKY, NO_ACTIVATION
+from fastcore.nn import explain
+from tests.nn.networks import accelerated_copy, assert_same, results
 from tests.ops.test_pooling import Calling
 
 pytestmark = pytest.mark.skipif(
@@ -77,3 +80,39 @@ def test_a_probability_out_of_range_gets_torchs_error(draws, mode):
         with pytest.raises(RuntimeError, match=r"expects p to be in \[0, 1\]"):
             accelerated_copy(Calling(lambda x: x.bernoulli_(1.5)))(torch.ones(128, 128))
     assert len(draws) == 1
+
+
+@pytest.fixture
+def activations(monkeypatch):
+    """The one that each norm in C++ has applied."""
+    found, real = [], select.extension().norm_normalize
+    monkeypatch.setattr(select.extension(), "norm_normalize", lambda *a: found.append(a[2].activation) or real(*a))
+    return found
+
+
+@pytest.mark.parametrize("dropout", [nn.Dropout(0.3), nn.Dropout2d(0.5), nn.Dropout(1), nn.Dropout(0.3, True)], ids=str)
+@pytest.mark.parametrize("activation", [nn.PReLU(16, -0.3), nn.LeakyReLU(0.1, True), nn.ReLU(), nn.ELU()], ids=str)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_leaky_activation_is_fused_with_the_norm_before_the_dropout(activations, dropout, activation, layout):
+    layers = nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16), dropout, copy.deepcopy(activation)
+    stock, input = nn.Sequential(*layers), torch.randn(3, 16, 9, 11).contiguous(memory_format=layout)
+    ours, found = accelerated_copy(stock), []
+    for model in (ours, stock):
+        torch.manual_seed(0)
+        found.append(results(model, input))
+    assert_same(*found)
+    is_fused = type(activation) in (nn.PReLU, nn.LeakyReLU) and not dropout.inplace
+    assert activations == [LEAKY if is_fused else NO_ACTIVATION]
+    assert explain(ours).layers[3].replaced == is_fused
+
+
+@pytest.mark.parametrize("activation", [nn.PReLU(), nn.LeakyReLU(), nn.ReLU()], ids=str)
+def test_infinities_meet_the_masks_zeros_as_in_torch(activation):
+    stock, input = nn.Sequential(nn.BatchNorm1d(2).eval(), nn.Dropout(0.5), activation), torch.randn(2, 2, 64)
+    input[0, 0, :32], input[0, 1, :32] = torch.inf, -torch.inf
+    upstream, found = torch.ones_like(input).index_fill_(0, torch.tensor(1), torch.inf), []
+    for model in (accelerated_copy(stock), stock):
+        torch.manual_seed(0)
+        output = model(leaf := input.clone().requires_grad_())
+        found.append([output, *torch.autograd.grad(output, leaf, upstream)])
+    torch.testing.assert_close(*found, equal_nan=True)

@@ -68,3 +68,9 @@ def test_an_example_shows_the_ops_of_other_code():
             return torch.conv3d(input, torch.ones(2, 2, 3, 3, 3))
 
     assert reasons(explain(accelerate(nn.Sequential(Own())), image()))["0"][0]
+
+
+def test_grouped_layers_that_no_kernel_takes_are_told_without_an_input():
+    layers = nn.Conv2d(8, 8, 3, groups=2), nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 8, 1, groups=2)
+    rows = explain(accelerate(nn.Sequential(*layers, nn.Conv2d(8, 16, 3, groups=8)))).layers
+    assert [row.replaced for row in rows] == [True, True, False, False]

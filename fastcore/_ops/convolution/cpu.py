@@ -26,8 +26,8 @@ def why_not(layer: Layer, computed: str) -> str | None:
         return "it is dilated"
     if geometry.is_channels_last:
         return "it is channels-last, which suits oneDNN as well"
-    if geometry.groups > 1 and (min(weight[0] // geometry.groups, weight[1]) == 1 or taps == 1):
-        return "it is grouped, and pointwise or with a single channel on one side"
+    if reason := why_not_grouped(geometry.groups, min(weight[0], weight[1] * geometry.groups), taps):
+        return reason
     pads_too_much = any(padding >= size for padding, size in zip(geometry.padding, weight[2:], strict=True))
     if taps > LARGEST_KERNEL or max(geometry.stride) > 2 or pads_too_much:
         return "its kernel, stride or padding is unusually large"
@@ -45,6 +45,12 @@ def why_not(layer: Layer, computed: str) -> str | None:
         return "oneDNN skips the many taps that fall on the padding"
     if computed == OUTPUT and isa == "avx2" and math.prod(weight[2:]) == LARGEST_KERNEL**3 and weight[0] >= 16:
         return "oneDNN suits so large a kernel"
+    return None
+
+
+def why_not_grouped(groups: int, fewest_channels: int, taps: int) -> str | None:
+    if groups > 1 and (fewest_channels == groups or taps == 1):
+        return "it is grouped, and pointwise or with a single channel on one side"
     return None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -107,9 +108,10 @@ def _name(module: nn.Module) -> str | None:
 @functools.lru_cache(64)  # an idle call is used again and again
 def _outcome(call: Call) -> tuple[str | None, list[str]]:
     """Why nothing was replaced, if that is so, and any other notes."""
-    left = [f"{count} {kind}{'s' * (count > 1)} left to torch: {why}" for (kind, why), count in call.left.items()]
+    counts = Counter(call.left)
+    left = [f"{count} {kind}{'s' * (count > 1)} left to torch: {why}" for (kind, why), count in counts.items()]
     notes = [*sorted(call.notes), *(text for text in left if not text.endswith(SMALL))]
-    if call.is_replaced:
+    if call.replaced:
         return None, notes
     plain = "its layers are small, so torch's are faster" if call.left else "fastcore replaces none of its layers"
     return next(iter(notes), plain), notes[1:]

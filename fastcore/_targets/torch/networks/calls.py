@@ -25,7 +25,9 @@ from fastcore._tree import as_plain_tensor
 
 # On less, a network that shrinks its input has few layers that gain, and hundreds that each cost a look.
 MIN_SHRINKING_INPUT = 1 << 14
-_RETRY = 64  # an idle network is tried again after this many calls, since its layers may have changed
+_RETRY = 64  # an idle network or part is tried again after this many calls, since its layers may have changed
+_IDLE_PART = Call()
+_IDLE_PART.is_idle = True
 
 
 class Network:
@@ -57,8 +59,10 @@ class Network:
         modes = training, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), cpu_implementation("norm")
         key = *modes, *((each.dtype, each.device, each.is_contiguous()) for each in inputs)
         size, (largest, call) = sum(map(Tensor.numel, inputs)), self._latest.get(key, (-1, None))
-        if not call or not call.is_idle or size > largest or not self.calls % _RETRY:
-            self._latest[key] = size, (call := Call())
+        call = call if size <= largest and self.calls % _RETRY else None
+        if not call or not call.is_idle:
+            shapes = [each.shape for each in inputs if each.is_cpu]
+            self._latest[key] = size, (call := Call(shapes, call))
             if size < MIN_SHRINKING_INPUT and (entry := known(type(module))) and entry.shrinks:
                 call.note("network", False, SMALL)
                 call.is_idle = True
@@ -81,7 +85,7 @@ def run_network(call: Call, stock: Callable[..., Any], module: nn.Module, args: 
         call.is_in_checkpoint = not WHY_SAVING_IS_HIDDEN and is_in_checkpoint()
         # No op is replaced on a GPU, where the trip through the dispatcher would only cost the host time.
         result = call_taking_ops(not _is_on_gpu(args), run_module, stock, module, args, kwargs)
-        call.is_idle = not call.is_replaced
+        call.is_idle = not call.replaced
         return result
     finally:
         current.call = before
@@ -107,6 +111,22 @@ def run_module(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: 
         plan, modules, places = call.region
         place = None if kwargs else places.get(id(module))
         return stock(*args, **kwargs) if place is None else plan.run(place, modules, *args)
+    key, replaced, start = id(module), call.replaced, len(call.left)
+    if (left := call.earlier_parts.get(key)) is None:
+        result = _run_part(call, stock, module, args, kwargs)
+    else:
+        call.left += left
+        current.call = _IDLE_PART
+        try:
+            result = call_taking_ops(False, stock, *args, **kwargs)
+        finally:
+            current.call = call
+    is_idle = call.replaced == replaced and call.parts.get(key, ()) is not None
+    call.parts[key] = call.left[start:] if is_idle else None
+    return result
+
+
+def _run_part(call: Call, stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
     entry = known(type(module))
     if entry and entry.replacement and _may_replace(module, entry):
         fused = functools.partial(entry.replacement, module)

@@ -235,6 +235,16 @@ def run_norm(neighbours: Neighbours, input: Any, layer: Any, activation: Any = N
     return output
 
 
+def run_norm_and_dropout(owns_input: bool, input: Any, layer: Any, activation: Any, dropout: Any) -> Tensor:
+    """`activation(dropout(layer(input)))`. A mask is never negative, so a leaky activation may come before it.
+
+    ReLU may not: it would let an infinite gradient meet the mask's zeros.
+    """
+    if is_plain(input) and input.is_cpu and not (dropout.inplace or torch.is_autocast_enabled("cpu")):
+        return dropout.forward(run_norm(Neighbours(owns_input, True, False), input, layer, activation))
+    return activation.forward(dropout.forward(run_norm(Neighbours(owns_input, False, False), input, layer)))
+
+
 def _is_saved_as_a_copy(input: Tensor) -> bool:
     """By the group norm of torch before 2.14, so that the program may change the input before the backward pass."""
     return not input.is_contiguous() and torch.is_grad_enabled() and input.dim() > 1 and has_contiguous_samples(input)

@@ -17,7 +17,7 @@ from fastcore._compat.module_calls import children_unless_customized
 from fastcore._targets.torch.networks import elementwise, pooling, sampling, tokens  # noqa: F401
 from fastcore._targets.torch.networks.convolution import run_convolution, run_padded, run_with_shortcut
 from fastcore._targets.torch.networks.known import CONVOLUTIONS, DROPOUTS, NORMS, PADDINGS, Known, activation_of, known
-from fastcore._targets.torch.networks.norm import Neighbours, run_norm
+from fastcore._targets.torch.networks.norm import Neighbours, run_norm, run_norm_and_dropout
 from fastcore._targets.torch.networks.shortcuts import copy_if_saved, run_dense_block, run_norm_and_sum, run_sum
 from fastcore._targets.torch.networks.steps import FOREIGN, NESTED, STOCK, SUM, Step, run_steps
 
@@ -169,6 +169,13 @@ class Plan:
         main, shortcut = (list(self._flatten([children[name]])) for name in entry.shortcut.split())
         return main[0] if not shortcut and [step.run for step in main] == [run_convolution] else None
 
+    def _is_dropout_between(self, *steps: Step) -> bool:
+        """Whether they are a lone norm, an active dropout and an activation with a slope, as in MONAI's "NDA"."""
+        if [len(step.layers) for step in steps] != [1, 1, 1] or steps[0].run is not run_norm:
+            return False
+        dropout, activation = (self.kinds[step.layers[0]] for step in steps[1:])
+        return dropout in DROPOUTS and activation in (nn.PReLU, nn.LeakyReLU)
+
     def _steps(self, places: Sequence[int | str], shares_input: bool = False) -> list[Step]:
         """A norm or a sum gets its activation, and what is known of the steps on either side. Dense layers join up."""
         steps: list[Step] = []
@@ -177,6 +184,8 @@ class Plan:
             lacks_activation = len(last.layers) == (1 if last.run is run_norm else 0 if last.role is SUM else None)
             if lacks_activation and step.layers and activation_of(self.kinds[step.layers[0]]):
                 steps[-1] = last._replace(layers=last.layers + step.layers)
+            elif self._is_dropout_between(*steps[-2:], step):
+                steps[-2:] = [Step(run_norm_and_dropout, steps[-2].layers + step.layers + last.layers)]
             elif step.run is run_convolution and last.role is STOCK and self.kinds[last.layers[0]] in PADDINGS:
                 steps[-1] = Step(run_padded, last.layers + step.layers)
             elif (earlier := _dense_layers(last)) and (more := _dense_layers(step)):
@@ -189,6 +198,8 @@ class Plan:
             if step.run is run_norm:
                 sides = before in _CONVOLVING, after in _CONVOLVING, after is run_convolution
                 step = Step(functools.partial(run_norm, Neighbours(*sides, shares_input and not index)), step.layers)
+            elif step.run is run_norm_and_dropout:
+                step = step._replace(run=functools.partial(step.run, before in _CONVOLVING))
             elif step.run is run_padded:
                 step = step._replace(run=functools.partial(run_padded, before in (*_CONVOLVING, run_norm)))
             elif step.role is SUM and before is run_norm and len(joined[-1].layers + step.layers) <= 2:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +13,8 @@ from fastcore._compat.dispatch import take
 from fastcore._compat.tracing import is_followed
 from fastcore._targets.difference import Difference
 from fastcore._targets.target import Reporter
+
+Left = tuple[str, str]  # a kind of op, and why it was left to torch
 
 
 class Call:
@@ -28,19 +29,24 @@ class Call:
     difference: Difference | None = None
     is_in_checkpoint = False  # from its start, so that the checkpoint may hold other code too
     is_replay = False  # whether a checkpoint is repeating a fused call
-    is_replaced = False
+    replaced = 0  # ops
     is_idle = False  # whether it has ended with nothing replaced. Later calls like it then run as stock
 
-    def __init__(self) -> None:
-        self.left: Counter[tuple[str, str]] = Counter()  # by kind of op, and reason
+    def __init__(self, shapes: Sequence[torch.Size] = (), earlier: Call | None = None) -> None:
+        """If an earlier call had CPU inputs of these shapes too, the modules that were idle in it run as stock."""
+        self.shapes = shapes
+        self.left: list[Left] = []
+        # By each module's id: what was left in it, or None if anything was replaced in one of its calls.
+        self.parts: dict[int, list[Left] | None] = {}
+        self.earlier_parts = earlier.parts if earlier and shapes and shapes == earlier.shapes else {}
         self.notes: set[str] = set()
 
     def note(self, kind: str, is_replaced: bool, text: str) -> None:
         """Record how fastcore runs an op, or why it does not."""
         if is_replaced:
-            self.is_replaced = True
+            self.replaced += 1
         else:
-            self.left[kind, text] += 1
+            self.left.append((kind, text))
 
 
 class _Current(threading.local):

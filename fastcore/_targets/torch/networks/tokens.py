@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,8 +17,9 @@ from fastcore._targets.torch.networks.check import checked
 from fastcore._targets.torch.networks.state import current, is_dense, is_plain, takes
 from fastcore._tree import as_plain_tensor
 
-# Whether the CPU is AMD's, and its instruction set. torch's library, MKL, does not use AVX-512 on those.
-PRODUCT_CPUS = {(True, "avx512")}
+# The most rows of a product that is faster than torch's, by whether the CPU is AMD's and by its instruction set. On
+# those, torch's library, MKL, does not use AVX-512, and is slow to pack weights that few rows then use.
+PRODUCT_CPUS = {(True, "avx512"): math.inf, (True, "avx2"): 128}
 MIN_MULTIPLICATIONS = 1 << 22
 MIN_SIDE = 16  # of each matrix. A thinner product is bound by memory, and packing it would only add a pass
 MIN_NORM_ROWS = 1 << 12  # torch's kernel loses a fixed time on each
@@ -35,9 +37,10 @@ def why_not_compiled(op: str, tensors: Sequence[Any]) -> str | None:
     return None if extension().isa() in ("avx2", "avx512") else "this CPU has no AVX2"
 
 
-def why_no_products() -> str | None:
-    is_slow = extension() and (extension().is_amd(), extension().isa()) in PRODUCT_CPUS
-    return None if is_slow else "torch's matrix product is as fast on this CPU"
+def why_no_products(rows: float = math.inf) -> str | None:
+    most = PRODUCT_CPUS.get((extension().is_amd(), extension().isa()), 0) if extension() else 0
+    unless = f", with over {most} rows" if most else ""
+    return None if rows <= most else f"torch's matrix product is as fast on this CPU{unless}"
 
 
 def why_not_normalized(shape: Sequence[int]) -> str | None:
@@ -61,7 +64,7 @@ def _multiply(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor | None
         return None
     if left.numel() * right.shape[1] < MIN_MULTIPLICATIONS or min(*left.shape, right.shape[1]) < MIN_SIDE:
         return call.note("linear layer", False, SMALL)
-    reason = why_not_compiled("product", tensors) or why_no_products()
+    reason = why_not_compiled("product", tensors) or why_no_products(len(left))
     reason = reason or ("autocast is on" if torch.is_autocast_enabled("cpu") else None)
     call.note("linear layer", not reason, reason or "matrix product")
     if reason:
@@ -77,7 +80,7 @@ def take_products() -> None:
     takes("addmm")(_product_with_bias)
 
 
-if not why_no_products():  # a kernel that declines would still cost each linear layer a trip through Python
+if not why_no_products(MIN_SIDE):  # a kernel that declines would still cost each linear layer a trip through Python
     take_products()
 
 
