@@ -123,6 +123,8 @@ class Norm {
     set_coefficients();
     const Loop last = output_ ? loops().input_gradient : nullptr;
     if (fixed_ && !grad_weight && !grad_bias && !grad_slope) return for_each_chunk(last, threads);
+    // A smooth activation's derivative costs more to compute again than to store.
+    parks_gradient_ = output_ && activation_ >= NormActivation::elu && input_.dtype == Dtype::f32;
     run(loops().gradient_sums, [&](int64_t set, int64_t group) { finish_gradient_sums(set, group); }, last, threads);
     double slope_total = 0;
     for (int64_t channel = 0; channel < channels_; ++channel) {
@@ -258,6 +260,7 @@ class Norm {
             input_.dtype,
             activation_,
             fixed_,
+            parks_gradient_,
             &coefficient(set, kCentre, channel),
             channels_,
             input_.data + (set * input_stride_ + channel * voxels_) * item,
@@ -297,7 +300,7 @@ class Norm {
   int64_t batch_, channels_, voxels_, groups_, group_size_, sets_, members_, slopes_ = 1;
   int64_t piece_samples_, piece_voxels_, splits_, pieces_;  // `splits_` is how many pieces an image has
   int64_t input_stride_, shortcut_stride_ = 0;
-  bool fixed_, is_planar_, adds_last_ = false;
+  bool fixed_, is_planar_, adds_last_ = false, parks_gradient_ = false;
   double eps_;
   NormActivation activation_;
   float negative_slope_;

@@ -29,6 +29,7 @@ struct NormChunk {
   Dtype dtype;
   NormActivation activation;
   bool fixed_statistics;
+  bool parks_gradient;        // whether the sums' pass leaves the norm's gradient in the output, for the next pass
   const float* coefficients;  // (kNormCoefficients, channels), with rows `coefficient_stride` apart
   int64_t coefficient_stride;
   const char* origin;  // each channel's first value, among those that share their statistics

@@ -46,14 +46,14 @@ struct Sample {
   bool is_dense() const { return std::count(values, values + kSize, 0.f) < kSize * 31 / 32; }
 
   // A filter that was written by hand, such as the ones that dilate a mask, has few values. Its result is often
-  // compared with zero.
+  // compared with zero. One that has yet to learn may be all zeros, and then any other output counts as an outlier.
   bool looks_learned() const {
     constexpr int kMostValues = 12;
     float seen[kMostValues];
     int count = 0;
     for (int64_t i = 0; i < kSize && count < kMostValues; ++i)
       if (std::find(seen, seen + count, values[i]) == seen + count) seen[count++] = values[i];
-    return count == kMostValues;
+    return count == kMostValues || squares == 0;
   }
 };
 

@@ -218,6 +218,7 @@ struct GradientSums {
         const Vec centred = at.read(chunk.input) - layer.centre, z = layer.norm(centred);
         const Vec grad_output = at.read(chunk.grad_output), grad_z = layer.gate(z, grad_output);
         sums[0] += at.used(grad_z), sums[1] += at.used(grad_z * centred);
+        if (kActivation == NormActivation::smooth && chunk.parks_gradient) at.write(chunk.output, grad_z);
         if (kActivation == NormActivation::leaky) sums[2] += at.used(unless(z > 0.f, grad_output * z));
       };
       for_each_vector<Codec>(chunk, strip, add, chunk.input, chunk.grad_output);
@@ -264,11 +265,18 @@ void by_activation(const NormChunk& chunk) {
   by_dtype<Loop, NormActivation::smooth>(chunk);
 }
 
+void input_gradient(const NormChunk& given) {
+  if (!given.parks_gradient) return by_activation<InputGradient>(given);
+  NormChunk chunk = given;
+  chunk.grad_output = chunk.output;
+  InputGradient<Single, NormActivation::none>::run(chunk);
+}
+
 }  // namespace
 
 NormLoops norm_loops(isa::FASTCORE_ISA) {
   return {by_dtype<Moments, NormActivation::none>, by_activation<Normalize>, by_activation<GradientSums>,
-          by_activation<InputGradient>};
+          input_gradient};
 }
 
 }  // namespace fastcore

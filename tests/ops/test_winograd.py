@@ -250,6 +250,16 @@ def test_a_dilated_mask_and_one_outputs_gradient_keep_their_zeros(backend, trust
 
 
 @on_the_best_isa
+@pytest.mark.parametrize("mean", [0, 100])
+def test_weights_that_are_zero_or_nearly_all_zero_give_exact_results(backend, trusted, mean):
+    input, weight, bias, _ = sample((2, 64, 6, 9, 10), 64, (3, 3, 3), SAME)
+    assert (by_winograd(input + mean, weight.zero_(), bias, SAME) == bias.view(-1, 1, 1, 1)).all()
+    weight[3, 5, 0, 1, 2] = 1
+    assert by_winograd(input + mean, weight, None, SAME).equal(by_torch(input + mean, weight, None, SAME))
+    assert trusted == [True, False]
+
+
+@on_the_best_isa
 @given(layer=layers(), share=st.sampled_from([0, 0.05]), seed=st.integers(0, 2**31))
 def test_a_gradient_at_few_voxels_is_taken_from_those_alone(backend, layer, share, seed):
     torch.manual_seed(seed)

@@ -135,9 +135,10 @@ declare("monai.networks.nets.unet:UNet", "model")
 for _name in ("", "121", "169", "201", "264"):
     declare(f"monai.networks.nets.densenet:DenseNet{_name}", "features class_layers", shrinks=True)
 declare("monai.networks.nets.densenet:_DenseLayer", grows="layers")
-declare("torchvision.models.densenet:_DenseBlock", joins="norm1 relu1 conv1 norm2 relu2 conv2")
+declare("torchvision.models.densenet:_DenseBlock", joins=True)
 declare(
     "torchvision.models.densenet:_DenseLayer",
+    when_joined="norm1 relu1 conv1 norm2 relu2 conv2",
     is_usual=lambda layer: not (layer.memory_efficient or (layer.drop_rate > 0 and layer.training)),
 )
 _NNUNET = "dynamic_network_architectures.building_blocks"

@@ -48,9 +48,9 @@ class Known(NamedTuple):
     shortcut: str = ""  # if its result is the sum of two children's: the name of the main one, and then the other
     shares_input: bool = False  # whether the first chain's input goes to a shortcut too, through `passed_on`
     grows: str = ""  # if its result is its input and this child's, joined along the channels
-    joins: str = ""  # the same for each child in turn, with the result of this chain of the child's own children
-    # For a child of a module that `joins`: whether its options leave it just that chain.
-    is_usual: Callable[[Any], bool] | None = None
+    joins: bool = False  # whether it does so for each of its children in turn
+    when_joined: str = ""  # for such a child: the chain that gives its result
+    is_usual: Callable[[Any], bool] | None = None  # whether a module's options leave it as described here
     shrinks: bool = False  # whether nearly all its layers work on images far smaller than its input
     may_start_region: bool = True
     activation: Callable[[Any], tuple[int, float] | None] | None = None  # gives a layer's fields of `NormSpec`, if any

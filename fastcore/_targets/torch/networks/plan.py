@@ -148,14 +148,13 @@ class Plan:
 
     def _joined_layers(self, place: int) -> list[Any] | None:
         """The same for each child of a module that does the appending itself."""
-        names = self.entries[place].joins.split() if self.entries[place] else []
-        children = self.children[place].values() if names else []
-        if not all(
-            self.entries[c] and self.entries[c].is_usual and set(names) <= set(self.children[c]) for c in children
-        ):
-            return None
-        layers = [self._steps_from_norm([self.children[child][name] for name in names]) for child in children]
+        children = self.children[place].values() if self.entries[place] and self.entries[place].joins else []
+        layers = [self._joined_layer(child) for child in children]
         return layers if all(layers) else None
+
+    def _joined_layer(self, place: int) -> list[Step] | None:
+        names, children = self.entries[place].when_joined.split() if self.entries[place] else [], self.children[place]
+        return self._steps_from_norm([children[name] for name in names]) if children.keys() >= set(names) else None
 
     def _steps_from_norm(self, places: Sequence[int]) -> list[Step] | None:
         steps = self._steps(places, True)
