@@ -7,7 +7,7 @@
 namespace fastcore::transposition {
 namespace {
 
-constexpr int64_t kSide = 64, kArea = 128 * kSide;  // of a task's block, unless the matrix is thinner
+constexpr int64_t kArea = 128 * kSide;  // of a task's block
 
 void transpose(py::handle matrices, py::handle result, int threads) {
   const Tensor from(matrices);
@@ -17,7 +17,7 @@ void transpose(py::handle matrices, py::handle result, int threads) {
   float* const to = floats(result, from.numel, "the transposes");
   const int64_t batch = from.shape[0], rows = from.shape[1], columns = from.shape[2];
   const int64_t step = from.strides[0], pitch = from.strides[1];
-  const int64_t height = std::max(kSide, kArea / round_up(columns, kSide)), width = std::max(kSide, kArea / height);
+  const int64_t height = std::max(kSide, kArea / round_up(columns, kSide)), width = kArea / height;
   const int64_t down = divide_up(rows, height), across = divide_up(columns, width);
   const Loop copy = dispatch([](auto isa) { return loop(isa); });
   const py::gil_scoped_release unlocked;

@@ -7,6 +7,8 @@
 
 namespace fastcore::transposition {
 
+constexpr int64_t kSide = 64;  // of the squares that pass through the cache
+
 // to[column * to_pitch + row] = from[row * from_pitch + column]
 struct Block {
   const float* from;

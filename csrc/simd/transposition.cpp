@@ -6,7 +6,7 @@
 namespace fastcore::transposition {
 namespace {
 
-constexpr int kSide = 64, kPitch = kSide + kLanes;
+constexpr int kPitch = kSide + kLanes;
 
 void copy(const Block& block) {
   alignas(64) float staged[kSide * kPitch];

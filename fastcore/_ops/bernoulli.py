@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastcore._compat.twister import read_torch_twister, write_torch_twister
+from fastcore._ops.generator_locks import lock_of
 from fastcore._ops.select import extension, implementation, select
 
 
@@ -21,12 +22,13 @@ def reference_draw(mask: Tensor, probability: float, generator: torch.Generator)
 
 
 def cpu_draw(mask: Tensor, probability: float, generator: torch.Generator) -> None:
-    state = generator.get_state()
-    twister = extension().bernoulli(*read_torch_twister(state), probability, mask)
-    if not generator.get_state().equal(state):  # another thread has drawn the same words meanwhile
-        return reference_draw(mask, probability, generator)
-    write_torch_twister(state, *twister)
-    generator.set_state(state)
+    with lock_of(generator):
+        before = (state := generator.get_state()).numpy().tobytes()
+        write_torch_twister(state, *extension().bernoulli(*read_torch_twister(state), probability, mask))
+        if generator.get_state().numpy().tobytes() == before:
+            generator.set_state(state)
+        else:  # on another thread, torch has drawn the same words meanwhile
+            reference_draw(mask, probability, generator)
 
 
 @functools.cache

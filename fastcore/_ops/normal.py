@@ -4,23 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-import os
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from fastcore._ops.generator_locks import lock_of
 from fastcore._ops.select import cpu_implementation, extension, implementation, threads
 
 _FEWEST = 8192  # deviates for which reading and writing the generator's state pays
 _SMALLEST, _LARGEST = 1e-30, 1e30  # for a deviation, so that float32 holds the results. The latter also for a mean
-
-# Two threads that both read a shared generator's state before either wrote it back would draw the same noise.
-_locks: dict[int, threading.Lock] = {}
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_locks.clear)
 
 
 def draw_normal(random_state: np.random.RandomState, mean: float, std: float, shape: Sequence[int]) -> np.ndarray:
@@ -43,7 +37,7 @@ def reference_draw(random_state: np.random.RandomState, mean: float, std: float,
 
 def cpu_draw(random_state: np.random.RandomState, mean: float, std: float, shape: tuple[int, ...]) -> np.ndarray:
     out = np.empty(shape, np.float32)
-    with _locks.setdefault(id(random_state) % 61, threading.Lock()):
+    with lock_of(random_state):
         state = _state(random_state)
         twister = (state["state"]["key"].tobytes(), state["state"]["pos"], bool(state["has_gauss"]), state["gauss"])
         key, *rest = extension().normal(*twister, float(mean), float(std), torch.from_numpy(out), threads())

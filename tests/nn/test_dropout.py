@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -60,6 +61,16 @@ def test_a_checkpoint_draws_the_same_mask_again(draws, use_reentrant):
     (output := model(input := torch.ones(128, 128, requires_grad=True))).sum().backward()
     assert input.grad.equal(output)
     assert draws
+
+
+def test_threads_draw_masks_of_their_own(draws):
+    stock, input, found = nn.Sequential(nn.Dropout(0.5)), torch.ones(128, 128), []
+    for model in (accelerated_copy(stock), stock):
+        torch.manual_seed(0)
+        with ThreadPoolExecutor(4) as pool:
+            found.append(sorted(mask.numpy().tobytes() for mask in pool.map(model, [input] * 600)))
+    assert found[0] == found[1]
+    assert len(draws) >= 600
 
 
 def test_autograd_notices_a_saved_tensor_that_is_drawn_over(draws):

@@ -200,14 +200,42 @@ def test_and_so_does_its_weights_gradient(backend, trusted, mean, depth):
 
 @on_each_isa
 @given(layer=layers(), spread=st.sampled_from([0, 0.01, 0.2]), lay=layouts, seed=st.integers(0, 2**31))
-def test_a_gradient_far_from_zero_is_split_into_its_means_and_the_rest(backend, layer, spread, lay, seed):
+def test_a_gradient_far_from_zero_is_split_into_a_level_and_the_rest(backend, layer, spread, lay, seed):
     torch.manual_seed(seed)
     (input, weight, bias, upstream), geometry = sample(*layer[:4]), layer[3]
     upstream = upstream * spread + torch.randn(*upstream.shape[:2], *[1] * (input.dim() - 2))
     rest, *shares = uniform.split(lay(upstream), lay(input), weight, geometry, (True, True, False))
     whole, of_rest = (in_float64((input, weight, bias, each), geometry)[1:3] for each in (upstream, rest))
     assert max(errors(map(torch.add, shares, of_rest), whole)) < BOUND
-    assert rest.flatten(2).mean(2).abs().max() < 1e-5
+    assert rest.abs().max() <= 10 * spread
+
+
+@on_the_best_isa
+@pytest.mark.parametrize("spike", [1e6, 1e10])
+def test_an_outlier_in_such_a_gradient_leaves_the_voxels_beyond_its_reach(backend, spike):
+    *tensors, upstream = sample((2, 32, 40, 40), 32, (3, 3), PICTURE)
+    tensors.append(1 + upstream / 10)
+    tensors[3][0, 3, 0, 0] = tensors[3][0, 4, 5, 5] = spike
+    found, exact = with_gradients(by_winograd, tensors, PICTURE), in_float64(tensors, PICTURE)
+    assert errors([found[1][0, :, 8:]], [exact[1][0, :, 8:]])[0] < BOUND
+
+
+@on_the_best_isa
+def test_a_filter_written_by_hand_keeps_the_zeros_of_such_a_gradient(backend):
+    input, weight, bias, upstream = sample((2, 32, 63, 63), 32, (3, 3), PICTURE)
+    upstream.fill_(0.7)[..., :15, :15] = 0
+    assert not with_gradients(by_winograd, (input, weight.fill_(0.1), bias, upstream), PICTURE)[1][..., :14, :14].any()
+
+
+@on_the_best_isa
+@pytest.mark.parametrize("value", [0, 1])
+def test_a_sparse_gradient_of_a_channels_last_layer_is_channels_last(backend, value):
+    tensors = [t.to(memory_format=torch.channels_last) if t.dim() > 1 else t for t in sample(*LARGE["pictures"])]
+    tensors[3].zero_()[1, 2, 3, 4] = value
+    input, weight, _, upstream = tensors
+    found = sparse.backward(upstream, input, weight, PICTURE._replace(is_channels_last=True), (True, True, False))
+    stock = reference.backward(upstream, input, weight, PICTURE, (True, True, False))
+    assert_close(found[:2], stock[:2], check_stride=True)
 
 
 @on_the_best_isa

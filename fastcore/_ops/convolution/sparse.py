@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastcore._ops.buffers import new_batch
 from fastcore._ops.convolution.spec import Geometry
 from fastcore._ops.product import cpu_multiply
 from fastcore._ops.transposition import contiguous
@@ -29,10 +30,10 @@ def backward(
     sample, *voxel = is_reached.nonzero(as_tuple=True)
     if len(sample) > LARGEST_SHARE * is_reached.numel() or not (input.sum() + weight.sum()).isfinite():
         return None
+    of_input = new_batch(input, input.shape, geometry.is_channels_last) if needed[0] else None
+    of_weight = torch.empty_like(weight) if needed[1] else None
     if not len(sample):
-        return *(
-            t.new_zeros(t.shape) if wanted else None for t, wanted in zip((input, weight), needed, strict=False)
-        ), None
+        return *(each if each is None else each.zero_() for each in (of_input, of_weight)), None
     rows = upstream.movedim(1, -1)[(sample, *voxel)]
     widths = [width for width in reversed(geometry.padding) for _ in range(2)]
     padded = F.pad(contiguous(input.movedim(1, -1)), [0, 0, *widths]).contiguous()
@@ -47,5 +48,8 @@ def backward(
             of_padded.index_add_(0, places, cpu_multiply(rows, kernel, None))
         if needed[1]:
             of_taps.append(cpu_multiply(rows.T, channels_last.index_select(0, places), None))
-    of_input = contiguous(F.pad(of_padded.view_as(padded).movedim(-1, 1), [-width for width in widths]))
-    return of_input if needed[0] else None, torch.stack(of_taps, 2).view(weight.shape) if needed[1] else None, None
+    if of_input is not None:
+        of_input.copy_(F.pad(of_padded.view_as(padded).movedim(-1, 1), [-width for width in widths]))
+    if of_weight is not None:
+        of_weight.copy_(torch.stack(of_taps, 2).view(weight.shape))
+    return of_input, of_weight, None

@@ -150,15 +150,20 @@ def backward(
     upstream = planar_or_interleaved(upstream)
     is_dense, is_centred = _sample(upstream, None, geometry)
     if is_dense and is_centred:
-        return _backward(upstream, input, weight, geometry, needed, prologue, True)
+        return _backward(upstream, input, weight, geometry, needed, prologue, suits=True)
     arguments = prologue.apply(input) if prologue else input, weight, geometry, needed
     if max(geometry.stride) == geometry.groups == 1:
         if not is_dense and (gradients := sparse.backward(upstream, *arguments)):
             return gradients
-        if is_dense and (split := uniform.split(upstream, *arguments)):
-            found = zip(_backward(planar_or_interleaved(split.rest), *arguments, None, True), split[1:], strict=False)
-            return *(share if share is None else gradient.add_(share) for gradient, share in found), None
-    return _backward(upstream, *arguments, None, False)
+        is_learned = is_dense and extension().looks_learned(_dense_weight(weight))
+        if is_learned and (split := uniform.split(upstream, *arguments)):
+            of_input, of_weight, _ = _backward(planar_or_interleaved(split.rest), *arguments, suits=True)
+            return _plus(of_input, split.of_input), _plus(of_weight, split.of_weight), None
+    return _backward(upstream, *arguments, suits=False)
+
+
+def _plus(gradient: Any, share: Tensor | None) -> Tensor | None:
+    return share if share is None else gradient.add_(share)
 
 
 def _backward(
@@ -167,9 +172,10 @@ def _backward(
     weight: Tensor,
     geometry: Geometry,
     needed: Sequence[bool],
-    prologue: Prologue | None,
+    prologue: Prologue | None = None,
+    *,
     suits: bool,
-) -> tuple[Any, ...]:
+) -> tuple[Tensor | None, ...]:
     """`suits` says whether the output's gradient is fit for Winograd's method."""
     cpp, of_input, of_weight = extension(), None, None
     layer = Layer(input.shape, weight.shape, geometry, cpp.isa(), (count := threads()) > 1)

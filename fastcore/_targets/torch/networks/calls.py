@@ -112,7 +112,7 @@ def run_module(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: 
         place = None if kwargs else places.get(id(module))
         return stock(*args, **kwargs) if place is None else plan.run(place, modules, *args)
     key, replaced, start = id(module), call.replaced, len(call.left)
-    if (left := call.earlier_parts.get(key)) is None:
+    if (left := call.idle_parts.get(key)) is None:
         result = _run_part(call, stock, module, args, kwargs)
     else:
         call.left += left
@@ -121,8 +121,9 @@ def run_module(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: 
             result = call_taking_ops(False, stock, *args, **kwargs)
         finally:
             current.call = call
-    is_idle = call.replaced == replaced and call.parts.get(key, ()) is not None
-    call.parts[key] = call.left[start:] if is_idle else None
+    if call.replaced > replaced:
+        call.busy_parts.add(key)
+    call.left_by_part[key] = call.left[start:]
     return result
 
 

@@ -36,9 +36,14 @@ class Call:
         """If an earlier call had CPU inputs of these shapes too, the modules that were idle in it run as stock."""
         self.shapes = shapes
         self.left: list[Left] = []
-        # By each module's id: what was left in it, or None if anything was replaced in one of its calls.
-        self.parts: dict[int, list[Left] | None] = {}
-        self.earlier_parts = earlier.parts if earlier and shapes and shapes == earlier.shapes else {}
+        # These name each module by its id. One is busy if anything was replaced in any of its calls.
+        self.left_by_part: dict[int, list[Left]] = {}
+        self.busy_parts: set[int] = set()
+        self.idle_parts: dict[int, list[Left]] = {}
+        if earlier and shapes and shapes == earlier.shapes:
+            self.idle_parts = earlier.left_by_part.copy()  # at once, since another thread may still be in that call
+            for key in earlier.busy_parts.copy():
+                self.idle_parts.pop(key, None)
         self.notes: set[str] = set()
 
     def note(self, kind: str, is_replaced: bool, text: str) -> None:
