@@ -56,16 +56,17 @@ docs: install
 	$(PY) -m mkdocs build
 
 # With FILES, such as "whole_job dice", it replaces only their stored results. With ARGS, such as "-k Adam", it only prints.
-BENCHMARKS := $(or $(FILES:%=benchmarks/test_%.py),benchmarks)
+BENCHMARKS := $(or $(FILES:%=benchmarks/test_%.py),benchmarks --ignore benchmarks/test_common_networks.py)
 
 bench: install
 	$(PY) -m pytest $(BENCHMARKS) --benchmark-quiet $(or $(ARGS),--results benchmarks/results/current.json)
 	$(if $(ARGS),,$(PY) -m benchmarks.report)
 
-# The suite of programs takes a quarter of an hour, in nnU-Net's environment. The list above skips it.
+# The suite of programs and the common networks take 20 minutes, in nnU-Net's environment. The list above skips them.
 bench-programs: install $(NNUNET_VENV)/.installed
-	$(NNUNET_VENV)/bin/python -m pip install --quiet $(NNUNET) einops lightning pytorch-ignite segmentation_models_pytorch torchio
-	$(NNUNET_VENV)/bin/python -m pytest benchmarks/test_programs.py $(or $(ARGS),--results benchmarks/results/current.json)
+	$(NNUNET_VENV)/bin/python -m pip install --quiet $(NNUNET) einops lightning openvino pytorch-ignite segmentation_models_pytorch torchio
+	$(NNUNET_VENV)/bin/python -m pytest benchmarks/test_programs.py benchmarks/test_common_networks.py --benchmark-quiet \
+		$(or $(ARGS),--results benchmarks/results/current.json)
 	$(if $(ARGS),,$(PY) -m benchmarks.report)
 
 kernel-report: install

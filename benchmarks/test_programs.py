@@ -5,6 +5,7 @@ of its own, whose memory is the row's.
 """
 
 import functools
+import importlib.util
 import json
 import shutil
 import sys
@@ -15,12 +16,13 @@ import nibabel
 import numpy as np
 import pytest
 
+if not importlib.util.find_spec("nnunetv2"):
+    pytest.skip("nnU-Net is missing", allow_module_level=True)
+
 from benchmarks import program_data
+from benchmarks import test_nnunet_prediction as nnunet
 from benchmarks.measure import run_measured
 from benchmarks.report import SUITE, WHOLE_PROCESS
-
-# isort: split
-from benchmarks import test_nnunet_prediction as nnunet  # it skips this file if nnU-Net is missing
 
 TITLE = SUITE
 CASES = {  # the script, and the epochs that take stock about half a minute

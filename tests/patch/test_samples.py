@@ -284,3 +284,10 @@ def test_a_damaged_file_among_those_decoded_together_is_named(tmp_path, decoded_
         next(iter(data.DataLoader(Dataset(names, Compose([T.LoadImage()])), batch_size=3)))
     assert "1.nii.gz is damaged" in "".join(traceback.format_exception(raised.value))
     assert decoded_together == names
+
+
+@pytest.mark.parametrize(
+    ("kilobytes", "is_worth_it"), [([400, 30], False), ([400, 400], True), ([20_000, 30], True), ([4] * 8, False)]
+)
+def test_threads_decode_only_where_they_spare_more_than_they_cost(kilobytes, is_worth_it):
+    assert decoding._is_worth_threads([size << 10 for size in kilobytes]) == is_worth_it

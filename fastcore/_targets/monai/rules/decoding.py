@@ -40,7 +40,7 @@ def decoded(name: str, decode: Callable[[str], Decoded]) -> Decoded | None:
     if upcoming[name] is None:
         count = min(threads(), _MOST_THREADS)
         sizes = _next_sizes(name, upcoming, count)
-        if len(sizes) > 1 and sum(sizes.values()) >= _FEWEST_BYTES:
+        if _is_worth_threads(list(sizes.values())):
             # Python starts no pool once the main thread has ended.
             with suppress(RuntimeError), ThreadPoolExecutor(count, "fastcore-decode") as pool:
                 upcoming.update({each: pool.submit(decode, each) for each in sizes})
@@ -49,6 +49,11 @@ def decoded(name: str, decode: Callable[[str], Decoded]) -> Decoded | None:
         return None
     future: Any = upcoming.pop(name)
     return None if future.exception() else future.result()
+
+
+def _is_worth_threads(sizes: list[int]) -> bool:
+    """They spare at most the time of the files beside the largest. But a large scan's label is slow at any size."""
+    return len(sizes) > 1 and (sum(sizes) - max(sizes) >= _FEWEST_BYTES or max(sizes) >= _USUAL_BYTES // 2)
 
 
 def _next_sizes(first: str, upcoming: dict[str, Any], count: int) -> dict[str, int]:

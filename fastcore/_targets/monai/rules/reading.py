@@ -98,10 +98,15 @@ def load_files(loader: Any, sample: Sample, keys: list[Any], load: Callable[[Any
     except (EOFError, zlib.error) as error:  # gzip does not say which file
         listed = ", ".join(str(name) for names in files.values() for name in names)
         raise OSError(f"a file is damaged or truncated ({error}), among: {listed}") from error
-    with expecting(proxy.file_like for proxy in proxies):
+    headers = {proxy.file_like: proxy for proxy in proxies}
+
+    def read(name: str) -> np.ndarray:  # perhaps for a later sample
+        return read_voxels(headers[name] if name in headers else NibabelReader().read(name).dataobj)
+
+    with expecting(headers):
         for key, names in files.items() if reader else ():
             own, proxies = proxies[: len(names)], proxies[len(names) :]
-            loaded[key] = _loaded_array(own, loaded[key])
+            loaded[key] = _loaded_array(own, loaded[key], read)
     return loaded
 
 
@@ -172,12 +177,12 @@ def _stand_in_reader(loader: Any, file_groups: list[Sequence[Any]], proxies: lis
     return DelegatingNibabelReader(reader, stand_in)
 
 
-def _loaded_array(proxies: list[Any], stand_in: Tensor) -> _LoadedArray:
+def _loaded_array(proxies: list[Any], stand_in: Tensor, read: Callable[[str], np.ndarray]) -> _LoadedArray:
     """The voxels of one key's files, with the axes, dtype and metadata that MONAI has given their stand-in."""
     result, shape = as_plain_tensor(stand_in), proxies[0].shape
     if len(proxies) > 1 and (len(shape) > 3 or any(proxy.shape != shape for proxy in proxies)):
         raise UnsupportedSample("it joins files that have channels of their own")
-    arrays = [_narrow_voxels(proxy, result.numpy().dtype) for proxy in proxies]
+    arrays = [_narrow_voxels(proxy, result.numpy().dtype, read) for proxy in proxies]
     before = _stand_in_shape(shape, _MAX_FILES if max(result.shape) > _MAX_FILES else 1)
     if len(arrays) == 1:
         values = torch.from_numpy(arrays[0])
@@ -187,19 +192,15 @@ def _loaded_array(proxies: list[Any], stand_in: Tensor) -> _LoadedArray:
     return _LoadedArray(_rearranged(values, before, result.shape), result.dtype, _HOST, type(stand_in), vars(stand_in))
 
 
-def _narrow_voxels(proxy: Any, dtype: np.dtype[Any]) -> np.ndarray:
+def _narrow_voxels(proxy: Any, dtype: np.dtype[Any], read: Callable[[str], np.ndarray]) -> np.ndarray:
     """In `dtype`, or in a narrower one that the gather reads and `dtype` holds exactly."""
     try:
-        voxels = decoded(proxy.file_like, _read_file)
+        voxels = decoded(proxy.file_like, read)
         voxels = read_voxels(proxy) if voxels is None else voxels
     except (OSError, EOFError) as error:
         raise OSError(f"{proxy.file_like} is damaged or truncated: {error}") from error
     is_narrow = voxels.dtype in (np.uint8, np.int8, np.int16, np.float32) and np.can_cast(voxels.dtype, dtype)
     return voxels if is_narrow else voxels.astype(dtype, copy=False)
-
-
-def _read_file(name: str) -> np.ndarray:
-    return read_voxels(NibabelReader().read(name).dataobj)
 
 
 def _stand_in_shape(shape: Sequence[int], longer_than: int = 1) -> tuple[int, ...]:
