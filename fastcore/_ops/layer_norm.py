@@ -58,7 +58,5 @@ class _LayerNorm(torch.autograd.Function):
 
 
 def _for_kernel(input: Tensor, weight: Tensor | None, mean: Tensor, scale: Tensor) -> list[Tensor]:
-    return [
-        dense(t)
-        for t in (contiguous(input), input.new_ones(input.shape[-1]) if weight is None else weight, mean, scale)
-    ]
+    weight = input.new_ones(input.shape[-1]) if weight is None else weight
+    return [dense(t) for t in (contiguous(input), weight, mean, scale)]

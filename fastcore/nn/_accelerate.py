@@ -9,12 +9,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from fastcore._compat.dispatch import call_taking_ops
 from fastcore._compat.module_calls import Override, override_of, set_override
 from fastcore._ops import buffers
 from fastcore._targets.monai import attention, blocks  # noqa: F401
 from fastcore._targets.torch.networks.calls import Network, run_module, run_network
-from fastcore._targets.torch.networks.state import current
+from fastcore._targets.torch.networks.state import current, run_in
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -93,11 +92,7 @@ def _call(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) 
 
 
 def _call_stock(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-    before, current.call = current.call, None
-    try:
-        return call_taking_ops(False, stock, *args, **kwargs)
-    finally:
-        current.call = before
+    return run_in(None, False, stock, *args, **kwargs)
 
 
 # A restored part keeps an override, since the ops of the model around it are still replaced.

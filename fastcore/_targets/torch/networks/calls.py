@@ -19,7 +19,7 @@ from fastcore._ops.select import cpu_implementation
 from fastcore._targets.torch.networks import plan as plans
 from fastcore._targets.torch.networks.known import NORMS, PLAIN_LAYERS, Known, are_functions_stock, known
 from fastcore._targets.torch.networks.replay import Replay
-from fastcore._targets.torch.networks.state import Call, current, is_plain
+from fastcore._targets.torch.networks.state import Call, current, is_plain, run_in
 from fastcore._targets.torch.networks.steps import on_plain_tensor, wrapper_of
 from fastcore._tree import as_plain_tensor
 
@@ -116,11 +116,7 @@ def run_module(stock: Callable[..., Any], module: nn.Module, args: Any, kwargs: 
         result = _run_part(call, stock, module, args, kwargs)
     else:
         call.left += left
-        current.call = _IDLE_PART
-        try:
-            result = call_taking_ops(False, stock, *args, **kwargs)
-        finally:
-            current.call = call
+        result = run_in(_IDLE_PART, False, stock, *args, **kwargs)
     if call.replaced > replaced:
         call.busy_parts.add(key)
     call.left_by_part[key] = call.left[start:]

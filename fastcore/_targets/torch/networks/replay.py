@@ -13,11 +13,10 @@ from typing import Any
 
 from torch import nn
 
-from fastcore._compat.dispatch import call_taking_ops
 from fastcore._compat.module_calls import overriding
 from fastcore._compat.saved_tensors import Recomputation, is_in_recomputation
 from fastcore._ops.select import keeping_backend
-from fastcore._targets.torch.networks.state import Call, current
+from fastcore._targets.torch.networks.state import Call, current, run_in
 
 _overriding = threading.RLock()  # threads may share a model
 
@@ -43,7 +42,7 @@ class Replay(Recomputation):
             before, current.replay, undo = current.replay, self, self._force_backend()
             try:
                 run = functools.partial(super().__call__, *args, **kwargs)
-                return _in_call(Call(), run) if self._is_in_network else run()
+                return run_in(Call(), True, run) if self._is_in_network else run()
             finally:
                 current.replay = before
                 undo()
@@ -54,13 +53,5 @@ class Replay(Recomputation):
             return stock(*args, **kwargs)
         call = Call()
         call.is_replay = True
-        result = _in_call(call, functools.partial(fused, *args, **kwargs))
+        result = run_in(call, True, fused, *args, **kwargs)
         return stock(*args, **kwargs) if result is NotImplemented else result
-
-
-def _in_call(call: Call, run: Callable[[], Any]) -> Any:
-    before, current.call = current.call, call
-    try:
-        return call_taking_ops(True, run)
-    finally:
-        current.call = before

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcore._compat.dispatch import take
+from fastcore._compat.dispatch import call_taking_ops, take
 from fastcore._compat.tracing import is_followed
 from fastcore._targets.difference import Difference
 from fastcore._targets.target import Reporter
@@ -60,6 +60,15 @@ class _Current(threading.local):
 
 
 current = _Current()
+
+
+def run_in(call: Call | None, takes_ops: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the function as part of another call, or of none."""
+    before, current.call = current.call, call
+    try:
+        return call_taking_ops(takes_ops, function, *args, **kwargs)
+    finally:
+        current.call = before
 
 
 def takes(*ops: str) -> Callable[[Callable[..., Any]], None]:
