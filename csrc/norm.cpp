@@ -109,22 +109,30 @@ class Norm {
     for (int64_t set = 0; set < sets_; ++set) std::copy_n(&coefficient(set, kCentre, 0), size, table + set * size);
   }
 
-  // Each of `gradients` is a tensor to fill, or None: the input's, the weight's, the bias's and the slope's.
+  // Each of `gradients` is a tensor to fill, or None: the input's, the weight's, the bias's and the slope's. If a
+  // shortcut was added before a ReLU, `sum` has the activation's output, and a tensor to fill with the sum's gradient.
   void backward(const py::tuple& parameters, py::handle grad_output, py::handle shortcut, const py::tuple& gradients,
-                int threads) {
+                const py::tuple& sum, int threads) {
     set_parameters(parameters);
     set_shortcut(shortcut);
     grad_output_ = like_input(grad_output).data;
     if (!gradients[0].is_none()) output_ = like_input(gradients[0]).data;
+    if (!sum.empty()) {
+      require(
+          input_.dtype == Dtype::f32 && (activation_ == NormActivation::relu || activation_ == NormActivation::leaky),
+          "only a ReLU of some kind in float32 is differentiated from its output");
+      gate_ = like_input(sum[0]).data, parked_ = like_input(sum[1]).data;
+    }
     float* grad_weight = optional_floats(gradients[1], channels_, "the weight's gradient");
     float* grad_bias = optional_floats(gradients[2], channels_, "the bias's gradient");
     float* grad_slope = optional_floats(gradients[3], slopes_, "the slope's gradient");
     const py::gil_scoped_release unlocked;
     set_coefficients();
     const Loop last = output_ ? loops().input_gradient : nullptr;
-    if (fixed_ && !grad_weight && !grad_bias && !grad_slope) return for_each_chunk(last, threads);
+    if (fixed_ && !gate_ && !grad_weight && !grad_bias && !grad_slope) return for_each_chunk(last, threads);
     // A smooth activation's derivative costs more to compute again than to store.
-    parks_gradient_ = output_ && activation_ >= NormActivation::elu && input_.dtype == Dtype::f32;
+    const bool is_smooth = activation_ >= NormActivation::elu && activation_ < NormActivation::relu6;
+    if (is_smooth && input_.dtype == Dtype::f32) parked_ = output_;
     run(loops().gradient_sums, [&](int64_t set, int64_t group) { finish_gradient_sums(set, group); }, last, threads);
     double slope_total = 0;
     for (int64_t channel = 0; channel < channels_; ++channel) {
@@ -253,6 +261,8 @@ class Norm {
             rows(grad_output_, dense),
             rows(shortcut_, shortcut_stride_),
             rows(output_, dense),
+            rows(gate_, dense),
+            rows(parked_, dense),
             is_planar_ ? std::min(piece_samples_, members_ - member) : voxels,
             is_planar_ ? voxels : channels_,
             !is_planar_,
@@ -260,7 +270,6 @@ class Norm {
             input_.dtype,
             activation_,
             fixed_,
-            parks_gradient_,
             &coefficient(set, kCentre, channel),
             channels_,
             input_.data + (set * input_stride_ + channel * voxels_) * item,
@@ -296,11 +305,11 @@ class Norm {
   }
 
   const Tensor input_;
-  char *grad_output_ = nullptr, *shortcut_ = nullptr, *output_ = nullptr;
+  char *grad_output_ = nullptr, *shortcut_ = nullptr, *output_ = nullptr, *gate_ = nullptr, *parked_ = nullptr;
   int64_t batch_, channels_, voxels_, groups_, group_size_, sets_, members_, slopes_ = 1;
   int64_t piece_samples_, piece_voxels_, splits_, pieces_;  // `splits_` is how many pieces an image has
   int64_t input_stride_, shortcut_stride_ = 0;
-  bool fixed_, is_planar_, adds_last_ = false, parks_gradient_ = false;
+  bool fixed_, is_planar_, adds_last_ = false;
   double eps_;
   NormActivation activation_;
   float negative_slope_;
@@ -326,8 +335,9 @@ void coefficients(py::handle input, py::handle statistics, const py::tuple& spec
 }
 
 void backward(py::handle input, py::handle statistics, const py::tuple& spec, const py::tuple& parameters,
-              py::handle grad_output, py::handle shortcut, const py::tuple& gradients, int threads) {
-  Norm(input, statistics, spec).backward(parameters, grad_output, shortcut, gradients, threads);
+              py::handle grad_output, py::handle shortcut, const py::tuple& gradients, const py::tuple& sum,
+              int threads) {
+  Norm(input, statistics, spec).backward(parameters, grad_output, shortcut, gradients, sum, threads);
 }
 
 }  // namespace

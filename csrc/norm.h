@@ -7,9 +7,9 @@
 
 namespace fastcore {
 
-// PReLU is leaky, with a slope that is learned. ELU's alpha takes the slope's place. The last four share their loops,
-// which are compiled as `smooth`.
-enum class NormActivation { none, relu, leaky, elu, silu, gelu, gelu_by_tanh, smooth };
+// PReLU is leaky, with a slope that is learned. ELU's alpha takes the slope's place. The four from ELU on share their
+// loops, which are compiled as `smooth`, and the two after them theirs, as `hard`.
+enum class NormActivation { none, relu, leaky, elu, silu, gelu, gelu_by_tanh, relu6, hardswish, smooth, hard };
 
 // Rows of one tensor. The pitch is in elements.
 struct NormRows {
@@ -23,13 +23,14 @@ struct NormChunk {
   NormRows input, grad_output;
   NormRows shortcut;  // if any: it is added to the norm, or to the input's gradient
   NormRows output;    // or the input's gradient
+  NormRows gate;      // if any: a ReLU's output, which tells where a sum with a shortcut was negative
+  NormRows parked;    // if any: the sums' pass leaves the norm's gradient there, for the next pass
   int64_t rows, length;
   bool is_interleaved;
   bool adds_last;  // whether the shortcut is added to the activation's result
   Dtype dtype;
   NormActivation activation;
   bool fixed_statistics;
-  bool parks_gradient;        // whether the sums' pass leaves the norm's gradient in the output, for the next pass
   const float* coefficients;  // (kNormCoefficients, channels), with rows `coefficient_stride` apart
   int64_t coefficient_stride;
   const char* origin;  // each channel's first value, among those that share their statistics

@@ -16,14 +16,18 @@
 
 namespace fastcore::winograd {
 
-// Six points are 0, +-5/8, +-3/2 and infinity: the usual 0, +-1, +-2 have three times the error. Four are 0, +-1 and
-// infinity. One point is an axis with one tap.
-constexpr float kNear = 0.625f, kFar = 1.5f;
+// For each number of points: those that come in pairs of either sign. Zero comes before them if the number is even, and
+// infinity comes last. They are near the ones that round least: for six, the usual 1 and 2 have three times the error.
+// One point is an axis with one tap.
+constexpr int kMostPoints = 7;
+constexpr float kPairs[kMostPoints + 1][3] = {
+    {}, {}, {}, {}, {1}, {0.375f, 1.25f}, {0.625f, 1.5f}, {0.28125f, 0.84375f, 1.75f}};
 
-constexpr int kMostRowCells = 192;  // of the input that a run reads along the width: one group at the most dilation
-constexpr int kMostCells = 6 * kMostRowCells;  // in one plane of that
-constexpr int kTapCells = 512;                 // of the kernels that are transposed at once
-constexpr int kFetchedFloats = 64;             // at each address that a product is given to fetch
+// Of the input that a run reads along the width: one group at the most dilation.
+constexpr int kMostRowCells = 32 * kMostPoints;
+constexpr int kMostCells = kMostPoints * kMostRowCells;  // in one plane of that
+constexpr int kTapCells = 512;                           // of the kernels that are transposed at once
+constexpr int kFetchedFloats = 64;                       // at each address that a product is given to fetch
 
 // With dilation d, the d interleaved tiles that cover d * m outputs are a *group*.
 struct Axis {

@@ -68,9 +68,11 @@ class Tiling {
 
   Tiling(const Batch& input, const Batch& output, const Batch& weights, const Options& options, bool is_transposed) {
     const auto& [tile, dilation, stride] = options;
-    const bool are_odd = stride[1] == 1 && weights.size[2] % 2 && weights.size[3] % 2;
-    require(stride[1] == stride[2] && (are_odd || weights.size[2] == weights.size[3]),
-            "the height and the width must have the same stride, and with that or with four taps the same kernel");
+    const bool are_free =
+        stride[1] == 1 && std::none_of(&tile[1], &tile[1] + 2, [](int64_t m) { return m == 3 || m == 5; });
+    require(stride[1] == stride[2] && (are_free || (weights.size[2] == weights.size[3] && tile[1] == tile[2])),
+            "the height and the width must have the same stride, and with that or a tile of 3 or 5 the same kernel and "
+            "tile");
     require(weights.pitch.sample == weights.channels * weights.voxels() &&
                 (!weights.is_interleaved() || weights.pitch.voxel == weights.channels),
             "the weight must be contiguous or channels-last");
@@ -175,7 +177,7 @@ class Tiling {
 
   static Axis unstrided(int64_t inputs, int64_t outputs, int64_t r, int64_t m, int64_t d) {
     const int64_t grown = outputs - inputs + (r - 1) * d;  // twice the padding
-    require((r == 1 && m == 1) || (r == 3 && (m == 2 || m == 4)) || (r > 3 && r < 6 && m == 7 - r),
+    require((r == 1 && m == 1) || (r == 3 && m >= 2 && m <= 5) || (r > 3 && r < 6 && m == 7 - r),
             "no such Winograd tile");
     require(d >= 1 && d <= 32 && grown >= 0 && grown % 2 == 0 && grown <= 2 * (r - 1) * d,
             "no such padding or dilation");
@@ -193,15 +195,21 @@ class Tiling {
     return index / d * d * axes[axis].tile + index % d;
   }
 
+  // At each point, the value of the polynomial that is zero at the others.
+  static std::vector<double> divisors(int points) {
+    std::vector<double> finite(points % 2 == 0), values(points, 1);
+    for (int pair = 0; pair < (points - 1) / 2; ++pair)
+      finite.insert(finite.end(), {kPairs[points][pair], -kPairs[points][pair]});
+    for (int i = 0; i < points - 1; ++i)
+      for (int j = 0; j < points - 1; ++j) values[i] *= i == j ? 1 : finite[i] - finite[j];
+    return values;
+  }
+
   static std::vector<double> with_axis(const std::vector<double>& outer, int points, bool is_strided) {
-    const double a = kNear * kNear, b = kFar * kFar, near = 2 * a * (a - b), far = 2 * b * (b - a);
-    using Divisors = std::vector<double>;
+    const auto along = is_strided ? std::vector<double>(points, 1) : divisors(points);
     std::vector<double> factors;
     for (const double factor : outer)
-      for (const double divisor : is_strided || points == 1 ? Divisors(points, 1)
-                                  : points == 6             ? Divisors{a * b, near, near, far, far, 1}
-                                                            : Divisors{-1, 2, 2, 1})
-        factors.push_back(factor / divisor);
+      for (const double divisor : along) factors.push_back(factor / divisor);
     return factors;
   }
 };

@@ -5,7 +5,7 @@
 #include "../norm.h"
 
 #include "lanes.h"
-#include "smooth.h"
+#include "norm_activations.h"
 #include "tile.h"
 
 namespace fastcore {
@@ -143,14 +143,23 @@ struct Layer {
     return activation == NormActivation::gelu ? gelu(z) : gelu_by_tanh(z);
   }
 
+  FASTCORE_INLINE Activated hard(Vec z) const { return activation == NormActivation::relu6 ? relu6(z) : hardswish(z); }
+
   FASTCORE_INLINE Vec activate(Vec z) const {
+    if constexpr (kActivation == NormActivation::hard) return hard(z).value;
     if constexpr (kActivation == NormActivation::smooth) return smooth(z).value;
     return gate(z, z);
+  }
+
+  // There an infinite gradient gives zero.
+  FASTCORE_INLINE Ints is_flat(Vec z) const {
+    return activation == NormActivation::relu6 ? relu6(z).slope == 0.f : z <= -3.f;
   }
 
   // Multiplies by the activation's derivative at z. NaN passes.
   FASTCORE_INLINE Vec gate(Vec z, Vec value) const {
     if constexpr (kActivation == NormActivation::smooth) return value * smooth(z).slope;
+    if constexpr (kActivation == NormActivation::hard) return unless(is_flat(z), value * hard(z).slope);
     if (kActivation == NormActivation::relu) return unless(z <= 0.f, value);
     if (kActivation == NormActivation::leaky) return z > 0.f ? value : value * slope;
     return value;
@@ -209,19 +218,25 @@ struct Normalize {
 
 template <class Codec, NormActivation kActivation>
 struct GradientSums {
-  static void run(const NormChunk& chunk) {
+  static void run(const NormChunk& shared) {
+    const NormChunk chunk = shared;  // a copy, which the stores cannot alias
+    constexpr bool kMayHaveGate = kActivation == NormActivation::relu || kActivation == NormActivation::leaky;
     Totals totals(chunk);
     for_each_strip(chunk, [&](const Strip strip) __attribute__((always_inline)) {
       const Layer<kActivation> layer(chunk, strip);
       Sum sums[3];
       const auto add = [&](auto at) __attribute__((always_inline)) {
-        const Vec centred = at.read(chunk.input) - layer.centre, z = layer.norm(centred);
+        const Vec centred = at.read(chunk.input) - layer.centre;
+        const Vec z = kMayHaveGate && chunk.gate.data ? at.read(chunk.gate) : layer.norm(centred);
         const Vec grad_output = at.read(chunk.grad_output), grad_z = layer.gate(z, grad_output);
         sums[0] += at.used(grad_z), sums[1] += at.used(grad_z * centred);
-        if (kActivation == NormActivation::smooth && chunk.parks_gradient) at.write(chunk.output, grad_z);
+        if (chunk.parked.data) at.write(chunk.parked, grad_z);
         if (kActivation == NormActivation::leaky) sums[2] += at.used(unless(z > 0.f, grad_output * z));
       };
-      for_each_vector<Codec>(chunk, strip, add, chunk.input, chunk.grad_output);
+      if (kMayHaveGate && chunk.gate.data)
+        for_each_vector<Codec>(chunk, strip, add, chunk.input, chunk.grad_output, chunk.gate, chunk.parked);
+      else
+        for_each_vector<Codec>(chunk, strip, add, chunk.input, chunk.grad_output);
 #pragma GCC unroll 3
       for (int which = 0; which < (kActivation == NormActivation::leaky ? 3 : 2); ++which)
         totals.add(strip, which, [total = sums[which].total()](int i) { return total[i]; });
@@ -262,13 +277,14 @@ void by_activation(const NormChunk& chunk) {
   if (chunk.activation == NormActivation::relu) return by_dtype<Loop, NormActivation::relu>(chunk);
   if (chunk.activation == NormActivation::leaky) return by_dtype<Loop, NormActivation::leaky>(chunk);
   if (chunk.activation == NormActivation::none) return by_dtype<Loop, NormActivation::none>(chunk);
+  if (chunk.activation >= NormActivation::relu6) return by_dtype<Loop, NormActivation::hard>(chunk);
   by_dtype<Loop, NormActivation::smooth>(chunk);
 }
 
 void input_gradient(const NormChunk& given) {
-  if (!given.parks_gradient) return by_activation<InputGradient>(given);
+  if (!given.parked.data) return by_activation<InputGradient>(given);
   NormChunk chunk = given;
-  chunk.grad_output = chunk.output;
+  chunk.grad_output = chunk.parked;
   InputGradient<Single, NormActivation::none>::run(chunk);
 }
 

@@ -52,14 +52,14 @@ class Largest {
 
 // The part of an image under a run. Each of its planes is the same spans of memory, and a grid of cells.
 struct Box {
-  int height, width, plane;              // the last in floats
-  int down, across;                      // from tile to tile
-  int64_t offsets[6], corner, row_step;  // in voxels: of each plane, of its first cell, and from row to row
-  bool exists[6];
+  int height, width, plane;                        // the last in floats
+  int down, across;                                // from tile to tile
+  int64_t offsets[kMostPoints], corner, row_step;  // in voxels: of each plane, of its first cell, and from row to row
+  bool exists[kMostPoints];
   int top, bottom, left, right;  // the cells that lie in the image
   int count = 0;
-  Span spans[kMostCells / kLanes + 12];
-  int32_t cells[kMostCells + 14 * kLanes];  // in floats, for each lane of each span
+  Span spans[kMostCells / kLanes + 2 * kMostPoints];
+  int32_t cells[kMostCells + 2 * (kMostPoints + 1) * kLanes];  // in floats, for each lane of each span
 
   // The lanes beyond a span have its first cell, and come before that.
   Box(const Axes& axes, const Image& image, const Run& run, bool is_input) {

@@ -1,4 +1,4 @@
-"""ELU, SiLU and GELU after a norm, ELU alone, concatenation, and the blocks of other libraries."""
+"""Activations other than the ReLUs after a norm, ELU alone, concatenation, and the blocks of other libraries."""
 
 import contextlib
 import copy
@@ -16,11 +16,12 @@ from tests.nn.networks import NETWORKS, accelerated_copy, assert_same, norms_run
 from tests.ops.test_pooling import Calling, accelerated, with_gradient
 
 SMOOTH = [nn.ELU(0.7), nn.ELU(inplace=True), nn.SiLU(), nn.GELU(), nn.GELU("tanh"), Swish(), MemoryEfficientSwish()]
+HARD = [nn.ReLU6(), nn.ReLU6(inplace=True), nn.Hardswish(), nn.Hardswish(inplace=True)]
 
 
 @on_each_isa
 @pytest.mark.parametrize("scale", [1e-3, 1, 30])
-@pytest.mark.parametrize("activation", SMOOTH, ids=str)
+@pytest.mark.parametrize("activation", SMOOTH + HARD, ids=str)
 def test_a_fused_activation_equals_torchs_in_float64(backend, activation, scale):
     stock, input = nn.Sequential(nn.GroupNorm(2, 6), activation), torch.randn(2, 6, 9, 11) + 20
     nn.init.constant_(stock[0].weight, scale)
@@ -32,7 +33,7 @@ def test_a_fused_activation_equals_torchs_in_float64(backend, activation, scale)
         assert (found[name] - exact).norm() <= 5e-6 * exact.norm(), name
 
 
-@pytest.mark.parametrize("activation", SMOOTH, ids=str)
+@pytest.mark.parametrize("activation", SMOOTH + HARD, ids=str)
 def test_nan_infinity_and_double_backward(calls, activation):
     def second_gradient(model):
         leaf = input.clone().requires_grad_()
@@ -45,6 +46,24 @@ def test_nan_infinity_and_double_backward(calls, activation):
     found, expected = with_gradient(accelerated_copy(stock), input), with_gradient(stock.double(), input.double())
     assert norms_run(calls) == 2
     assert_close(found, expected, equal_nan=True, check_dtype=False, rtol=1e-5, atol=1e-5)
+
+
+@on_each_isa
+@pytest.mark.parametrize("gradient", [2.0, torch.inf])
+@pytest.mark.parametrize("activation", HARD, ids=str)
+def test_on_and_beyond_the_kinks(backend, activation, gradient):
+    stock = nn.Sequential(nn.BatchNorm1d(1, eps=2**-10), activation).eval()
+    stock[0].running_var -= stock[0].eps
+    input = torch.tensor([-7, -3, -1, 0, 1, 3, 6, 7.0]).repeat(1, 1, 8).requires_grad_()
+    outputs = [model(input) for model in (accelerated_copy(stock), stock)]
+    assert_close(*([y, *torch.autograd.grad(y, input, torch.full_like(y, gradient))] for y in outputs))
+    assert backend.ran() == ["measure", "normalize", "backward"]
+
+
+def test_a_relu6_with_other_limits_runs_as_written(calls):
+    stock, input = nn.Sequential(nn.GroupNorm(2, 4), nn.ReLU6()), torch.randn(2, 4, 5, 6)
+    stock[1].max_val = 0.5
+    assert_same(results(accelerated_copy(stock), input), results(stock, input))
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)

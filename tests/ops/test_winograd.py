@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from fastcore._ops import buffers, select
 from fastcore._ops.convolution import convolve, cpu, reference, sparse, table, uniform, winograd
-from fastcore._ops.convolution.spec import Geometry
+from fastcore._ops.convolution.spec import OUTPUT, Geometry, Layer
 from tests.faults.memory import layouts, on_each_isa, on_the_best_isa
 from tests.ops.test_convolution import DOWN, SAME, UP, by_torch, in_float64, needs_avx2, routed, sample, with_gradients
 from tests.support import using_threads
@@ -43,7 +43,8 @@ def layers(draw):
     """The input's shape, the output's channels, the kernel's size, the geometry, and a tile."""
     axes = [draw(st.sampled_from([(3, 4), (3, 4), (3, 2), (1, 1), (5, 2)])) for _ in range(draw(st.integers(2, 3)))]
     axes = draw(st.sampled_from([axes, axes, axes, [*axes[:-2], (4, 3), (4, 3)], [(4, 3)] * len(axes)]))
-    kernel, tile = zip(*axes, strict=True)
+    odd = [[*axes[:-2], (3, 3), (3, 3)], [(3, 3), *axes[-2:]], [(3, 3)] * 3, [(3, 5)] * 2, [(1, 1), (3, 5), (3, 5)]]
+    kernel, tile = zip(*draw(st.sampled_from([axes] * len(odd) + odd)), strict=True)
     dilation = tuple(draw(st.sampled_from([1, 1, 2, 3])) for _ in kernel)
     padding = tuple(draw(st.integers(0, (taps - 1) * d)) for taps, d in zip(kernel, dilation, strict=True))
     inputs, outputs = (draw(st.sampled_from([1, 5, 8, 19, 33, 70])) for _ in range(2))
@@ -55,7 +56,7 @@ def layers(draw):
 
 
 @on_each_isa
-@settings(max_examples=40)
+@settings(max_examples=80)
 @given(layer=layers(), lay=st.tuples(layouts, layouts, layouts, layouts), seed=st.integers(0, 2**31))
 def test_any_layer_and_tile_equals_torch_in_float64(backend, monkeypatch, trusted, layer, lay, seed):
     torch.manual_seed(seed)
@@ -79,6 +80,24 @@ def test_the_longest_runs_of_narrow_tiles(backend, monkeypatch, trusted, taps, t
     tensors = sample((1, 5, 4, 4, 124), 250, (3, 3, taps), geometry)
     assert max(errors(with_gradients(by_winograd, tensors, geometry), in_float64(tensors, geometry))[:3]) < BOUND
     assert trusted == [True] * 3
+
+
+@on_each_isa
+@pytest.mark.parametrize("tile", [3, 4, 5])
+def test_the_widest_group_of_tiles(backend, monkeypatch, trusted, tile):
+    monkeypatch.setattr(winograd, "_plan", lambda *_: (0, (1, tile, tile)))
+    geometry = Geometry((1, 1), (2, 32), False, (0, 0), (2, winograd.LARGEST_DILATION))
+    tensors = sample((1, 5, 27, 331), 9, (3, 3), geometry)
+    assert max(errors(with_gradients(by_winograd, tensors, geometry), in_float64(tensors, geometry))[:3]) < BOUND
+    assert trusted == [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("size", "tile"), [((6, 6, 6), (3, 3, 3)), ((10, 10), (1, 5, 5)), ((40, 40), (1, 4, 4)), ((20, 20, 20), (4, 4, 4))]
+)
+def test_a_tile_fits_the_image_and_five_is_only_for_a_clear_gain_in_a_plane(size, tile):
+    layer = Layer((8, 256, *size), (256, 256, *[3] * len(size)), SAME if len(size) == 3 else PICTURE, "avx2", True)
+    assert winograd._plan(layer, OUTPUT)[1] == tile
 
 
 @st.composite
@@ -125,6 +144,8 @@ LARGE = {
     "dilated": ((1, 32, 9, 16, 16), 32, (3, 3, 3), SAME._replace(padding=(2, 2, 2), dilation=(2,))),
     "thick slices": ((1, 32, 5, 24, 24), 32, (1, 3, 3), SAME._replace(padding=(0, 1, 1))),
     "pictures": ((5, 200, 14, 14), 48, (3, 3), PICTURE),
+    "tiles of three": ((2, 130, 6, 5, 6), 70, (3, 3, 3), SAME),
+    "tiles of five": ((4, 520, 10, 10), 70, (3, 3), PICTURE),
     "halving": ((2, 40, 13, 18, 21), 70, (3, 3, 3), DOWN),
     "doubling": ((2, 70, 6, 9, 11), 40, (3, 3, 3), UP),
     "four taps": ((2, 40, 9, 10, 13), 24, (4, 4, 4), SAME),

@@ -31,13 +31,14 @@ from fastcore._ops.memory import dense, readable
 from fastcore._ops.norm.spec import Prologue
 from fastcore._ops.select import extension, threads
 
-TILES = {1: (1,), 3: (4, 2), 4: (3,), 5: (2,)}  # for each number of taps. More than six points would round too much
+TILES = {1: (1,), 3: (5, 4, 3, 2), 4: (3,), 5: (2,)}  # for each number of taps
 LARGEST_DILATION = 32
 _LANES = {"avx2": 8, "avx512": 16}
 
 # What a vector at one point costs to transform, in multiplications of a vector: of an image, and of the weights.
 _IMAGE_COST, _WEIGHT_COST = 12, 8
 _USUAL_GAIN, _WIDE_GAIN, _STRIDED_GAIN = 1.5, 0.85, 0.65
+_GAIN_OF_FIVE = 1.2  # what a tile of five must save, since it has twice the error of a tile of four
 _WIDE = 64 * 64  # pairs of channels
 
 
@@ -111,11 +112,18 @@ def _plan(layer: Layer, computed: str) -> tuple[float, tuple[int, ...]]:
         tiles = shape[0] * math.prod(-(-n // (m * d)) * d for n, m, d in zip(size, tile, dilation, strict=True))
         points = math.prod(m + taps + s - 2 for m, taps, s in zip(tile, kernel, stride, strict=True))
         images = tiles * (input_vectors + output_vectors) * _IMAGE_COST
-        return groups * points * (images + inputs * output_vectors * (tiles + _WEIGHT_COST))
+        work = groups * points * (images + inputs * output_vectors * (tiles + _WEIGHT_COST))
+        return work * (_GAIN_OF_FIVE if 5 in tile else 1)
 
     # A strided layer has the smallest, which round well however far the mean is from zero.
     tiles = ((min(taps, 2),) if max(stride) > 1 else TILES[taps] for taps in kernel)
-    return min((cost(tile), tile) for tile in itertools.product(*tiles))
+    return min((cost(tile), tile) for tile in itertools.product(*tiles) if _is_offered(tile, kernel))
+
+
+def _is_offered(tile: tuple[int, ...], kernel: tuple[int, ...]) -> bool:
+    """A plane's tile of three or five is compiled only as a square. Five would round too much with a third axis."""
+    is_square = tile[1] == tile[2] and kernel[1] == kernel[2]
+    return tile == (1, 5, 5) if 5 in tile else is_square or 3 not in tile[1:]
 
 
 def takes_prologue(input: Tensor, weight: Tensor, geometry: Geometry, prologue: Prologue) -> bool:

@@ -1,4 +1,4 @@
-"""Instance, group and batch norm, fused with ReLU, LeakyReLU, PReLU, ELU, SiLU, GELU or no activation.
+"""Instance, group and batch norm, fused with an activation that spec.py lists.
 
 Each backend has three functions on contiguous or channels-last (batch, channel, ...) tensors, which reference.py
 defines. `measure` finds the statistics, `normalize` applies them and the activation, and `backward` computes the
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastcore._ops import buffers
 from fastcore._ops.layouts import has_contiguous_samples
 from fastcore._ops.memory import is_unreadable, kernel_gradient, readable
 from fastcore._ops.norm import reference
@@ -123,7 +124,7 @@ def _recomputed(node: Any) -> Tensor:
         return node.kernels.normalize(input, node.statistics, node.spec, parameters)
 
 
-def _saved(node: Any) -> tuple[Tensor, Parameters, Tensor | None, Tensor | None]:
+def _saved(node: Any) -> tuple[Tensor, Any, Any, Tensor | None]:
     """The input and the parameters, laid out as in the forward pass; and any saved weight and output."""
     node.unpacked = node.unpacked or node.saved_tensors  # once in a pass, since an offloading hook may then free them
     input, _, _, current_weight, _, _, slope, output = node.unpacked
@@ -158,16 +159,21 @@ class _NormFunction(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, passed: Tensor | None = None) -> tuple[Tensor | None, ...]:
         (input, parameters, current, output), kernels, spec = _saved(ctx), ctx.kernels, ctx.spec
         ctx.unpacked = None
-        if output is not None:
-            upstream, spec = _gated(upstream, output, spec), spec._replace(activation=NO_ACTIVATION)
+        needed, weight = ctx.needs_input_grad[:4], parameters.weight
+        # After an edit through `.data`, torch's input gradient has the new weight. On a GPU, looking would be a sync.
+        is_comparable = needed[0] and input.is_cpu and current is not None
+        edit = current / weight if is_comparable and not current.equal(weight) else None
+        if output is not None and (edit is not None or kernel_gradient(upstream) is None):
+            upstream, spec, output = _gated(upstream, output, spec), spec._replace(activation=NO_ACTIVATION), None
         if (plain := kernel_gradient(upstream)) is None:
             kernels = reference
         grad_output = _plain(upstream) if plain is None else _laid_out(plain, ctx.output_strides)
         backward = functools.partial(kernels.backward, input, ctx.statistics, spec, parameters)
-        needed, weight = ctx.needs_input_grad[:4], parameters.weight
-        # After an edit through `.data`, torch's input gradient has the new weight. On a GPU, looking would be a sync.
-        if needed[0] and current is not None and weight is not None and input.is_cpu and not current.equal(weight):
-            scaled = grad_output * (current / weight).nan_to_num(0, 0, 0).view(-1, *[1] * (input.dim() - 2))
+        if output is not None:
+            upstream = buffers.empty_like(grad_output)
+            gradients = backward(grad_output, needed, None, (_laid_out(_plain(output), ctx.output_strides), upstream))
+        elif edit is not None:
+            scaled = grad_output * edit.nan_to_num(0, 0, 0).view(-1, *[1] * (input.dim() - 2))
             gradients = [backward(scaled, (True, False, False, False))[0], *backward(grad_output, needed)[1:]]
         elif passed is not None and plain is not None and (addend := _addend(passed, grad_output)) is not None:
             gradients, passed = backward(grad_output, needed, addend), None

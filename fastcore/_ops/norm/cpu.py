@@ -45,12 +45,15 @@ def backward(
     grad_output: Tensor,
     needed: Sequence[bool],
     shortcut: Tensor | None = None,
+    sum: tuple[Tensor, ...] = (),
 ) -> list[Tensor | None]:
+    """If a shortcut was added before the activation, `sum` has the output, and room for the sum's gradient."""
     if grad_output.dtype != input.dtype:
         input, grad_output = input.float(), grad_output.float()  # autograd casts the gradient back
     gradients: list[Tensor | None] = [None] * 4
     for index, source in enumerate((input, *parameters)):
         if needed[index] and source is not None:
             gradients[index] = grad_output if index == 0 and spec.may_overwrite_gradient else empty_like(source)
-    extension().norm_backward(input, statistics, spec, parameters, grad_output, shortcut, tuple(gradients), threads())
+    tensors = grad_output, shortcut, tuple(gradients), sum
+    extension().norm_backward(input, statistics, spec, parameters, *tensors, threads())
     return gradients

@@ -8,7 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastcore._ops.norm.spec import ELU, GELU, GELU_BY_TANH, LEAKY, RELU, SILU, NormSpec, Parameters, Running
+from fastcore._ops.norm.spec import (
+    ELU,
+    GELU,
+    GELU_BY_TANH,
+    HARDSWISH,
+    LEAKY,
+    RELU,
+    RELU6,
+    SILU,
+    NormSpec,
+    Parameters,
+    Running,
+)
+
+_WITHOUT_OPTIONS = {RELU: F.relu, SILU: F.silu, RELU6: F.relu6, HARDSWISH: F.hardswish}
 
 
 def measure(input: Tensor, spec: NormSpec, running: Running) -> Tensor:
@@ -98,4 +112,4 @@ def activate(z: Tensor, spec: NormSpec, slope: Tensor | None) -> Tensor:
         return F.elu(z, spec.negative_slope)
     if spec.activation in (GELU, GELU_BY_TANH):
         return F.gelu(z, approximate="none" if spec.activation == GELU else "tanh")
-    return z.relu() if spec.activation == RELU else F.silu(z) if spec.activation == SILU else z
+    return _WITHOUT_OPTIONS[spec.activation](z) if spec.activation in _WITHOUT_OPTIONS else z

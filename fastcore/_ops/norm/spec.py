@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 # PReLU is LEAKY with a `slope` among the parameters. The cuda backend has none of those from ELU on.
-NO_ACTIVATION, RELU, LEAKY, ELU, SILU, GELU, GELU_BY_TANH = range(7)
+NO_ACTIVATION, RELU, LEAKY, ELU, SILU, GELU, GELU_BY_TANH, RELU6, HARDSWISH = range(9)
 
 
 class NormSpec(NamedTuple):

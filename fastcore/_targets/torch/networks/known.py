@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fastcore._compat.module_calls import METHODS
-from fastcore._ops.norm.spec import ELU, GELU, GELU_BY_TANH, LEAKY, RELU, SILU
+from fastcore._ops.norm.spec import ELU, GELU, GELU_BY_TANH, HARDSWISH, LEAKY, RELU, RELU6, SILU
 from fastcore._targets.upstream import Upstream
 
 CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -30,12 +30,14 @@ ACTIVATIONS: dict[type, Callable[[Any], tuple[int, float] | None]] = {
     nn.ELU: lambda layer: (ELU, layer.alpha),
     nn.SiLU: lambda layer: (SILU, 0.0),
     nn.GELU: lambda layer: _GELUS.get(layer.approximate),
+    nn.ReLU6: lambda layer: (RELU6, 0.0) if (layer.min_val, layer.max_val) == (0, 6) else None,
+    nn.Hardswish: lambda layer: (HARDSWISH, 0.0),
 }
 PADDINGS = (nn.ConstantPad2d, nn.ConstantPad3d, nn.ZeroPad2d, nn.ZeroPad3d)
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _POOLS = [f"{name}Pool{n}d" for name in ("Max", "Avg", "AdaptiveMax", "AdaptiveAvg") for n in (1, 2, 3)]
 _OTHERS = "Sequential ModuleList ModuleDict Identity Flatten Linear LayerNorm Upsample Conv1d ConvTranspose1d"
-_OTHERS += " Mish ReLU6 Sigmoid Softmax Tanh"
+_OTHERS += " Mish Sigmoid Softmax Tanh"
 
 
 class Known(NamedTuple):
@@ -111,7 +113,7 @@ def _are_stock(kind: Any, methods: tuple[Any, ...]) -> bool:
     return all(getattr(method, "__globals__", {}).get("__name__") in homes for method in methods)
 
 
-_FUNCTIONS = ["relu", "leaky_relu", "prelu", "elu", "silu", "gelu", "dropout"]
+_FUNCTIONS = ["relu", "leaky_relu", "prelu", "elu", "silu", "gelu", "hardtanh", "hardswish", "dropout"]
 _FUNCTIONS += ["batch_norm", "instance_norm", "group_norm", "conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"]
 _functions = operator.attrgetter(*_FUNCTIONS)
 

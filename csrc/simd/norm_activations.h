@@ -1,4 +1,5 @@
-// ELU, SiLU and GELU, with their derivatives. The compiler drops whichever of the two is not used.
+// The activations that have no single slope for negative input, with their derivatives. The compiler drops whichever of
+// the two is not used.
 #pragma once
 
 #include "vec.h"
@@ -9,6 +10,15 @@ namespace {
 struct Activated {
   Vec value, slope;
 };
+
+FASTCORE_INLINE Vec from_0_to_6(Vec z) { return min(splat(6.f), max(Vec{}, z)); }
+
+FASTCORE_INLINE Activated relu6(Vec z) { return {from_0_to_6(z), only((z > 0.f) & (z < 6.f), splat(1.f))}; }
+
+FASTCORE_INLINE Activated hardswish(Vec z) {
+  const Vec slope = z >= 3.f ? splat(1.f) : unless(z <= -3.f, z * (1.f / 3) + 0.5f);
+  return {z * (from_0_to_6(z + 3.f) * (1.f / 6)), slope};
+}
 
 FASTCORE_INLINE Activated elu(Vec z, Vec alpha) {
   const Vec e = exp_neg(abs(z));
