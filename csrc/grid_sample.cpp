@@ -86,8 +86,7 @@ bool backward(py::handle image, py::handle grid, bool is_displacement, bool clam
   const Problem p(image, grid, is_displacement, clamps, aligns_corners);
   const int64_t channels = p.all.channels, voxels = p.all.voxels, planes = p.all.sizes[0], plane = voxels / planes;
   const float* const upstream = floats(upstream_in, p.numel, "the output's gradient");
-  float* const of_image =
-      image_out.is_none() ? nullptr : floats(image_out, p.samples * channels * voxels, "a gradient");
+  float* const of_image = optional_floats(image_out, p.samples * channels * voxels, "a gradient");
   const Grid of_grid = grid_out.is_none() ? Grid() : Grid(grid_out, p.samples, p.all);
   std::vector<Planes> read(p.samples * p.blocks);
   const py::gil_scoped_release unlocked;

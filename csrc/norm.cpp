@@ -19,10 +19,6 @@ NormLoops loops() {
   return dispatch([](auto isa) { return norm_loops(isa); });
 }
 
-float* optional_floats(py::handle tensor, int64_t numel, const char* name) {
-  return tensor.is_none() ? nullptr : floats(tensor, numel, name);
-}
-
 bool is_channels_last(const Tensor& x) {
   int64_t expected = x.shape[1];
   for (int axis = x.ndim - 1; axis > 1; expected *= x.shape[axis--])

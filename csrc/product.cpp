@@ -5,6 +5,7 @@
 
 #include <array>
 
+#include "folded_norm_argument.h"
 #include "prologue_argument.h"
 #include "workspace.h"
 
@@ -78,15 +79,20 @@ struct Cuts {
 // How the sums are split depends on the shape alone. The tiles' size also depends on the threads, but it changes no
 // bit.
 void multiply(py::handle left_in, py::handle right_in, py::handle result, py::handle bias_in,
-              std::array<std::vector<Axis>, 3> indices, int threads, py::handle prologue_in, bool are_terms_channels) {
+              std::array<std::vector<Axis>, 3> indices, int threads, py::handle prologue_in, bool are_terms_channels,
+              py::handle norm_in) {
   const Index rows(std::move(indices[0])), columns(std::move(indices[1])), terms(std::move(indices[2]));
   float* const left = data_reaching(left_in, rows.reach(kLeft) + terms.reach(kLeft));
   float* const right = data_reaching(right_in, terms.reach(kRight) + columns.reach(kRight));
   float* const out = data_reaching(result, rows.reach(kOut) + columns.reach(kOut));
-  float* const bias = bias_in.is_none() ? nullptr : data_reaching(bias_in, rows.reach(kBias) + columns.reach(kBias));
+  float* bias = bias_in.is_none() ? nullptr : data_reaching(bias_in, rows.reach(kBias) + columns.reach(kBias));
   const bool is_bias_by_row = rows.reach(kBias) > 0;
   require(!is_bias_by_row || !columns.reach(kBias), "a bias must be constant along the rows or the columns");
   const Prologue prologue = prologue_of(prologue_in, 1, (are_terms_channels ? terms : columns).size);
+  require(norm_in.is_none() || !bias || (rows.reach(kBias) == rows.size - 1 && !columns.reach(kBias)),
+          "before a norm, a bias must have one value for each row");
+  const FoldedNormArgument folded(norm_in, rows.size, bias);
+  if (folded.norm.scale) bias = nullptr;
   const Loops loop = dispatch([](auto isa) { return loops(isa); });
   const py::gil_scoped_release unlocked;
 
@@ -109,7 +115,7 @@ void multiply(py::handle left_in, py::handle right_in, py::handle result, py::ha
 
   const auto tile_at = [&](int64_t index, float* sums, Offsets& at) {
     const int64_t i = index % down.count, j = index / down.count, top = down.at(i), first = across.at(j);
-    Tile tile{down.at(i + 1) - top, across.at(j + 1) - first, sums, width, {}, {bias}};
+    Tile tile{down.at(i + 1) - top, across.at(j + 1) - first, sums, width, {}, {bias}, &folded.norm, top};
     for (const Operand each : {kLeft, kOut, kBias}) rows.offsets(each, top, tile.rows, at.rows[each]);
     for (const Operand each : {kRight, kOut, kBias}) columns.offsets(each, first, tile.columns, at.columns[each]);
     tile.out = {out, at.rows[kOut], at.columns[kOut]};
@@ -161,7 +167,7 @@ bool is_amd() {
 const Binding binding([](py::module_& m) {
   using py::literals::operator""_a;
   m.def("multiply", multiply, "left"_a, "right"_a, "out"_a, "bias"_a, "axes"_a, "threads"_a, "prologue"_a = py::none(),
-        "are_terms_channels"_a = false);
+        "are_terms_channels"_a = false, "norm"_a = py::none());
   m.def("is_amd", is_amd);
 });
 

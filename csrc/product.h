@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "folded_norm.h"
 #include "isa.h"
 #include "prologue.h"
 
@@ -24,6 +25,8 @@ struct Tile {
   float* sums;
   int64_t pitch;     // of the sums: the columns, rounded up to a panel
   Matrix out, bias;  // the bias may have no data. It is constant along its rows or its columns, which are then null
+  const FoldedNorm* norm;  // whose channels are the rows
+  int64_t first_row;
 };
 
 // What a tile adds up at a time.

@@ -26,7 +26,7 @@ struct Images {
   }
 
   float* optional(py::handle tensor, int64_t times, const char* name) const {
-    return tensor.is_none() ? nullptr : floats(tensor, times * numel, name);
+    return optional_floats(tensor, times * numel, name);
   }
 };
 

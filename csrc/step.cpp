@@ -108,7 +108,7 @@ bool step(const py::list& groups, py::handle state, py::handle schedule_source, 
   std::vector<double> lrs;
   for (py::handle group : groups)
     lrs.push_back(schedule ? schedule->rate(lrs.size()) : group.cast<py::tuple>()[2].cast<double>());
-  float* norm = norm_out.is_none() ? nullptr : floats(norm_out, 1, "the norm");
+  float* norm = optional_floats(norm_out, 1, "the norm");
   {
     const py::gil_scoped_release unlocked;
     const StepLoops loops = dispatch([](auto isa) { return step_loops(isa); });

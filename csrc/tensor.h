@@ -45,6 +45,9 @@ struct Tensor {
 // The data of a dense fp32 CPU tensor with `numel` elements in C order. Raises, naming it, for anything else.
 float* floats(const Tensor& tensor, int64_t numel, const char* name);
 inline float* floats(py::handle tensor, int64_t numel, const char* name) { return floats(Tensor(tensor), numel, name); }
+inline float* optional_floats(py::handle tensor, int64_t numel, const char* name) {
+  return tensor.is_none() ? nullptr : floats(tensor, numel, name);
+}
 
 // Asks for huge pages under a large output that is about to be written for the first time.
 void prepare_output(const Tensor& tensor);

@@ -6,6 +6,7 @@
 
 #include <cmath>
 
+#include "../folded_norm_argument.h"
 #include "walk.h"
 
 namespace fastcore::channelwise {
@@ -52,11 +53,12 @@ bool is_finite(const Images& weight) {
 
 // The stride and the padding are those along a row.
 bool convolve(py::handle input_in, py::handle weight_in, py::handle bias_in, py::handle output_in, const Axis& depth,
-              const Axis& height, int stride, int padding, bool transposed, int threads) {
+              const Axis& height, int stride, int padding, bool transposed, py::handle norm_in, int threads) {
   const Images input(input_in, "the input"), weight(weight_in, "the weight"), output(output_in, "the output");
-  const float* const bias = bias_in.is_none() ? nullptr : floats(bias_in, input.channels, "the bias");
+  const float* const bias = optional_floats(bias_in, input.channels, "the bias");
   check_weight(weight, input, depth, height);
   if (!is_finite(weight)) return false;
+  const FoldedNormArgument folded(norm_in, input.channels, bias);
   const Along along(input.width, output.width, weight.width, stride, padding, transposed);
   const Walk walk(input, output, depth, height, kTasksPerThread * threads, along.before, along.after);
   const py::gil_scoped_release unlocked;
@@ -64,12 +66,14 @@ bool convolve(py::handle input_in, py::handle weight_in, py::handle bias_in, py:
   walk.for_each_tile(taps + 1, 1 + taps / 8, threads, [&](const Tile& tile, auto box, float* plane, float* weights) {
     float* const biases = weights + taps * walk.lanes;
     walk.loops.to_lanes(weight.data + tile.channel * taps, {0, taps, 1}, tile.channels, taps, weights);
-    for (int c = 0; c < walk.lanes; ++c) biases[c] = bias && c < tile.channels ? bias[tile.channel + c] : 0;
+    for (int c = 0; c < walk.lanes; ++c)
+      biases[c] = bias && !folded.norm.scale && c < tile.channels ? bias[tile.channel + c] : 0;
     const auto convolve_row = [&](const Row& row) {
       for (const Phase& phase : along.phases) walk.loops.convolve(row, phase, weights, biases);
     };
     for (int64_t z = tile.z; z < tile.z_end; ++z) {
       walk.for_each_row(tile, box, z, plane, convolve_row, weight.height, weight.width);
+      if (folded.norm.scale) walk.loops.normalize(folded.norm, tile.channel, plane, walk.voxels(tile));
       walk.write(tile, z, plane);
     }
   });

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "../folded_norm.h"
 #include "../isa.h"
 #include "../pitches.h"
 
@@ -53,6 +54,7 @@ struct Loops {
   void (*to_lanes)(const float* image, Pitches, int channels, int64_t voxels, float* vectors);
   void (*from_lanes)(const float* vectors, int64_t voxels, int channels, float* image, Pitches);
   void (*convolve)(const Row&, const Phase&, const float* weights, const float* bias);
+  void (*normalize)(const FoldedNorm&, int64_t channel, float* vectors, int64_t voxels);  // in place
   void (*add_weight_gradient)(const Row&, const Phase&, float* sums);
   void (*resample)(const Row&, const Columns&, float* spare_row);
   void (*maximum)(const Row&, const Columns&, float* indices);  // which are int32, or null

@@ -178,7 +178,7 @@ void convolve(py::handle input_in, py::handle weights_in, py::handle bias_in, py
   Batch input(input_in, "the input"), output(output_in, "the output");
   const Batch weights(weights_in, "the weight");
   const int64_t groups = transposed ? count_groups(output, input, weights) : count_groups(input, output, weights);
-  const float* biases = bias_in.is_none() ? nullptr : floats(bias_in, output.channels, "the bias");
+  const float* biases = optional_floats(bias_in, output.channels, "the bias");
   prepare(input, output, weights, stride, padding);
   const py::gil_scoped_release unlocked;
   const Axes axes = make_axes(weights, stride, padding, transposed);

@@ -152,7 +152,7 @@ bool convolve(py::handle input_in, py::handle weights_in, py::handle bias, py::h
   const int64_t groups = is_flipped ? count_groups(outputs, inputs, kernels) : count_groups(inputs, outputs, kernels);
   const Tiling tiling(inputs, outputs, kernels, options, is_flipped);
   const Prologue prologue = prologue_for(prologue_in, inputs, groups);
-  const float* const biases = bias.is_none() ? nullptr : floats(bias, outputs.channels, "the bias");
+  const float* const biases = optional_floats(bias, outputs.channels, "the bias");
   const float limit = largest_output(inputs, prologue, kernels, outputs.channels);
   require(!(centres && is_flipped), "only a layer's input can be centred");
   const py::gil_scoped_release unlocked;
@@ -292,7 +292,7 @@ bool weight_gradient(py::handle input_in, py::handle upstream_in, py::handle gra
       gradient(gradient_in, "the weight's gradient");
   const int64_t groups = count_groups(input, upstream, gradient);
   const Tiling tiling(input, upstream, gradient, options, false);
-  const float* of_bias = of_bias_in.is_none() ? nullptr : floats(of_bias_in, upstream.channels, "the bias's gradient");
+  const float* of_bias = optional_floats(of_bias_in, upstream.channels, "the bias's gradient");
   const Prologue prologue = prologue_for(prologue_in, input, groups);
   const py::gil_scoped_release unlocked;
   return for_each_group(groups, std::max(threads, 1), [&](int64_t group, int team) {

@@ -1,6 +1,7 @@
 // One row of a depthwise convolution, a pooling or a resampling, with a channel in each lane.
 #include "../channelwise/loops.h"
 #include "lanes.h"
+#include "norm_activations.h"
 #include "transpose.h"
 
 namespace fastcore::channelwise {
@@ -132,6 +133,14 @@ void convolve(const Row& row, const Phase& phase, const float* weights, const fl
   for (int64_t i = 0; i < phase.count; ++i) put(row.output, phase.first + i * phase.step, at(bias, 0));
 }
 
+void normalize(const FoldedNorm& norm, int64_t channel, float* vectors, int64_t voxels) {
+  with_kind(norm.activation, [=](auto kind) {
+    const Vec scale = load<Vec>(norm.scale + channel), shift = load<Vec>(norm.shift + channel);
+    const Activation<kind.value> activation{load<Vec>(norm.slope + channel), norm.activation};
+    for (int64_t i = 0; i < voxels; ++i) put(vectors, i, activation.activate(at(vectors, i) * scale + shift));
+  });
+}
+
 void add_weight_gradient(const Row& row, const Phase& phase, float* sums) {
   by_shape<WeightGradient>(row, phase, sums);
 }
@@ -182,7 +191,7 @@ void maximum(const Row& row, const Columns& columns, float* indices) {
 }  // namespace
 
 Loops channelwise_loops(isa::FASTCORE_ISA) {
-  return {kLanes, to_lanes, from_lanes, convolve, add_weight_gradient, resample, maximum};
+  return {kLanes, to_lanes, from_lanes, convolve, normalize, add_weight_gradient, resample, maximum};
 }
 
 }  // namespace fastcore::channelwise

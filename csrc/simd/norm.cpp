@@ -124,46 +124,16 @@ class Totals {
 };
 
 template <NormActivation kActivation>
-struct Layer {
-  Vec centre, scale, shift, slope;
-  NormActivation activation;
+struct Layer : Activation<kActivation> {
+  Vec centre, scale, shift;
 
   FASTCORE_INLINE Layer(const NormChunk& chunk, const Strip& strip)
-      : centre(coefficient(chunk, strip, kCentre)),
+      : Activation<kActivation>{coefficient(chunk, strip, kSlope), chunk.activation},
+        centre(coefficient(chunk, strip, kCentre)),
         scale(coefficient(chunk, strip, kScale)),
-        shift(coefficient(chunk, strip, kShift)),
-        slope(coefficient(chunk, strip, kSlope)),
-        activation(chunk.activation) {}
+        shift(coefficient(chunk, strip, kShift)) {}
 
   FASTCORE_INLINE Vec norm(Vec centred) const { return centred * scale + shift; }
-
-  FASTCORE_INLINE Activated smooth(Vec z) const {
-    if (activation == NormActivation::elu) return elu(z, slope);
-    if (activation == NormActivation::silu) return silu(z);
-    return activation == NormActivation::gelu ? gelu(z) : gelu_by_tanh(z);
-  }
-
-  FASTCORE_INLINE Activated hard(Vec z) const { return activation == NormActivation::relu6 ? relu6(z) : hardswish(z); }
-
-  FASTCORE_INLINE Vec activate(Vec z) const {
-    if constexpr (kActivation == NormActivation::hard) return hard(z).value;
-    if constexpr (kActivation == NormActivation::smooth) return smooth(z).value;
-    return gate(z, z);
-  }
-
-  // There an infinite gradient gives zero.
-  FASTCORE_INLINE Ints is_flat(Vec z) const {
-    return activation == NormActivation::relu6 ? relu6(z).slope == 0.f : z <= -3.f;
-  }
-
-  // Multiplies by the activation's derivative at z. NaN passes.
-  FASTCORE_INLINE Vec gate(Vec z, Vec value) const {
-    if constexpr (kActivation == NormActivation::smooth) return value * smooth(z).slope;
-    if constexpr (kActivation == NormActivation::hard) return unless(is_flat(z), value * hard(z).slope);
-    if (kActivation == NormActivation::relu) return unless(z <= 0.f, value);
-    if (kActivation == NormActivation::leaky) return z > 0.f ? value : value * slope;
-    return value;
-  }
 };
 
 template <class Codec, NormActivation>
@@ -274,11 +244,7 @@ void by_dtype(const NormChunk& chunk) {
 
 template <template <class, NormActivation> class Loop>
 void by_activation(const NormChunk& chunk) {
-  if (chunk.activation == NormActivation::relu) return by_dtype<Loop, NormActivation::relu>(chunk);
-  if (chunk.activation == NormActivation::leaky) return by_dtype<Loop, NormActivation::leaky>(chunk);
-  if (chunk.activation == NormActivation::none) return by_dtype<Loop, NormActivation::none>(chunk);
-  if (chunk.activation >= NormActivation::relu6) return by_dtype<Loop, NormActivation::hard>(chunk);
-  by_dtype<Loop, NormActivation::smooth>(chunk);
+  with_kind(chunk.activation, [&](auto kind) { by_dtype<Loop, kind.value>(chunk); });
 }
 
 void input_gradient(const NormChunk& given) {

@@ -1,7 +1,7 @@
-// The activations that have no single slope for negative input, with their derivatives. The compiler drops whichever of
-// the two is not used.
+// A norm's activations, with their derivatives. The compiler drops whichever of the two is not used.
 #pragma once
 
+#include "../norm.h"
 #include "vec.h"
 
 namespace fastcore {
@@ -50,6 +50,55 @@ FASTCORE_INLINE Activated gelu(Vec z) {
   const Vec s = z * z, series = 1.f + s * (-1.f / 6 + s * (1.f / 40 + s * (-1.f / 336 + s * (1.f / 3456))));
   const Vec below = s < 0.25f ? 0.5f + 0.39894228f * z * series : z < 0.f ? tail : 1.f - tail;
   return {z * below, below + z * density};
+}
+
+// One of those that are compiled as `kActivation`.
+template <NormActivation kActivation>
+struct Activation {
+  Vec slope;
+  NormActivation activation;
+
+  FASTCORE_INLINE Activated smooth(Vec z) const {
+    if (activation == NormActivation::elu) return elu(z, slope);
+    if (activation == NormActivation::silu) return silu(z);
+    return activation == NormActivation::gelu ? gelu(z) : gelu_by_tanh(z);
+  }
+
+  FASTCORE_INLINE Activated hard(Vec z) const { return activation == NormActivation::relu6 ? relu6(z) : hardswish(z); }
+
+  FASTCORE_INLINE Vec activate(Vec z) const {
+    if constexpr (kActivation == NormActivation::hard) return hard(z).value;
+    if constexpr (kActivation == NormActivation::smooth) return smooth(z).value;
+    return gate(z, z);
+  }
+
+  // There an infinite gradient gives zero.
+  FASTCORE_INLINE Ints is_flat(Vec z) const {
+    return activation == NormActivation::relu6 ? relu6(z).slope == 0.f : z <= -3.f;
+  }
+
+  // Multiplies by the activation's derivative at z. NaN passes.
+  FASTCORE_INLINE Vec gate(Vec z, Vec value) const {
+    if constexpr (kActivation == NormActivation::smooth) return value * smooth(z).slope;
+    if constexpr (kActivation == NormActivation::hard) return unless(is_flat(z), value * hard(z).slope);
+    if (kActivation == NormActivation::relu) return unless(z <= 0.f, value);
+    if (kActivation == NormActivation::leaky) return z > 0.f ? value : value * slope;
+    return value;
+  }
+};
+
+template <NormActivation kActivation>
+struct Kind {
+  static constexpr NormActivation value = kActivation;
+};
+
+// Calls body(kind), for what the activation is compiled as.
+template <class F>
+FASTCORE_INLINE void with_kind(NormActivation activation, F body) {
+  if (activation == NormActivation::none) return body(Kind<NormActivation::none>{});
+  if (activation == NormActivation::relu) return body(Kind<NormActivation::relu>{});
+  if (activation == NormActivation::leaky) return body(Kind<NormActivation::leaky>{});
+  activation < NormActivation::relu6 ? body(Kind<NormActivation::smooth>{}) : body(Kind<NormActivation::hard>{});
 }
 
 }  // namespace

@@ -1,13 +1,14 @@
 // One tile of a matrix product.
 #include "../product.h"
 
+#include "norm_activations.h"
 #include "panels.h"
 #include "prologue.h"
 
 namespace fastcore::product {
 namespace {
 
-// Adds the bias to sums, and puts them in their places.
+// Adds the bias to sums or applies the norm, and puts them in their places.
 class Writer {
  public:
   explicit Writer(const Tile& tile) : tile_(tile), columns_(tile.out.columns, 0, tile.columns) {
@@ -19,7 +20,7 @@ class Writer {
   // Straight from the registers, unless a vector is scattered.
   template <int kRows, int kVectors>
   FASTCORE_INLINE bool write(const Sums<kRows, kVectors>& sums, int64_t row, int64_t vector) const {
-    if (!columns_.is_whole(vector) || !columns_.is_whole(vector + kVectors - 1)) return false;
+    if (tile_.norm->scale || !columns_.is_whole(vector) || !columns_.is_whole(vector + kVectors - 1)) return false;
     float* out[kVectors];
     Vec bias[kVectors];
     for (int j = 0; j < kVectors; ++j)
@@ -35,6 +36,9 @@ class Writer {
   void write(Panels sums, int rows, int vectors, int64_t row, int64_t vector) const {
     float* const out = tile_.out.data;
     const int64_t* const offsets = tile_.out.rows + row;
+    if (tile_.norm->scale)
+      return with_kind(tile_.norm->activation,
+                       [&](auto kind) { write_normalized<kind.value>(sums, rows, vectors, row, vector); });
     for (int j = 0; j < vectors; ++j) {
       const Vec bias = load<Vec>(column_bias_ + (vector + j) * kLanes);
       columns_.write(
@@ -44,6 +48,30 @@ class Writer {
   }
 
  private:
+  template <NormActivation kActivation>
+  __attribute__((noinline)) void write_normalized(Panels sums, int rows, int vectors, int64_t row,
+                                                  int64_t vector) const {
+    const FoldedNorm norm = *tile_.norm;
+    float* const out = tile_.out.data;
+    const int64_t *const offsets = tile_.out.rows + row, first = tile_.first_row + row;
+    for (int j = 0; j < vectors; ++j) {
+      float* const column = sums.at(0, j);
+      const auto value = [&](int i) {
+        const Activation<kActivation> activation{splat(norm.slope[first + i]), norm.activation};
+        return activation.activate(load<Vec>(column + i * sums.pitch) * norm.scale[first + i] + norm.shift[first + i]);
+      };
+      if (columns_.is_whole(vector + j)) {
+        float* const to = out + columns_.offset(vector + j);
+        for (int i = 0; i < rows; ++i) store(to + offsets[i], value(i));
+        continue;
+      }
+      for (int i = 0; i < rows; ++i) store(column + i * sums.pitch, value(i));
+      columns_.write(
+          vector + j, rows, [&](int i) { return out + offsets[i]; },
+          [&](int i) { return load<Vec>(column + i * sums.pitch); });
+    }
+  }
+
   const Tile& tile_;
   const Scattered columns_;
   float row_bias_[kTileRows], column_bias_[kTileColumns] = {};

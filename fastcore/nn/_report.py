@@ -118,7 +118,8 @@ def _fused_activations(model: nn.Module, notes: set[str]) -> dict[nn.Module, nn.
     is_on_cpu = all(parameter.is_cpu for parameter in model.parameters())
     for _, module in model.named_modules():
         if is_accelerated(module) and not WHY_HOOKS_ARE_HIDDEN:
-            found, modules, _ = plan.read(module, notes)
+            with torch.enable_grad():  # in prediction, a norm may share its step with a convolution
+                found, modules, _ = plan.read(module, notes)
             for step in (step for step in found.own_steps() if len(step.layers) > 1):
                 first, second, *dropout = (modules[place] for place in step.layers)
                 if type(first) in NORMS and not any(each.inplace or not is_on_cpu for each in dropout):

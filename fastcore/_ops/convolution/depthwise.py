@@ -14,6 +14,8 @@ from fastcore._ops.convolution import cpu, reference
 from fastcore._ops.convolution.spec import INPUT_GRADIENT, OUTPUT, Geometry, Layer, along_three_axes
 from fastcore._ops.layouts import planar_or_interleaved
 from fastcore._ops.memory import dense
+from fastcore._ops.norm.reference import apply_folded
+from fastcore._ops.norm.spec import FoldedNorm
 from fastcore._ops.select import extension, threads
 
 LARGEST_KERNEL = 7
@@ -39,11 +41,15 @@ def why_not(layer: Layer, computed: str) -> str | None:
     return reason and f"it is grouped by channel, but {reason}"
 
 
-def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+def forward(
+    input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, norm: FoldedNorm | None = None
+) -> Tensor:
     bias = None if bias is None else dense(bias)
     shape = geometry.output_shape(input.shape, weight.shape)
-    output = _convolve(input, weight, bias, shape, geometry, geometry.transposed)
-    return reference.forward(input, weight, bias, geometry) if output is None else output
+    if (output := _convolve(input, weight, bias, shape, geometry, geometry.transposed, norm)) is not None:
+        return output
+    output = reference.forward(input, weight, bias, geometry)
+    return apply_folded(output, norm) if norm else output
 
 
 def backward(
@@ -66,13 +72,19 @@ def backward(
 
 
 def _convolve(
-    input: Tensor, weight: Tensor, bias: Tensor | None, shape: Sequence[int], geometry: Geometry, transposed: bool
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    shape: Sequence[int],
+    geometry: Geometry,
+    transposed: bool,
+    norm: FoldedNorm | None = None,
 ) -> Tensor | None:
     """None if a weight is not finite."""
     output = new_batch(input, shape, geometry.is_channels_last)
     axes = _axes(input.shape[2:], shape[2:], weight.shape[2:], geometry, transposed)
     tensors = planar_or_interleaved(input), dense(weight), bias, output
-    return output if extension().depthwise_convolve(*tensors, *axes, transposed, threads()) else None
+    return output if extension().depthwise_convolve(*tensors, *axes, transposed, norm, threads()) else None
 
 
 @functools.lru_cache(maxsize=1024)

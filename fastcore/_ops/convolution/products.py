@@ -18,7 +18,7 @@ from fastcore._ops.convolution import cpu
 from fastcore._ops.convolution.spec import WEIGHT_GRADIENT, Geometry, Layer
 from fastcore._ops.layouts import planar_or_interleaved
 from fastcore._ops.memory import dense
-from fastcore._ops.norm.spec import Prologue
+from fastcore._ops.norm.spec import FoldedNorm, Prologue
 from fastcore._ops.product import Axis
 from fastcore._ops.select import extension, threads
 
@@ -53,14 +53,20 @@ def takes_prologue(input: Tensor, weight: Tensor, geometry: Geometry, prologue: 
 
 
 def forward(
-    input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, prologue: Prologue | None = None
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: Geometry,
+    prologue: Prologue | None = None,
+    norm: FoldedNorm | None = None,
 ) -> Tensor:
+    """A transposed layer takes neither norm."""
     output = new_empty(input, geometry.output_shape(input.shape, weight.shape))
     tensors = planar_or_interleaved(input), dense(weight), bias if bias is None else dense(bias), output
     if geometry.transposed:
         _to_image(*tensors, geometry)
     else:
-        _to_grid(*tensors, geometry, prologue)
+        _to_grid(*tensors, geometry, prologue, norm)
     return output
 
 
@@ -85,10 +91,16 @@ def backward(
 
 
 def _to_grid(
-    image: Tensor, weight: Tensor, bias: Tensor | None, grid: Tensor, geometry: Geometry, prologue: Any = None
+    image: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    grid: Tensor,
+    geometry: Geometry,
+    prologue: Any = None,
+    norm: Any = None,
 ) -> None:
     axes = _axes(image.stride(), grid.shape, grid.stride(), weight.shape, geometry.stride)[0]
-    extension().multiply(weight, image, grid, bias, axes, threads(), prologue, True)
+    extension().multiply(weight, image, grid, bias, axes, threads(), prologue, True, norm)
 
 
 def _to_image(grid: Tensor, weight: Tensor, bias: Tensor | None, image: Tensor, geometry: Geometry) -> None:

@@ -26,6 +26,8 @@ KERNELS: dict[str, ModuleType] = {
 }
 # Those that may apply a norm to their input as they read it. Each has a `takes_prologue`.
 WITH_PROLOGUE = winograd, products
+# Those whose `forward` takes a `FoldedNorm`. The others compute so much that a pass more or less hardly shows.
+WITH_FOLDED_NORM = depthwise, products
 # Those that, in float32, beat torch's bfloat16 and float16 kernels on a CPU with such instructions for them.
 FASTER_THAN_HALVES: dict[str, tuple[ModuleType, ...]] = {"vector": (depthwise, winograd), "matrix": ()}
 
@@ -111,6 +113,8 @@ def is_small(samples: int, positions: int, weights: int, groups: int, *channels:
     """For a layer with these channels on its two sides. torch takes as long for a few as for a vector of them."""
     if groups > 1:
         return positions * weights * depthwise.TORCH_COST < MIN_MULTIPLICATIONS
+    if positions == samples > 1 and weights == math.prod(channels):  # as in squeeze-and-excitation
+        return False
     in_use = max(min(channels[0], _VECTOR) * min(channels[1], _VECTOR) / _VECTOR**2, _LEAST_IN_USE)
     if samples > 1 and in_use == 1:
         return (positions + _REORDERING) * weights * _BATCH_COST < MIN_MULTIPLICATIONS

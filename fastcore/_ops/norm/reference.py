@@ -17,6 +17,7 @@ from fastcore._ops.norm.spec import (
     RELU,
     RELU6,
     SILU,
+    FoldedNorm,
     NormSpec,
     Parameters,
     Running,
@@ -103,7 +104,12 @@ def _activated(input: Tensor, mean: Tensor, inverse_std: Tensor, spec: NormSpec,
     return torch.empty_like(input, dtype=spec.dtype).copy_(activate(z, spec, slope).view(input.shape))
 
 
-def activate(z: Tensor, spec: NormSpec, slope: Tensor | None) -> Tensor:
+def apply_folded(input: Tensor, norm: FoldedNorm) -> Tensor:
+    (weight, bias, slope), (mean, var, _) = norm.parameters, norm.running
+    return activate(F.batch_norm(input, mean, var, weight, bias, eps=norm.eps), norm, slope)
+
+
+def activate(z: Tensor, spec: NormSpec | FoldedNorm, slope: Tensor | None) -> Tensor:
     if spec.activation == LEAKY:
         return torch.where(
             z > 0, z, z * (spec.negative_slope if slope is None else slope.view(-1, *[1] * (z.dim() - 2)))

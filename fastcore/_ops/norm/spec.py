@@ -56,6 +56,16 @@ class Prologue(NamedTuple):
     apply: Callable[[Tensor], Tensor]  # computes its output from that, without a graph
 
 
+class FoldedNorm(NamedTuple):
+    """A norm with running statistics and its activation, which a convolution applies as it writes. csrc/ reads it."""
+
+    parameters: Parameters
+    running: Running
+    eps: float
+    activation: int
+    negative_slope: float
+
+
 def empty_statistics(input: Tensor, spec: NormSpec) -> Tensor:
     """Room for each group's mean, what rounding that to float32 has lost, and 1 / sqrt(variance + eps)."""
     return input.new_empty((1 if spec.over_batch else input.shape[0], spec.groups, 3), dtype=torch.float32)

@@ -14,6 +14,7 @@ from fastcore._ops.convolution import convolve, convolve_normalized, reference, 
 from fastcore._ops.convolution.spec import Geometry
 from fastcore._ops.norm import recomputation
 from fastcore._targets.torch.networks.check import checked
+from fastcore._targets.torch.networks.folding import NextNorm
 from fastcore._targets.torch.networks.state import current, is_dense, is_plain, takes
 from fastcore._tree import as_plain_tensor
 
@@ -74,8 +75,8 @@ def _why_not(layer: Any, input: Any) -> str | None:
     return table.SMALL if table.is_small(*sizes, layer.groups, *channels) else None
 
 
-def run_convolution(input: Any, layer: Any, weight: Tensor | None = None) -> Tensor:
-    """Run the layer, perhaps with another weight, for which it must pad with zeros and not be transposed.
+def run_convolution(input: Any, layer: Any, weight: Tensor | None = None, next_norm: NextNorm | None = None) -> Tensor:
+    """Run the layer and any norm after it. It may run with another weight, if it pads with zeros and is not transposed.
 
     If its input is the latest norm's output, it applies that norm as it reads. Or else the backward pass recomputes
     the output, to save memory.
@@ -84,15 +85,25 @@ def run_convolution(input: Any, layer: Any, weight: Tensor | None = None) -> Ten
     (source, prologue), call.deferred_norm = call.deferred_norm or (input, None), None
     arguments = _bare_arguments(layer, source, weight)
     choice = arguments and _choose(source, *arguments)
-    if prologue:
-        kernel = choice and choice.kernels and choice.kernels[0]
-        if kernel in table.WITH_PROLOGUE and kernel.takes_prologue(source, arguments[0], arguments[2], prologue):
-            rest = *arguments[:2], choice.laid_out(arguments[2]), choice.kernels
-            return call_taking_ops(False, convolve_normalized, input, source, prologue, *rest)
+    kernel = choice and choice.kernels and choice.kernels[0]
+    if prologue and not (kernel in table.WITH_PROLOGUE and kernel.takes_prologue(source, *arguments[::2], prologue)):
         if input is source:
             input = prologue.apply(source)
         else:
             input.data = prologue.apply(source)  # which keeps the graph
+        source, prologue = input, None
+    if next_norm and kernel and (output := next_norm.run_with(kernel, source, arguments, prologue)) is not None:
+        return output
+    if prologue:
+        rest = *arguments[:2], choice.laid_out(arguments[2]), choice.kernels
+        output = call_taking_ops(False, convolve_normalized, input, source, prologue, *rest)
+    else:
+        output = _run_layer(input, layer, weight, arguments, choice)
+    return next_norm.run(output) if next_norm else output
+
+
+def _run_layer(input: Any, layer: Any, weight: Tensor | None, arguments: Any, choice: Any) -> Tensor:
+    call = current.call
     if choice and choice.kernels:
         run = functools.partial(call_taking_ops, False, _run, input, *arguments, choice)
     elif weight is not None:
@@ -127,7 +138,7 @@ def _bare_arguments(layer: Any, input: Any, weight: Tensor | None = None) -> Any
     )
 
 
-def run_padded(owns_input: bool, input: Any, padding: Any, layer: Any) -> Tensor:
+def run_padded(owns_input: bool, input: Any, padding: Any, layer: Any, next_norm: NextNorm | None = None) -> Tensor:
     """`layer(padding(input))`. A depthwise kernel pads as it reads, which saves a copy in each direction.
 
     torch saves that copy for the backward pass, so the program may change an input that the plan does not own.
@@ -138,8 +149,12 @@ def run_padded(owns_input: bool, input: Any, padding: Any, layer: Any) -> Tensor
         geometry = geometry._replace(padding=widths[-2::-2], end_padding=widths[::-2])
         if (choice := table.choose(input, weight, bias, geometry)).kernels:
             current.call.note("convolution", True, choice.text)
-            return call_taking_ops(False, _run, input, weight, bias, geometry, choice)
-    return run_convolution(padding.forward(input), layer)
+            arguments = weight, bias, geometry
+            if next_norm and (output := next_norm.run_with(choice.kernels[0], input, arguments)) is not None:
+                return output
+            output = call_taking_ops(False, _run, input, *arguments, choice)
+            return next_norm.run(output) if next_norm else output
+    return run_convolution(padding.forward(input), layer, None, next_norm)
 
 
 def _is_own_padding(padding: Any, weight: Tensor, geometry: Geometry) -> bool:

@@ -102,16 +102,20 @@ def _why_not_input(family: str, input: Tensor, keeps_layout: bool) -> str | None
 
 def why_not_state(channels: int, parameters: Parameters, running: Running, eps: float, input: Any = None) -> str | None:
     """Why torch runs a norm whatever the input's shape is, or None. It includes what torch rejects."""
-    for tensor in (*parameters, *running[:2]):
+    shape, device = (channels,), None if input is None else input.device
+    for tensor in (*parameters, running.mean, running.var):
         if tensor is None:
             continue
         if not is_plain(tensor) or tensor.dtype != torch.float32:
             return "its parameters or running statistics are not plain float32 tensors"
-        fits = tensor.shape == (channels,) or (tensor is parameters.slope and tensor.shape == (1,))
-        is_elsewhere = input is not None and tensor.device != input.device
+        fits = tensor.shape == shape or (tensor is parameters.slope and tensor.shape == (1,))
+        is_elsewhere = device is not None and tensor.device != device
         if not fits or is_elsewhere or not tensor.is_contiguous() or is_unreadable(tensor):
             return "its parameters or running statistics have an unusual shape, layout or device"
-    if (running.mean is None) != (running.var is None) or any(t is not None and t.requires_grad for t in running[:2]):
+    mean, var, _ = running
+    if (mean is not None or var is not None) and (
+        mean is None or var is None or mean.requires_grad or var.requires_grad
+    ):
         return "its running statistics are incomplete, or need gradients"
     return None if eps > 0 else "its eps is not positive"
 

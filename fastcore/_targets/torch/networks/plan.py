@@ -11,11 +11,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from fastcore._compat.module_calls import children_unless_customized
 from fastcore._targets.torch.networks import elementwise, pooling, sampling, tokens  # noqa: F401
 from fastcore._targets.torch.networks.convolution import run_convolution, run_padded, run_with_shortcut
+from fastcore._targets.torch.networks.folding import run_folded
 from fastcore._targets.torch.networks.known import CONVOLUTIONS, DROPOUTS, NORMS, PADDINGS, Known, activation_of, known
 from fastcore._targets.torch.networks.norm import Neighbours, run_norm, run_norm_and_dropout
 from fastcore._targets.torch.networks.shortcuts import copy_if_saved, run_dense_block, run_norm_and_sum, run_sum
@@ -57,14 +59,14 @@ def read(root: nn.Module, notes: set[str], is_bare: bool = False) -> tuple[Plan,
         else:
             structure.append((kind, *children))
             modules += children.values()
-    return _plan(tuple(structure), is_bare), modules, places
+    return _plan(tuple(structure), is_bare, not torch.is_grad_enabled()), modules, places
 
 
 class Plan:
     """A bare plan replaces no layer. It only spares the host torch's calls around each."""
 
-    def __init__(self, structure: tuple[Any, ...], is_bare: bool) -> None:
-        self.is_bare = is_bare
+    def __init__(self, structure: tuple[Any, ...], is_bare: bool, is_predicting: bool) -> None:
+        self.is_bare, self.is_predicting = is_bare, is_predicting
         self.kinds: list[Any] = []
         self.children: list[dict[str, int]] = []
         places = (entry if type(entry) is int else place for place, entry in enumerate(structure))
@@ -158,7 +160,7 @@ class Plan:
 
     def _steps_from_norm(self, places: Sequence[int]) -> list[Step] | None:
         steps = self._steps(places, True)
-        return steps if steps and getattr(steps[0].run, "func", None) is run_norm else None
+        return steps if steps and _function(steps[0]) is run_norm else None
 
     def _convolution_inside_shortcut(self, place: int) -> Step | None:
         """If the module adds its input to nothing but a convolution of that, as a UNet's last does: that layer."""
@@ -206,11 +208,28 @@ class Plan:
             elif step.role is SUM:
                 step = step._replace(run=functools.partial(step.run, before in _CONVOLVING))
             joined.append(step)
-        return joined
+        return self._folded(joined) if self.is_predicting else joined
+
+    def _folded(self, steps: list[Step]) -> list[Step]:
+        """A convolution and the batch norm after it become one step."""
+        folded = steps[:1]
+        for step in steps[1:]:
+            last = folded[-1]
+            is_batch_norm = _function(step) is run_norm and NORMS[self.kinds[step.layers[0]]][0] == "batch"
+            if is_batch_norm and _function(last) in (run_convolution, run_padded):
+                run = functools.partial(run_folded, last.run, len(last.layers), *step.run.args)
+                folded[-1] = Step(run, last.layers + step.layers)
+            else:
+                folded.append(step)
+        return folded
+
+
+def _function(step: Step) -> Any:
+    return getattr(step.run, "func", step.run)
 
 
 def _dense_layers(step: Any) -> list[list[Step]] | None:
-    return step.run.args[0] if getattr(step.run, "func", None) is run_dense_block else None
+    return step.run.args[0] if _function(step) is run_dense_block else None
 
 
 def _norm_and_sum(norm: Any, sum: Any) -> Step:
