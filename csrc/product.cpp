@@ -80,7 +80,7 @@ struct Cuts {
 // bit.
 void multiply(py::handle left_in, py::handle right_in, py::handle result, py::handle bias_in,
               std::array<std::vector<Axis>, 3> indices, int threads, py::handle prologue_in, bool are_terms_channels,
-              py::handle norm_in) {
+              py::handle norm_in, py::handle addend_in) {
   const Index rows(std::move(indices[0])), columns(std::move(indices[1])), terms(std::move(indices[2]));
   float* const left = data_reaching(left_in, rows.reach(kLeft) + terms.reach(kLeft));
   float* const right = data_reaching(right_in, terms.reach(kRight) + columns.reach(kRight));
@@ -93,6 +93,11 @@ void multiply(py::handle left_in, py::handle right_in, py::handle result, py::ha
           "before a norm, a bias must have one value for each row");
   const FoldedNormArgument folded(norm_in, rows.size, bias);
   if (folded.norm.scale) bias = nullptr;
+  require(
+      addend_in.is_none() || (bias_in.is_none() && norm_in.is_none() && Tensor(addend_in).same_layout(Tensor(result))),
+      "an addend must have the result's layout, and comes without a bias or a norm");
+  float* const addend =
+      addend_in.is_none() ? nullptr : data_reaching(addend_in, rows.reach(kOut) + columns.reach(kOut));
   const Loops loop = dispatch([](auto isa) { return loops(isa); });
   const py::gil_scoped_release unlocked;
 
@@ -115,7 +120,7 @@ void multiply(py::handle left_in, py::handle right_in, py::handle result, py::ha
 
   const auto tile_at = [&](int64_t index, float* sums, Offsets& at) {
     const int64_t i = index % down.count, j = index / down.count, top = down.at(i), first = across.at(j);
-    Tile tile{down.at(i + 1) - top, across.at(j + 1) - first, sums, width, {}, {bias}, &folded.norm, top};
+    Tile tile{down.at(i + 1) - top, across.at(j + 1) - first, sums, width, {}, {bias}, addend, &folded.norm, top};
     for (const Operand each : {kLeft, kOut, kBias}) rows.offsets(each, top, tile.rows, at.rows[each]);
     for (const Operand each : {kRight, kOut, kBias}) columns.offsets(each, first, tile.columns, at.columns[each]);
     tile.out = {out, at.rows[kOut], at.columns[kOut]};
@@ -167,7 +172,7 @@ bool is_amd() {
 const Binding binding([](py::module_& m) {
   using py::literals::operator""_a;
   m.def("multiply", multiply, "left"_a, "right"_a, "out"_a, "bias"_a, "axes"_a, "threads"_a, "prologue"_a = py::none(),
-        "are_terms_channels"_a = false, "norm"_a = py::none());
+        "are_terms_channels"_a = false, "norm"_a = py::none(), "addend"_a = py::none());
   m.def("is_amd", is_amd);
 });
 

@@ -25,6 +25,7 @@ struct Tile {
   float* sums;
   int64_t pitch;     // of the sums: the columns, rounded up to a panel
   Matrix out, bias;  // the bias may have no data. It is constant along its rows or its columns, which are then null
+  float* addend;     // if any: it lies as the result does, and takes the bias's place
   const FoldedNorm* norm;  // whose channels are the rows
   int64_t first_row;
 };

@@ -8,7 +8,7 @@
 namespace fastcore::product {
 namespace {
 
-// Adds the bias to sums or applies the norm, and puts them in their places.
+// Adds the bias or the addend to sums, or applies the norm, and puts them in their places.
 class Writer {
  public:
   explicit Writer(const Tile& tile) : tile_(tile), columns_(tile.out.columns, 0, tile.columns) {
@@ -28,6 +28,10 @@ class Writer {
     const int64_t* const rows = tile_.out.rows + row;
     if (tile_.bias.data)
       sums.each([&](int i, int j, Vec sum) { store(out[j] + rows[i], sum + (bias[j] + row_bias_[row + i])); });
+    else if (const float* const addend = tile_.addend)
+      sums.each([&](int i, int j, Vec sum) {
+        store(out[j] + rows[i], sum + load<Vec>(addend + columns_.offset(vector + j) + rows[i]));
+      });
     else
       sums.each([&](int i, int j, Vec sum) { store(out[j] + rows[i], sum); });
     return true;
@@ -40,6 +44,11 @@ class Writer {
       return with_kind(tile_.norm->activation,
                        [&](auto kind) { write_normalized<kind.value>(sums, rows, vectors, row, vector); });
     for (int j = 0; j < vectors; ++j) {
+      for (int i = 0; tile_.addend && i < rows; ++i) {
+        Vec more[1];
+        columns_.read(vector + j, [&](int) { return tile_.addend + offsets[i]; }, more);
+        store(sums.at(i, j), load<Vec>(sums.at(i, j)) + more[0]);
+      }
       const Vec bias = load<Vec>(column_bias_ + (vector + j) * kLanes);
       columns_.write(
           vector + j, rows, [&](int i) { return out + offsets[i]; },
@@ -161,7 +170,11 @@ void accumulate(const Block& block, const Block* next, float* memory) {
     if (const Block* const after = next_top ? &block : next) {
       const Tile& its = after->tile;
       end = band_of(after->left, next_top, its.rows, after->terms).list(end, lines + kMostLines);
-      if (after->is_last) end = band_of(its.out, next_top, its.rows, its.columns).list(end, lines + kMostLines);
+      float* const written[] = {its.addend, its.out.data};
+      for (float* const data : written)
+        if (data && after->is_last)
+          end = band_of({data, its.out.rows, its.out.columns}, next_top, its.rows, its.columns)
+                    .list(end, lines + kMostLines);
     }
     end = next_right.list(end, lines + kMostLines, top / kBand, (tile.rows + kBand - 1) / kBand);
     *end = memory;  // which is fetched again and again, once the list is done

@@ -274,9 +274,13 @@ bool output_from_points(const Axes& axes, const Image& image, const Run& run, in
   return is_within;
 }
 
-// From consecutive floats of several channels, to cells that lie `step` apart. It writes whole squares.
+// From consecutive floats of several channels, to cells that lie `step` apart. It may write whole squares.
 FASTCORE_INLINE void read_taps(const float* from, int64_t pitch, int channels, int count, float* to, int step) {
   for (int done = 0; done < count; done += kLanes) {
+    if (done + 1 == count) {  // as the last of nine taps is
+      for (int c = 0; c < kLanes; ++c) to[c] = from[done], advance(from, c + 1 < channels ? pitch : 0);
+      return;
+    }
     Square v;
     read_square({done, 0, int(clamp(count - done, 0, kLanes))}, from, pitch, channels, v);
 #pragma GCC unroll 16

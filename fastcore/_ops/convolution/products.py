@@ -52,6 +52,10 @@ def takes_prologue(input: Tensor, weight: Tensor, geometry: Geometry, prologue: 
     return not geometry.transposed and weight.shape[2:].numel() == prologue.coefficients.shape[0] == 1
 
 
+def takes_addend(geometry: Geometry) -> bool:
+    return not geometry.transposed and max(geometry.stride) == 1
+
+
 def forward(
     input: Tensor,
     weight: Tensor,
@@ -77,11 +81,16 @@ def backward(
     geometry: Geometry,
     needed: Sequence[bool],
     prologue: Prologue | None = None,
+    addend: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
+    """For a layer that `takes_addend`, that is a contiguous tensor to add to the input's gradient."""
     upstream, of_input, of_weight = planar_or_interleaved(upstream), None, None
     if needed[0]:
         of_input = new_empty(input, input.shape)
-        (_to_grid if geometry.transposed else _to_image)(upstream, dense(weight), None, of_input, geometry)
+        if geometry.transposed:
+            _to_grid(upstream, dense(weight), None, of_input, geometry)
+        else:
+            _to_image(upstream, dense(weight), None, of_input, geometry, addend)
     if needed[1]:
         input, of_weight = planar_or_interleaved(input), new_empty(weight, weight.shape)
         grid, image = (input, upstream) if geometry.transposed else (upstream, input)
@@ -103,11 +112,13 @@ def _to_grid(
     extension().multiply(weight, image, grid, bias, axes, threads(), prologue, True, norm)
 
 
-def _to_image(grid: Tensor, weight: Tensor, bias: Tensor | None, image: Tensor, geometry: Geometry) -> None:
+def _to_image(
+    grid: Tensor, weight: Tensor, bias: Tensor | None, image: Tensor, geometry: Geometry, addend: Any = None
+) -> None:
     if grid.shape[2:].numel() * weight.shape[2:].numel() < image.shape[2:].numel():  # some voxels lie in no window
         image.flatten(2)[:] = 0 if bias is None else bias[:, None]
     axes = _axes(image.stride(), grid.shape, grid.stride(), weight.shape, geometry.stride)[2]
-    extension().multiply(weight, grid, image, bias, axes, threads())
+    extension().multiply(weight, grid, image, bias, axes, threads(), addend=addend)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -14,7 +14,7 @@ from torch import Tensor
 from fastcore._compat import efficientnet
 from fastcore._ops.norm.spec import SILU
 from fastcore._targets.torch.networks.known import WRAPPERS, Wrapper, declare
-from fastcore._targets.torch.networks.norm import passed_on
+from fastcore._targets.torch.networks.state import passed_on
 from fastcore._targets.upstream import Upstream
 
 Chain = Callable[..., Tensor]
@@ -42,7 +42,7 @@ def _projected_residual(block: Any, chain: Chain, input: Tensor) -> Tensor:
 
 
 def _resnet_block(block: Any, chain: Chain, input: Tensor) -> Tensor:
-    return chain(input, lambda: input if block.downsample is None else block.downsample(input))
+    return chain(input, lambda: passed_on(input) if block.downsample is None else block.downsample(passed_on(input)))
 
 
 def _encoder_block(block: Any, chain: Chain, input: Tensor) -> Tensor:
@@ -119,7 +119,7 @@ for _path, _chain, _name in (
     ("torchvision.models.resnet:BasicBlock", _BASIC, "relu"),
     ("torchvision.models.resnet:Bottleneck", _BOTTLENECK, "relu"),
 ):
-    declare(_path, _chain.format(_name), _resnet_block)
+    declare(_path, _chain.format(_name), _resnet_block, shares_input=True)
 declare("monai.networks.nets.resnet:ResNet", "conv1 bn1 act", _resnet)
 declare(
     "monai.networks.nets.diffusion_model_unet:DiffusionUNetResnetBlock",

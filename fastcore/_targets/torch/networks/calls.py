@@ -139,7 +139,7 @@ def _run_part(call: Call, stock: Callable[..., Any], module: nn.Module, args: An
             try:
                 return on_plain_tensor(fused, *args)
             finally:
-                call.region = call.deferred_norm = call.norm_output = call.norm_input = None
+                call.region = call.deferred_norm = call.norm_output = call.passed_input = None
         if not plan.chains[0]:
             return stock(*args)
     if not is_in_checkpoint():

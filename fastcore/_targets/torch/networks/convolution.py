@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastcore._compat.dispatch import call_taking_ops, why_ops_are_not_taken
 from fastcore._compat.saved_tensors import recomputing, version
-from fastcore._ops.convolution import convolve, convolve_normalized, reference, table
+from fastcore._ops.convolution import convolve, convolve_and_pass_on, convolve_normalized, may_pass_on, reference, table
 from fastcore._ops.convolution.spec import Geometry
 from fastcore._ops.norm import recomputation
 from fastcore._targets.torch.networks.check import checked
@@ -100,6 +100,19 @@ def run_convolution(input: Any, layer: Any, weight: Tensor | None = None, next_n
     else:
         output = _run_layer(input, layer, weight, arguments, choice)
     return next_norm.run(output) if next_norm else output
+
+
+def run_sharing_input(input: Any, layer: Any) -> Tensor:
+    """`run_convolution`, for the first layer of a block whose shortcut takes its input from `passed_on`."""
+    call = current.call
+    arguments = _bare_arguments(layer, input)
+    choice = arguments and _choose(input, *arguments)
+    is_unseen = call.region and not call.checker
+    if not (is_unseen and choice and choice.kernels and may_pass_on(input, arguments[2], choice.kernels)):
+        return _run_layer(input, layer, None, arguments, choice)
+    output, alias = call_taking_ops(False, convolve_and_pass_on, input, *arguments, choice.kernels)
+    call.passed_input = input, alias
+    return output
 
 
 def _run_layer(input: Any, layer: Any, weight: Tensor | None, arguments: Any, choice: Any) -> Tensor:

@@ -230,7 +230,7 @@ def run_norm(neighbours: Neighbours, input: Any, layer: Any, activation: Any = N
     else:
         output = _run(norm, input, spec, parameters, running, backend, shortcut)
     if spec.passes_input:
-        output, call.norm_input = output[0], (source, output[1])
+        output, call.passed_input = output[0], (source, output[1])
     # For these torch saves one more tensor. Fusing alone then saves memory, so nothing is recomputed. Nor is an
     # exponential, which costs too much.
     keeps_input = type(activation) is nn.PReLU or (type(activation) is nn.LeakyReLU and not activation.inplace)
@@ -273,13 +273,6 @@ def takes_shortcut(input: Any, shortcut: Any) -> bool:
         and not (torch.is_autocast_enabled("cpu") or is_unreadable(shortcut))
         and cpu_implementation("norm") is not None
     )
-
-
-def passed_on(input: Tensor) -> Tensor:
-    """The input, for a shortcut. If a norm has passed it on, that adds the two gradients without a pass of its own."""
-    call = current.call
-    latest, call.norm_input = call.norm_input, None
-    return latest[1] if latest and latest[0] is input else input
 
 
 def _run_stock(takes_ops: bool, input: Any, layer: Any, activation: Any) -> Tensor:

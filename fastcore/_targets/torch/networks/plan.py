@@ -16,7 +16,12 @@ from torch import nn
 
 from fastcore._compat.module_calls import children_unless_customized
 from fastcore._targets.torch.networks import elementwise, pooling, sampling, tokens  # noqa: F401
-from fastcore._targets.torch.networks.convolution import run_convolution, run_padded, run_with_shortcut
+from fastcore._targets.torch.networks.convolution import (
+    run_convolution,
+    run_padded,
+    run_sharing_input,
+    run_with_shortcut,
+)
 from fastcore._targets.torch.networks.folding import run_folded
 from fastcore._targets.torch.networks.known import CONVOLUTIONS, DROPOUTS, NORMS, PADDINGS, Known, activation_of, known
 from fastcore._targets.torch.networks.norm import Neighbours, run_norm, run_norm_and_dropout
@@ -199,6 +204,8 @@ class Plan:
             if step.run is run_norm:
                 sides = before in _CONVOLVING, after in _CONVOLVING, after is run_convolution
                 step = Step(functools.partial(run_norm, Neighbours(*sides, shares_input and not index)), step.layers)
+            elif step.run is run_convolution and shares_input and not (index or self.is_predicting):
+                step = step._replace(run=run_sharing_input)
             elif step.run is run_norm_and_dropout:
                 step = step._replace(run=functools.partial(step.run, before in _CONVOLVING))
             elif step.run is run_padded:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fastcore._ops import buffers
-from fastcore._targets.torch.networks.norm import Neighbours, fusion_of, passed_on, run_norm, takes_shortcut
-from fastcore._targets.torch.networks.state import current
+from fastcore._targets.torch.networks.norm import Neighbours, fusion_of, run_norm, takes_shortcut
+from fastcore._targets.torch.networks.state import current, passed_on
 from fastcore._targets.torch.networks.steps import Step, on_plain_tensor, run_steps
 
 MIN_DENSE_ELEMENTS = 1 << 14  # of a dense block's input. Smaller ones are copied faster than Python can avoid it

@@ -24,7 +24,7 @@ class Call:
     region: Any = None
     norm_output: tuple[Tensor, int] | None = None  # the region's latest, which a convolution may recompute; its version
     deferred_norm: tuple[Tensor, Any] | None = None  # its input and its `Prologue`, for the convolution that is next
-    norm_input: tuple[Tensor, Tensor] | None = None  # the latest that a norm has passed on, and its alias
+    passed_input: tuple[Tensor, Tensor] | None = None  # the latest that a layer has passed on, and its alias
     checker: Reporter | None = None  # if each op is to be compared with torch's
     difference: Difference | None = None
     is_in_checkpoint = False  # from its start, so that the checkpoint may hold other code too
@@ -69,6 +69,13 @@ def run_in(call: Call | None, takes_ops: bool, function: Callable[..., Any], /, 
         return call_taking_ops(takes_ops, function, *args, **kwargs)
     finally:
         current.call = before
+
+
+def passed_on(input: Tensor) -> Tensor:
+    """The input, for a shortcut. If a layer has passed it on, that adds the two gradients without a pass of its own."""
+    call = current.call
+    latest, call.passed_input = call.passed_input, None
+    return latest[1] if latest and latest[0] is input else input
 
 
 def takes(*ops: str) -> Callable[[Callable[..., Any]], None]:
