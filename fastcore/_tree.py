@@ -77,8 +77,10 @@ def copied(value: Any) -> Any:
 
 def as_plain_tensor(tensor: Tensor) -> Tensor:
     """Without its subclass, on which each op would copy the metadata."""
+    if type(tensor) is Tensor:
+        return tensor
     with without_subclass_dispatch():
-        return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
+        return tensor.as_subclass(Tensor)
 
 
 def wrap_as_subclass(tensor: Tensor, kind: type[Tensor], attributes: dict[str, Any]) -> Tensor:

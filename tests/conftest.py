@@ -79,8 +79,8 @@ def record(request, monkeypatch, name, calls):
                 # Where an op lacks the backend, `reference` is the right one to run, and counts as that backend.
                 entry = (served_by if name in op.backends else name, function)
 
-                def spy(*args, real=getattr(target, function), entry=entry, may_decline=op.module == "step"):  # noqa: B008
-                    result = real(*args)
+                def spy(*args, real=getattr(target, function), entry=entry, may_decline=op.module == "step", **kwargs):  # noqa: B008
+                    result = real(*args, **kwargs)
                     if not (may_decline and result is False):  # it turned down its input, having done nothing
                         calls.append(entry)
                     return result

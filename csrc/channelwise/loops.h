@@ -53,6 +53,7 @@ struct Loops {
   int lanes;
   void (*to_lanes)(const float* image, Pitches, int channels, int64_t voxels, float* vectors);
   void (*from_lanes)(const float* vectors, int64_t voxels, int channels, float* image, Pitches);
+  void (*pad_rows)(float* vectors, int64_t rows, int64_t before, int64_t width, int64_t after);  // with zeros, in place
   void (*convolve)(const Row&, const Phase&, const float* weights, const float* bias);
   void (*normalize)(const FoldedNorm&, int64_t channel, float* vectors, int64_t voxels);  // in place
   void (*add_weight_gradient)(const Row&, const Phase&, float* sums);

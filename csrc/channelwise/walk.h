@@ -1,7 +1,6 @@
 // Cuts an op that treats each channel alone into tasks, and hands each the rows that it reads.
 #pragma once
 
-#include <cstring>
 #include <memory>
 #include <tuple>
 #include <vector>
@@ -21,7 +20,8 @@ struct Axis {
   int64_t inputs, outputs;
   std::vector<int32_t> starts;
   std::vector<Entry> entries;
-  bool has_gaps = false;  // outputs that read nothing
+  bool has_gaps = false;     // outputs that read nothing
+  int64_t most_entries = 0;  // of an output
 
   // Each link is an output, an input and a factor, in the order of the outputs.
   Axis(int32_t inputs, int32_t outputs, const std::vector<std::tuple<int32_t, int32_t, float>>& links)
@@ -35,6 +35,7 @@ struct Axis {
     }
     starts.resize(outputs + 1, entries.size());
     has_gaps = std::adjacent_find(starts.begin(), starts.end()) != starts.end();
+    for (int32_t i = 0; i < outputs; ++i) most_entries = std::max<int64_t>(most_entries, starts[i + 1] - starts[i]);
   }
 
   const Entry* begin(int64_t output) const { return entries.data() + starts[output]; }
@@ -120,15 +121,18 @@ class Walk {
   void for_each_row(const Tile& tile, const Box& box, int64_t z, float* plane, F body, int kernel_height = 0,
                     int kernel_width = 0) const {
     static thread_local std::vector<Source> kept;
-    std::vector<Source>& sources = kept;
+    const Entry *const first = depth_.begin(z), *const end = depth_.begin(z + 1);
+    kept.resize(std::max<size_t>(kept.size(), (end - first) * height_.most_entries));
+    Source* const sources = kept.data();
+    const int64_t step = pitch() * lanes;
     for (int64_t y = tile.y; y < tile.y_end; ++y) {
-      sources.clear();
-      for (const Entry* a = depth_.begin(z); a != depth_.begin(z + 1); ++a)
-        for (const Entry* b = height_.begin(y); b != height_.begin(y + 1); ++b)
-          sources.push_back({box.data + ((a->index - box.z) * box.rows + b->index - box.y) * pitch() * lanes,
-                             int32_t((a->index * input.height + b->index) * input.width),
-                             int32_t((a->factor * kernel_height + b->factor) * kernel_width), a->factor * b->factor});
-      body(Row{sources.data(), int64_t(sources.size()), plane + (y - tile.y) * output.width * lanes});
+      Source* next = sources;
+      for (const Entry* a = first; a != end; ++a)
+        for (const Entry *b = height_.begin(y), *const last = height_.begin(y + 1); b != last; ++b)
+          *next++ = {box.data + ((a->index - box.z) * box.rows + b->index - box.y) * step,
+                     int32_t((a->index * input.height + b->index) * input.width),
+                     int32_t((a->factor * kernel_height + b->factor) * kernel_width), a->factor * b->factor};
+      body(Row{sources, next - sources, plane + (y - tile.y) * output.width * lanes});
     }
   }
 
@@ -169,17 +173,11 @@ class Walk {
   Box pack(const Tile& tile, float* memory) const {
     const auto [z, planes] = depth_.reach(tile.z, tile.z_end);
     const auto [y, rows] = height_.reach(tile.y, tile.y_end);
-    const int64_t width = input.width * lanes;
     for (int64_t i = 0; i < planes; ++i) {
       float* const plane = memory + i * rows * pitch() * lanes;
       loops.to_lanes(input.at(tile.sample, tile.channel, ((z + i) * input.height + y) * input.width), input.pitch,
                      tile.channels, rows * input.width, plane);
-      for (int64_t row = rows - 1; row >= 0 && before_ + after_; --row) {
-        float* const padded = plane + row * pitch() * lanes;
-        std::memmove(padded + before_ * lanes, plane + row * width, width * sizeof(float));
-        std::fill_n(padded, before_ * lanes, 0.f);
-        std::fill_n(padded + before_ * lanes + width, after_ * lanes, 0.f);
-      }
+      if (before_ + after_) loops.pad_rows(plane, rows, before_, input.width, after_);
     }
     return {memory + before_ * lanes, z, y, rows};
   }

@@ -1,4 +1,4 @@
-// Tells, from a sample of their values, which tensors Winograd's six points would treat badly.
+// Tells, from a sample of their values, which tensors Winograd's larger tiles would treat badly.
 //
 // Every output of a tile gets rounding noise from every input under the tile, even from those beyond the kernel's
 // reach. That is harmless for a learned layer on dense features.

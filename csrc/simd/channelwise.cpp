@@ -58,6 +58,15 @@ void from_lanes(const float* vectors, int64_t voxels, int channels, float* image
     channels == kLanes ? store(image, at(vectors, i)) : store_first(image, at(vectors, i), channels);
 }
 
+// `in_register` keeps the compiler from calling the C library for each short row.
+void pad_rows(float* vectors, int64_t rows, int64_t before, int64_t width, int64_t after) {
+  for (int64_t from = rows * width, to = rows * (before + width + after); from > 0;) {
+    for (int64_t i = 0; i < after; ++i) put(vectors, --to, in_register(Vec{}));
+    for (int64_t i = 0; i < width; ++i) put(vectors, --to, in_register(at(vectors, --from)));
+    for (int64_t i = 0; i < before; ++i) put(vectors, --to, in_register(Vec{}));
+  }
+}
+
 // Calls body(output, tap, input) for each product of `kOutputs` neighbours, and loads each input once.
 template <int kTaps, int kStride, int kOutputs, class F>
 FASTCORE_INLINE void for_each_product(const float* inputs, F body) {
@@ -191,7 +200,7 @@ void maximum(const Row& row, const Columns& columns, float* indices) {
 }  // namespace
 
 Loops channelwise_loops(isa::FASTCORE_ISA) {
-  return {kLanes, to_lanes, from_lanes, convolve, normalize, add_weight_gradient, resample, maximum};
+  return {kLanes, to_lanes, from_lanes, pad_rows, convolve, normalize, add_weight_gradient, resample, maximum};
 }
 
 }  // namespace fastcore::channelwise

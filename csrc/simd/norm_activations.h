@@ -13,13 +13,6 @@ struct Activated {
 
 FASTCORE_INLINE Vec from_0_to_6(Vec z) { return min(splat(6.f), max(Vec{}, z)); }
 
-FASTCORE_INLINE Activated relu6(Vec z) { return {from_0_to_6(z), only((z > 0.f) & (z < 6.f), splat(1.f))}; }
-
-FASTCORE_INLINE Activated hardswish(Vec z) {
-  const Vec slope = z >= 3.f ? splat(1.f) : unless(z <= -3.f, z * (1.f / 3) + 0.5f);
-  return {z * (from_0_to_6(z + 3.f) * (1.f / 6)), slope};
-}
-
 FASTCORE_INLINE Activated elu(Vec z, Vec alpha) {
   const Vec e = exp_neg(abs(z));
   // Near zero, e - 1 would cancel.
@@ -64,23 +57,20 @@ struct Activation {
     return activation == NormActivation::gelu ? gelu(z) : gelu_by_tanh(z);
   }
 
-  FASTCORE_INLINE Activated hard(Vec z) const { return activation == NormActivation::relu6 ? relu6(z) : hardswish(z); }
-
   FASTCORE_INLINE Vec activate(Vec z) const {
-    if constexpr (kActivation == NormActivation::hard) return hard(z).value;
+    if constexpr (kActivation == NormActivation::hard)
+      return activation == NormActivation::relu6 ? from_0_to_6(z) : z * (from_0_to_6(z + 3.f) * (1.f / 6));
     if constexpr (kActivation == NormActivation::smooth) return smooth(z).value;
     return gate(z, z);
   }
 
-  // There an infinite gradient gives zero.
-  FASTCORE_INLINE Ints is_flat(Vec z) const {
-    return activation == NormActivation::relu6 ? relu6(z).slope == 0.f : z <= -3.f;
-  }
-
-  // Multiplies by the activation's derivative at z. NaN passes.
+  // Multiplies by the activation's derivative at z. NaN passes where it does in torch's vector loops.
   FASTCORE_INLINE Vec gate(Vec z, Vec value) const {
     if constexpr (kActivation == NormActivation::smooth) return value * smooth(z).slope;
-    if constexpr (kActivation == NormActivation::hard) return unless(is_flat(z), value * hard(z).slope);
+    if (kActivation == NormActivation::hard && activation == NormActivation::relu6)
+      return only((z > 0.f) & (z < 6.f), value);
+    if (kActivation == NormActivation::hard)
+      return z >= 3.f ? value : unless(z <= -3.f, value * (z * (1.f / 3) + 0.5f));
     if (kActivation == NormActivation::relu) return unless(z <= 0.f, value);
     if (kActivation == NormActivation::leaky) return z > 0.f ? value : value * slope;
     return value;

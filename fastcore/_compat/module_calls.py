@@ -28,6 +28,7 @@ calls_of = operator.attrgetter(_CALL, "_call_impl")
 # All that a call of a known module runs.
 METHODS = ["__call__", "_call_impl", "forward", "__iter__", "encode", "decode", "_conv_forward", "_output_padding"]
 METHODS += ["_apply_instance_norm", "_check_input_dim", "_get_no_batch_dim", "_handle_no_batch_input", "bn_function"]
+METHODS += ["_forward_impl"]
 
 WHY_HOOKS_ARE_HIDDEN = (
     missing(nn.Module(), "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks _modules")

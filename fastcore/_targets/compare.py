@@ -6,7 +6,7 @@ import copy
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from numbers import Number
@@ -86,6 +86,14 @@ def value_and_gradient(forward: Any, input: Tensor, target: Tensor) -> dict[str,
     has_gradient = value.requires_grad and input.requires_grad
     gradient = torch.autograd.grad(value.sum(), input)[0].as_subclass(Tensor) if has_gradient else None
     return {"loss": value, "gradient": gradient}
+
+
+def output_and_gradients(function: Any, inputs: Iterable[Tensor], dtype: torch.dtype = torch.float32) -> list[Tensor]:
+    """In float32, but computed on plain copies in that dtype. Every input has a gradient, in any mode."""
+    with torch.inference_mode(False), torch.enable_grad():
+        twins = [as_plain_tensor(each).detach().to(dtype, copy=True).requires_grad_() for each in inputs]
+        output = function(*twins)
+        return [as_plain_tensor(each).detach().float() for each in (output, *torch.autograd.grad(output.sum(), twins))]
 
 
 def compare(found: Any, expected: Any, where: str = "the result", rounding: float = _ROUNDING) -> Difference:

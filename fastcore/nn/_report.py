@@ -122,7 +122,7 @@ def _fused_activations(model: nn.Module, notes: set[str]) -> dict[nn.Module, nn.
                 found, modules, _ = plan.read(module, notes)
             for step in (step for step in found.own_steps() if len(step.layers) > 1):
                 first, second, *dropout = (modules[place] for place in step.layers)
-                if type(first) in NORMS and not any(each.inplace or not is_on_cpu for each in dropout):
+                if type(first) in NORMS and all(norm.fuses_across(each, is_on_cpu) for each in dropout):
                     pairs[first] = second
     return {layer: activation for layer, activation in pairs.items() if norm.fusion_of(activation, is_on_cpu)}
 

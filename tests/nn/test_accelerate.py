@@ -16,9 +16,10 @@ from monai.networks.nets import DenseNet
 from torch import nn
 
 from fastcore import backend as backends
-from fastcore._targets.torch.networks import plan
+from fastcore._targets.torch.networks import plan, tokens
 from fastcore.nn import accelerate, restore
 from tests.nn.networks import NETWORKS, accelerated_copy, assert_same, chain, image, norms_run, results
+from tests.ops.test_convolution import needs_avx2
 
 
 def assert_like_stock(stock, calls, fused, input=None):
@@ -309,6 +310,24 @@ def test_small_inputs_are_left_to_torch(calls, default_sizes):
     assert_like_stock(chain(), calls, 0)
     accelerate(chain())(torch.randn(1, 2, 24, 24, 24))
     assert norms_run(calls) == 1
+
+
+@needs_avx2
+@pytest.mark.parametrize("samples", [1, 2])
+def test_a_batch_of_single_voxels_is_never_small(calls, default_sizes, samples):
+    stock, input = nn.Sequential(nn.Conv2d(32, 4, 1), nn.SiLU(), nn.Conv2d(4, 32, 1)), torch.randn(samples, 32, 1, 1)
+    torch.testing.assert_close(results(accelerated_copy(stock), input), results(stock, input), check_stride=True)
+    assert calls.count(("cpp", "forward")) == 2 * (samples > 1)
+
+
+@needs_avx2
+@pytest.mark.parametrize(("rows", "outputs", "is_ours"), [(1, 2048, False), (2, 1024, True), (8, 256, False)])
+def test_a_linear_layer_of_few_rows_needs_many_weights(calls, default_sizes, monkeypatch, rows, outputs, is_ours):
+    monkeypatch.setattr(tokens, "why_no_products", lambda rows: None)
+    tokens.take_products()
+    stock, input = nn.Sequential(nn.Linear(2048, outputs)), torch.randn(rows, 2048)
+    assert_same(results(accelerated_copy(stock), input), results(stock, input))
+    assert (("cpp", "multiply") in calls) == is_ours
 
 
 def test_a_classifier_of_one_small_image_is_left_to_torch(calls, default_sizes):

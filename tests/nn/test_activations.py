@@ -97,6 +97,16 @@ def test_torchvisions_blocks(calls, name):
     assert_same(results(ours, input), results(stock, input))
 
 
+def test_torchvisions_resnet(calls):
+    resnet = pytest.importorskip("torchvision.models.resnet")
+    stock, input = resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1], 3).eval(), torch.randn(2, 3, 40, 44)
+    ours = accelerated_copy(stock)
+    assert explain(ours).layers[1].reason == "fused with relu"
+    assert_same(results(ours, input), results(stock, input))
+    ours._forward_impl = ours.conv1
+    assert_close(ours(input), stock.conv1(input))
+
+
 @pytest.mark.parametrize("in_place", [False, True])
 def test_elu_alone(calls, in_place):
     def function(input):

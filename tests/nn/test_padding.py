@@ -22,7 +22,9 @@ SHAPE = 2, CHANNELS, 10, 13
 def padded(calls, monkeypatch):
     """For each output that the kernel has computed, whether it took another layer's padding."""
     answers, real = [], depthwise.forward
-    monkeypatch.setattr(depthwise, "forward", lambda *args: answers.append(bool(args[-1].end_padding)) or real(*args))
+    monkeypatch.setattr(
+        depthwise, "forward", lambda *args, **norm: answers.append(bool(args[-1].end_padding)) or real(*args, **norm)
+    )
     return answers
 
 

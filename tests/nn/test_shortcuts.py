@@ -8,13 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from monai.networks.blocks import ResBlock, ResidualUnit, UnetResBlock
 from monai.networks.nets.densenet import _DenseBlock
-from monai.networks.nets.resnet import ResNetBlock
+from monai.networks.nets.resnet import ResNetBlock, ResNetBottleneck
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fastcore._ops import select
+from fastcore._ops import norm, select
 from fastcore.nn import explain
+from tests.faults.memory import on_each_isa
 from tests.nn.networks import accelerated_copy, assert_same, norms_run, results, saved_bytes
+from tests.nn.test_networks import errors
+from tests.ops.test_convolution import needs_avx2
 from tests.patch.comparing import patched
 
 SHAPE = 3, 4, 5, 7
@@ -110,6 +113,76 @@ def test_a_check_raises_no_alarm(name):
     report = patched(lambda: results(BLOCKS[name][0](), torch.randn(SHAPE)), check=True)[1]
     assert report.differences
     assert not report.beyond_rounding
+
+
+@on_each_isa
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(
+    "act", ["relu", ("leakyrelu", {"inplace": True, "negative_slope": 0.2})], ids=["relu", "leaky"]
+)
+def test_the_norms_loop_gates_a_sums_gradient(backend, monkeypatch, act, frozen):
+    monkeypatch.setattr(norm, "_gated", None)
+    stock, input = ResNetBlock(4, 4, 2, act=act).train(not frozen).requires_grad_(not frozen), torch.randn(3, 4, 9, 13)
+    found, exact = results(accelerated_copy(stock), input), results(stock.double(), input.double())
+    assert backend.ran().count("measure") == 2
+    assert max(errors(found, exact)) < 5e-6
+
+
+def test_a_gated_norm_whose_weight_is_edited_before_the_backward_pass():
+    def edited(model, input):
+        output = model(input)
+        model.bn2.weight.data.mul_(2)
+        return output
+
+    stock, input = ResNetBlock(4, 4, 2), torch.randn(SHAPE)
+    assert_same(*(results(m, input, lambda x, m=m: edited(m, x)) for m in (accelerated_copy(stock), stock)))
+
+
+@pytest.fixture
+def addends(monkeypatch):
+    """The shortcuts' gradients that a matrix product has added."""
+    given, real = [], select.extension().multiply
+
+    def spy(*args, addend=None):
+        given.extend([addend] * (addend is not None))
+        return real(*args, addend=addend)
+
+    monkeypatch.setattr(select.extension(), "multiply", spy)
+    return given
+
+
+def bottleneck(stride=1, width=16):
+    downsample = nn.Sequential(nn.Conv2d(4 * width, 4 * width, 1, stride), nn.BatchNorm2d(4 * width))
+    return ResNetBottleneck(4 * width, width, 2, stride, downsample if stride > 1 else None)
+
+
+@needs_avx2
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(("width", "shape"), [(16, (3, 5, 7)), (17, (2, 16, 24)), (1100, (2, 3, 3))])
+def test_a_pointwise_layer_adds_the_shortcuts_gradient(addends, stride, width, shape):
+    """The widest has so few outputs that their sums are split among tasks."""
+    stock = bottleneck(stride, min(width, 17)).eval()
+    stock.conv1, stock.bn1 = nn.Conv2d(stock.conv1.in_channels, width, 1), nn.BatchNorm2d(width)
+    stock.conv2 = nn.Conv2d(width, stock.conv3.in_channels, 3, stride, 1)
+    input = torch.randn(shape[0], stock.conv1.in_channels, *shape[1:])
+    found, exact = results(accelerated_copy(stock), input), results(stock.double(), input.double())
+    assert len(addends) == 1
+    assert max(errors(found, exact)) < 5e-6
+
+
+@needs_avx2
+@pytest.mark.parametrize("use", USES)
+def test_other_uses_of_a_bottleneck(use):
+    stock, input = bottleneck(), torch.randn(3, 64, 5, 7)
+    assert_same(*(results(m, input, lambda x, m=m: USES[use](m, x)) for m in (accelerated_copy(stock), stock)))
+
+
+@needs_avx2
+def test_a_hook_on_the_shortcut_sees_the_input_itself(addends):
+    model, input, seen = accelerated_copy(bottleneck(2)), torch.randn(3, 64, 5, 7, requires_grad=True), []
+    model.downsample.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0] is input))
+    model(input).sum().backward()
+    assert (seen, addends) == ([True], [])
 
 
 def test_nan_passes_the_sum_as_in_torch():

@@ -180,6 +180,18 @@ def test_a_mean_that_the_weights_and_the_gradient_cancel(backend, trusted, mean)
     assert all(error <= max(BOUND, 3 * stocks) for error, stocks in zip(ours, stock, strict=True))
 
 
+@on_the_best_isa
+@pytest.mark.parametrize("mean", [0, 1.5, 3, 100])
+@pytest.mark.parametrize("tile", [3, 5])
+def test_odd_tiles_with_many_channels_and_a_mean_that_cancels(backend, monkeypatch, trusted, tile, mean):
+    monkeypatch.setattr(winograd, "_plan", lambda *_: (0, (1, tile, tile)))
+    input, weight, bias, upstream = sample((2, 512, 15, 15), 32, (3, 3), PICTURE)
+    weight, upstream = (t - t.mean((2, 3), keepdim=True) for t in (weight, upstream))
+    tensors = input + mean, weight, bias, upstream
+    assert max(errors(with_gradients(by_winograd, tensors, PICTURE), in_float64(tensors, PICTURE))[:3]) < BOUND
+    assert trusted == [True] * 3
+
+
 @on_each_isa
 @pytest.mark.parametrize("mean", [3, 100])
 def test_a_padded_layer_takes_the_mean_out_of_its_input(backend, trusted, mean):

@@ -6,6 +6,8 @@ from monai.data import MetaTensor
 from torch import nn
 
 from fastcore._ops import select
+from fastcore._ops.norm.spec import FoldedNorm, Prologue
+from tests.ops.test_convolution import needs_avx2
 from tests.patch.comparing import patched
 
 CASES = {
@@ -35,6 +37,33 @@ def test_a_check_finds_only_a_wrong_kernel(calls, monkeypatch, kernel, kind):
     assert not report.beyond_rounding
     monkeypatch.setattr(select.extension(), kernel, spoiled)
     assert len(patched(program, check=True)[1].beyond_rounding) == 1
+
+
+@needs_avx2
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(("kernel", "taps"), [("multiply", 1), ("winograd_convolve", 3)])
+def test_a_check_covers_the_norms_that_a_convolution_applies(calls, monkeypatch, kernel, taps, training):
+    def program():
+        torch.manual_seed(0)
+        layers = nn.BatchNorm2d(64), nn.ReLU(), nn.Conv2d(64, 64, taps), nn.BatchNorm2d(64), nn.ReLU6()
+        model = nn.Sequential(*layers).train(training)
+        with torch.set_grad_enabled(training):
+            output = model(torch.randn(2, 64, 40, 42))
+        if training:
+            output.square().sum().backward()
+        return [output.detach(), *model.buffers(), *(each.grad for each in model.parameters())]
+
+    def spoiled(*args, real=getattr(select.extension(), kernel), **kwargs):  # noqa: B008
+        return real(*(each._replace(**spoil) if type(each) is kind else each for each in args), **kwargs)
+
+    found, report = patched(program, check=True)
+    assert not report.beyond_rounding
+    torch.testing.assert_close(found, patched(program)[0], rtol=0, atol=0)
+    monkeypatch.setattr(select.extension(), kernel, spoiled)
+    kind, spoil = Prologue, {"coefficients": torch.full((1, 4, 64), 2.0)}
+    assert patched(program, check=True)[1].beyond_rounding
+    kind, spoil = FoldedNorm, {"eps": 0.1}
+    assert bool(patched(program, check=True)[1].beyond_rounding) == (taps == 1 and not training)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Convolutions by Winograd's method, on tiles of up to 4 x 4 x 4 outputs. csrc/convolution/ has the maths.
+"""Convolutions by Winograd's method, on tiles of up to 4 x 4 x 4 or 5 x 5 outputs. csrc/convolution/ has the maths.
 
 The method spreads a NaN, an infinity or an outlier's rounding over a tile, so torch computes such a result again. The
 direct kernel takes the calls that would round badly, which csrc/convolution/winograd_sampling.h describes.

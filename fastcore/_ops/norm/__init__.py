@@ -163,9 +163,11 @@ class _NormFunction(torch.autograd.Function):
         # After an edit through `.data`, torch's input gradient has the new weight. On a GPU, looking would be a sync.
         is_comparable = needed[0] and input.is_cpu and current is not None
         edit = current / weight if is_comparable and not current.equal(weight) else None
-        if output is not None and (edit is not None or kernel_gradient(upstream) is None):
+        plain = kernel_gradient(upstream)
+        if output is not None and (edit is not None or plain is None):
             upstream, spec, output = _gated(upstream, output, spec), spec._replace(activation=NO_ACTIVATION), None
-        if (plain := kernel_gradient(upstream)) is None:
+            plain = kernel_gradient(upstream)
+        if plain is None:
             kernels = reference
         grad_output = _plain(upstream) if plain is None else _laid_out(plain, ctx.output_strides)
         backward = functools.partial(kernels.backward, input, ctx.statistics, spec, parameters)

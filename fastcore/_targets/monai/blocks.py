@@ -60,6 +60,13 @@ def _resnet(network: Any, stem: Chain, input: Tensor) -> Tensor:
     return features if network.fc is None else network.fc(features)
 
 
+def _torchvision_resnet(network: Any, stem: Chain, input: Tensor) -> Tensor:
+    features = stem(input)
+    for name in ("maxpool", "layer1", "layer2", "layer3", "layer4", "avgpool"):
+        features = getattr(network, name)(features)
+    return network.fc(torch.flatten(features, 1))
+
+
 def _diffusion_block(
     block: Any, first: Chain, convolve: Chain, second: Chain, input: Tensor, embedding: Tensor
 ) -> Tensor:
@@ -121,6 +128,7 @@ for _path, _chain, _name in (
 ):
     declare(_path, _chain.format(_name), _resnet_block, shares_input=True)
 declare("monai.networks.nets.resnet:ResNet", "conv1 bn1 act", _resnet)
+declare("torchvision.models.resnet:ResNet", "conv1 bn1 relu", _torchvision_resnet)
 declare(
     "monai.networks.nets.diffusion_model_unet:DiffusionUNetResnetBlock",
     "norm1 nonlinearity, conv1, norm2 nonlinearity conv2",

@@ -19,7 +19,7 @@ from fastcore._compat import releases
 from fastcore._compat.warp import warp_modes
 from fastcore._ops import grid_sample, registration
 from fastcore._ops.select import cpu_implementation
-from fastcore._targets.compare import compare, isolated
+from fastcore._targets.compare import compare, isolated, output_and_gradients
 from fastcore._targets.monai.loss_inputs import plain_images
 from fastcore._targets.monai.meta_tensors import with_metadata_of
 from fastcore._targets.subclasses import check_unchanged
@@ -53,13 +53,12 @@ class _Forward(Target):
         result = self.run(reporter, module, *args, **kwargs)
 
         def with_gradients(forward: Callable[..., Tensor], dtype: torch.dtype) -> list[Tensor]:
-            twins = [as_plain_tensor(t).detach().to(dtype).requires_grad_() for t in (*args, *kwargs.values())]
-            output = forward(*twins[: len(args)], **dict(zip(kwargs, twins[len(args) :], strict=True)))
-            return [
-                as_plain_tensor(each).detach().float() for each in (output, *torch.autograd.grad(output.sum(), twins))
-            ]
+            def by_name(*twins: Tensor) -> Tensor:
+                return forward(*twins[: len(args)], **dict(zip(kwargs, twins[len(args) :], strict=True)))
 
-        with reporter.checking() as record, isolated(), torch.inference_mode(False), torch.enable_grad():
+            return output_and_gradients(by_name, (*args, *kwargs.values()), dtype)
+
+        with reporter.checking() as record, isolated():
             stock = functools.partial(self.original, copy.copy(module))  # `Warp` stores its grid
             found = reporter.timed("ours", with_gradients, functools.partial(self.run, reporter, module), torch.float32)
             expected = reporter.timed("stock", with_gradients, stock, torch.float32)

@@ -14,11 +14,10 @@ from torch import Tensor
 from fastcore._ops import separable
 from fastcore._ops.axes import WIDEST_ROW
 from fastcore._ops.select import cpu_implementation
-from fastcore._targets.compare import compare, isolated
+from fastcore._targets.compare import compare, isolated, output_and_gradients
 from fastcore._targets.monai.loss_inputs import plain_images
 from fastcore._targets.monai.meta_tensors import with_metadata_of
 from fastcore._targets.target import Reporter, Target, Unsupported, copied_function
-from fastcore._tree import as_plain_tensor
 
 MIN_VOXELS = 1 << 15  # in all of a batch's channels
 _CONVERTED = (torch.float32, torch.float64, torch.uint8, torch.int16)  # to float32, by MONAI's SSIM
@@ -46,11 +45,9 @@ class _Windowed(Target):
         first = args[0] if args else kwargs.pop(self.first_argument)
 
         def with_gradient(function: Any) -> list[Tensor]:
-            twin = as_plain_tensor(first).detach().to(torch.float32, copy=True).requires_grad_()
-            output = self.compared(function(twin, *args[1:], **kwargs))
-            return [output.detach(), *torch.autograd.grad(output.sum(), twin)]
+            return output_and_gradients(lambda twin: self.compared(function(twin, *args[1:], **kwargs)), [first])
 
-        with reporter.checking() as record, isolated(), torch.inference_mode(False), torch.enable_grad():
+        with reporter.checking() as record, isolated():
             found = reporter.timed("ours", with_gradient, functools.partial(self.run, reporter))
             record(compare(found, reporter.timed("stock", with_gradient, self.original)))
         return result

@@ -21,8 +21,7 @@ from fastcore._targets.torch.networks.calls import Network, run_module, run_netw
 from fastcore._targets.torch.networks.state import Call, current
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel, nn.Sequential)
-_COMPILED = Call()
-_COMPILED.is_idle, _COMPILED.notes = True, {"it is compiled"}
+_COMPILED = Call.idle("it is compiled")
 
 
 class _Hook(threading.local):

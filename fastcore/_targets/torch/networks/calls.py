@@ -26,8 +26,7 @@ from fastcore._tree import as_plain_tensor
 # On less, a network that shrinks its input has few layers that gain, and hundreds that each cost a look.
 MIN_SHRINKING_INPUT = 1 << 14
 _RETRY = 64  # an idle network or part is tried again after this many calls, since its layers may have changed
-_IDLE_PART = Call()
-_IDLE_PART.is_idle = True
+_IDLE_PART = Call.idle()
 
 
 class Network:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from fastcore._compat.saved_tensors import recomputing, version
 from fastcore._ops.convolution import convolve, convolve_and_pass_on, convolve_normalized, may_pass_on, reference, table
 from fastcore._ops.convolution.spec import Geometry
 from fastcore._ops.norm import recomputation
+from fastcore._ops.norm.spec import Prologue
 from fastcore._targets.torch.networks.check import checked
 from fastcore._targets.torch.networks.folding import NextNorm
 from fastcore._targets.torch.networks.state import current, is_dense, is_plain, takes
@@ -45,16 +47,30 @@ def _choose(input: Tensor, weight: Tensor, bias: Any, geometry: Geometry) -> tab
 
 
 def _run(input: Tensor, weight: Tensor, bias: Any, geometry: Geometry, choice: table.Choice) -> Tensor:
-    call, laid_out = current.call, choice.laid_out(geometry)
-    if not call.checker:
+    laid_out = choice.laid_out(geometry)
+    if not current.call.checker:
         return convolve(input, weight, bias, laid_out, choice.kernels)
-    run = functools.partial(convolve, input, weight, bias, laid_out, choice.kernels)
+    return _checked(
+        functools.partial(convolve, input, weight, bias, laid_out, choice.kernels), input, weight, bias, geometry
+    )
+
+
+def _run_normalized(input: Tensor, source: Tensor, prologue: Prologue, arguments: Any, choice: table.Choice) -> Tensor:
+    weight, bias, geometry = arguments
+    everything = input, source, prologue, weight, bias, choice.laid_out(geometry), choice.kernels
+    if not current.call.checker:
+        return convolve_normalized(*everything)
+    normalized = prologue.apply(source.detach().clone()).requires_grad_(input.requires_grad)
+    return _checked(functools.partial(convolve_normalized, *everything), normalized, *arguments)
+
+
+def _checked(run: Callable[[], Tensor], input: Tensor, weight: Tensor, bias: Any, geometry: Geometry) -> Tensor:
     unit = (input.detach().abs().max() * weight.detach().abs().max()).nan_to_num(0, 0).item()
 
     def stock(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return reference.forward(input, weight, bias, geometry)
 
-    return checked(call, run, stock, (input, weight, bias), input.dtype, unit)
+    return checked(current.call, run, stock, (input, weight, bias), input.dtype, unit)
 
 
 takes("convolution", "_convolution")(run_op)  # a traced module calls the second, which also has cuDNN's flags
@@ -95,8 +111,7 @@ def run_convolution(input: Any, layer: Any, weight: Tensor | None = None, next_n
     if next_norm and kernel and (output := next_norm.run_with(kernel, source, arguments, prologue)) is not None:
         return output
     if prologue:
-        rest = *arguments[:2], choice.laid_out(arguments[2]), choice.kernels
-        output = call_taking_ops(False, convolve_normalized, input, source, prologue, *rest)
+        output = call_taking_ops(False, _run_normalized, input, source, prologue, arguments, choice)
     else:
         output = _run_layer(input, layer, weight, arguments, choice)
     return next_norm.run(output) if next_norm else output

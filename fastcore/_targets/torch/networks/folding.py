@@ -44,7 +44,7 @@ class NextNorm(NamedTuple):
         run = functools.partial(kernel.forward, input, *arguments, *[prologue] * bool(prologue), norm=norm)
         if not call.checker:
             return call_taking_ops(False, run)
-        tensors = input, weight, bias, *parameters, *running[:2]
+        tensors = prologue.apply(input.clone()) if prologue else input, weight, bias, *parameters, *running[:2]
         return checked(call, run, functools.partial(_stock, geometry, norm), tensors, torch.float64, 1.0)
 
 

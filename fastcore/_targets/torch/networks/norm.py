@@ -21,6 +21,7 @@ from fastcore._ops.norm.spec import ELU, NO_ACTIVATION, NormSpec, Parameters, Ru
 from fastcore._ops.select import cpu_implementation, select_if_compiled
 from fastcore._ops.transposition import contiguous
 from fastcore._ops.volume import FLOATS
+from fastcore._targets.compare import copies
 from fastcore._targets.torch.networks.check import checked
 from fastcore._targets.torch.networks.known import NORMS, activation_of
 from fastcore._targets.torch.networks.state import current, is_plain, takes
@@ -224,7 +225,10 @@ def run_norm(neighbours: Neighbours, input: Any, layer: Any, activation: Any = N
     input, source = input if keeps_layout else contiguous(input), input
     # Without a graph of its own, it could not keep its input for the gradient of the convolution's weight.
     may_defer = neighbours.feeds_convolution and call.region and (has_gradients or not torch.is_grad_enabled())
-    if may_defer and backend == "cpp" and not call.checker and _is_prologue(input, spec):
+    if may_defer and backend == "cpp" and _is_prologue(input, spec):
+        if call.checker:  # on the side, since the convolution's check takes the norm's output as given
+            spare = running if running.mean is None else Running(*copies(list(running)))
+            _run(norm, input, spec._replace(may_overwrite_input=False), parameters, spare, backend, None)
         output, prologue = deferred_norm(input, spec, parameters, running)
         call.deferred_norm = input, prologue
     else:
@@ -239,12 +243,16 @@ def run_norm(neighbours: Neighbours, input: Any, layer: Any, activation: Any = N
     return output
 
 
+def fuses_across(dropout: Any, is_on_cpu: bool) -> bool:
+    return is_on_cpu and not (dropout.inplace or torch.is_autocast_enabled("cpu"))
+
+
 def run_norm_and_dropout(owns_input: bool, input: Any, layer: Any, activation: Any, dropout: Any) -> Tensor:
     """`activation(dropout(layer(input)))`. A mask is never negative, so a leaky activation may come before it.
 
     ReLU may not: it would let an infinite gradient meet the mask's zeros.
     """
-    if is_plain(input) and input.is_cpu and not (dropout.inplace or torch.is_autocast_enabled("cpu")):
+    if is_plain(input) and fuses_across(dropout, input.is_cpu):
         return dropout.forward(run_norm(Neighbours(owns_input, True, False), input, layer, activation))
     return activation.forward(dropout.forward(run_norm(Neighbours(owns_input, False, False), input, layer)))
 

@@ -46,6 +46,13 @@ class Call:
                 self.idle_parts.pop(key, None)
         self.notes: set[str] = set()
 
+    @classmethod
+    def idle(cls, *notes: str) -> Call:
+        """One in which everything runs as stock."""
+        call = cls()
+        call.is_idle, call.notes = True, set(notes)
+        return call
+
     def note(self, kind: str, is_replaced: bool, text: str) -> None:
         """Record how fastcore runs an op, or why it does not."""
         if is_replaced:

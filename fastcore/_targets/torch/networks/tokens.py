@@ -22,6 +22,7 @@ from fastcore._tree import as_plain_tensor
 PRODUCT_CPUS = {(True, "avx512"): math.inf, (True, "avx2"): 128}
 MIN_MULTIPLICATIONS = 1 << 22
 MIN_SIDE = 16  # of each matrix. A thinner product is bound by memory, and packing it would only add a pass
+MIN_WEIGHTS = 1 << 20  # of a layer that needs only two rows, as torch's library packs them more slowly
 MIN_NORM_ROWS = 1 << 12  # torch's kernel loses a fixed time on each
 MAX_NORM_CHANNELS = 256
 
@@ -62,7 +63,8 @@ def _multiply(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor | None
     call, tensors = current.call, (left, right, bias)
     if not is_dense(right) or (left.dim(), right.dim()) != (2, 2) or left.shape[1] != right.shape[0]:
         return None
-    if left.numel() * right.shape[1] < MIN_MULTIPLICATIONS or min(*left.shape, right.shape[1]) < MIN_SIDE:
+    is_thin = len(left) < (2 if right.numel() >= MIN_WEIGHTS else MIN_SIDE) or min(right.shape) < MIN_SIDE
+    if is_thin or left.numel() * right.shape[1] < MIN_MULTIPLICATIONS:
         return call.note("linear layer", False, SMALL)
     reason = why_not_compiled("product", tensors) or why_no_products(len(left))
     reason = reason or ("autocast is on" if torch.is_autocast_enabled("cpu") else None)
