@@ -1,4 +1,6 @@
 // Max pooling, and linear maps that act on each axis alone: average pooling, upsampling and their gradients.
+#include <cstring>
+
 #include "walk.h"
 
 namespace fastcore::channelwise {

@@ -1,7 +1,7 @@
-"""Max pooling, average pooling and upsampling of contiguous float32 images on the CPU.
+"""Max pooling, average pooling and upsampling of float32 images on the CPU.
 
-torch's kernels for that layout take one voxel at a time. Average pooling and upsampling are both a sparse matrix along
-each axis, so they are one op, `resample`, whose gradient is the same op with the matrices transposed.
+torch's kernels for contiguous images take one voxel at a time. Average pooling and upsampling are both a sparse matrix
+along each axis, so they are one op, `resample`, whose gradient is the same op with the matrices transposed.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from torch import Tensor
 
 from fastcore._compat.tracing import is_plain_eager
 from fastcore._ops.axes import Axis, three_compiled, windows
-from fastcore._ops.buffers import new_empty
+from fastcore._ops.buffers import new_batch, new_empty
+from fastcore._ops.layouts import planar_or_interleaved
 from fastcore._ops.memory import dense
 from fastcore._ops.select import extension, implementation, select, threads
 from fastcore._tree import as_plain_tensor
@@ -81,11 +82,14 @@ def output_shape(input: Sequence[int], axes: Sequence[Axis]) -> tuple[int, ...]:
     return *input[:2], *(axis.outputs for axis in axes)
 
 
-def resample(input: Tensor, axes: Sequence[Axis], saves_input: bool = False) -> Tensor:
-    """Apply a matrix along each spatial axis. A checkpoint expects an average pooling to save its input."""
+def resample(input: Tensor, axes: Sequence[Axis], saves_input: bool = False, is_channels_last: bool = False) -> Tensor:
+    """Apply a matrix along each spatial axis. A checkpoint expects an average pooling to save its input.
+
+    `is_channels_last` is for the output, and for the input's gradient.
+    """
     if torch.is_grad_enabled() and input.requires_grad:
-        return _Resample.apply(input, axes, saves_input)
-    return _kernels(input).resample(input, axes)
+        return _Resample.apply(input, axes, saves_input, is_channels_last)
+    return _kernels(input).resample(input, axes, is_channels_last)
 
 
 def max_pool(input: Tensor, window: Window, returns_indices: bool) -> tuple[Tensor, Any]:
@@ -108,17 +112,22 @@ def _plain(upstream: Tensor) -> Tensor:
 
 class _Resample(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, axes: Sequence[Axis], saves_input: bool) -> Tensor:
-        ctx.axes = axes
+    def forward(ctx: Any, input: Tensor, axes: Sequence[Axis], saves_input: bool, is_channels_last: bool) -> Tensor:
+        ctx.axes, ctx.is_channels_last = axes, is_channels_last
         if saves_input:
             ctx.save_for_backward(input)
-        return _kernels(input).resample(input, axes)
+        return _kernels(input).resample(input, axes, is_channels_last)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
         upstream = _plain(upstream)
         run = resample if is_plain_eager(upstream) else reference_resample
-        return run(upstream, [axis.transposed for axis in ctx.axes]), None, None
+        return (
+            run(upstream, [axis.transposed for axis in ctx.axes], is_channels_last=ctx.is_channels_last),
+            None,
+            None,
+            None,
+        )
 
 
 class _MaxPool(torch.autograd.Function):
@@ -139,14 +148,14 @@ class _MaxPool(torch.autograd.Function):
         return scatter(upstream, input, *ctx.window, indices, grad_input=new_empty(upstream, input.shape)), None, None
 
 
-def reference_resample(input: Tensor, axes: Sequence[Axis]) -> Tensor:
+def reference_resample(input: Tensor, axes: Sequence[Axis], is_channels_last: bool = False) -> Tensor:
     for dim, axis in enumerate(axes, 2):
         outputs, inputs, factors = zip(*axis.links, strict=True)
         terms = input.index_select(dim, torch.tensor(inputs, device=input.device))
         scales = torch.tensor(factors, dtype=input.dtype, device=input.device).view(-1, *[1] * (input.dim() - dim - 1))
         zeros = input.new_zeros((*input.shape[:dim], axis.outputs, *input.shape[dim + 1 :]))
         input = zeros.index_add(dim, torch.tensor(outputs, device=input.device), terms * scales)
-    return input
+    return input.movedim(1, -1).contiguous().movedim(-1, 1) if is_channels_last else input
 
 
 def reference_max_pool(input: Tensor, window: Window, indices: Tensor | None) -> Tensor:
@@ -157,9 +166,9 @@ def reference_max_pool(input: Tensor, window: Window, indices: Tensor | None) ->
     return output
 
 
-def cpu_resample(input: Tensor, axes: Sequence[Axis]) -> Tensor:
-    output = new_empty(input, output_shape(input.shape, axes))
-    extension().resample_axes(dense(input), output, *three_compiled(axes), threads())
+def cpu_resample(input: Tensor, axes: Sequence[Axis], is_channels_last: bool) -> Tensor:
+    output = new_batch(input, output_shape(input.shape, axes), is_channels_last)
+    extension().resample_axes(planar_or_interleaved(input), output, *three_compiled(axes), threads())
     return output
 
 

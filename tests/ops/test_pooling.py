@@ -157,11 +157,28 @@ def test_double_backward_batched_gradients_and_checkpoints(calls, layer):
     assert_close(with_gradient(accelerated(saving), input), with_gradient(saving, input))
 
 
+@on_each_isa
+@pytest.mark.parametrize("shape", [(1, 5, 6, 7), (2, 19, 4, 9), (2, 8, 3, 4, 5)])
+@pytest.mark.parametrize("is_linear", [False, True])
+def test_a_channels_last_upsampling_whose_gradient_is_some_channels_of_another(backend, shape, is_linear):
+    def function(input):
+        mode = {4: "bilinear", 5: "trilinear"}[len(shape)] if is_linear else "nearest"
+        larger = F.interpolate(input, scale_factor=2, mode=mode)
+        strides.append(larger.stride())
+        return torch.cat([larger.detach(), larger], 1).movedim(1, -1)
+
+    input, strides = torch.randn(shape[0], *shape[2:], shape[1]).movedim(-1, 1), []
+    assert_close(with_gradient(accelerated(function), input), with_gradient(function, input), check_stride=True)
+    assert backend.ran() == ["resample"] * 2 * (is_linear or len(shape) == 4)
+    assert strides[0] == strides[1]
+
+
 @pytest.mark.parametrize(
     ("layer", "lay", "reason"),
     [
         (nn.MaxPool2d(2), torch.Tensor.double, "float32"),
         (nn.MaxPool2d(2), lambda x: x.contiguous(memory_format=torch.channels_last), "contiguous"),
+        (nn.Upsample(scale_factor=2), lambda x: x.contiguous(memory_format=torch.channels_last), "contiguous"),
         (nn.MaxPool2d(2), lambda x: x[0], "batch"),
         (nn.MaxPool2d(2, dilation=2), torch.clone, "unusual"),
         (nn.AvgPool2d(2), lambda x: x[:1, :2], "few channels"),

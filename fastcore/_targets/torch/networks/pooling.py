@@ -23,10 +23,16 @@ LARGEST_WINDOW = 8  # and the largest factor of an upsampling. A thread holds th
 _UNUSUAL = "its window or its factor is unusual"
 
 
-def _why_not(input: Tensor, spatial_axes: int, output: Sequence[int] = ()) -> str | None:
+def _why_not(
+    input: Tensor, spatial_axes: int, output: Sequence[int] = (), is_channels_last: bool = False
+) -> str | None:
     if not input.is_cpu or input.dtype != torch.float32:
         return "it is not in float32 on the CPU"
-    if input.dim() != spatial_axes + 2 or not input.is_contiguous() or input.stride(1) == 1 or not input.numel():
+    if (
+        input.dim() != spatial_axes + 2
+        or not input.numel()
+        or not (is_channels_last or (input.is_contiguous() and input.stride(1) > 1))
+    ):
         return "its input is not a contiguous batch of images"
     shape = (*input.shape[:2], *output) if output else input.shape
     if math.prod(shape) < MIN_ELEMENTS:
@@ -109,17 +115,30 @@ def _linear(align_corners: bool, inputs: int, outputs: int, scale: float | None)
     return pooling.linear_axis(inputs, outputs, align_corners, scale) if fits else None
 
 
+def _is_trained_channels_last(input: Tensor) -> bool:
+    """torch's upsampling is fast on that layout, but its gradient is not if the output is concatenated with another."""
+    if not (input.requires_grad and torch.is_grad_enabled()) or input.dim() < 4 or 1 in input.shape[1:]:
+        return False
+    return input.movedim(1, -1).is_contiguous() and input.stride(0) == input.shape[1:].numel()
+
+
 def _upsample(name: str, input: Tensor, size: Sequence[int], *options: Any) -> Any:
     count, is_linear = int(name[-2]), "linear" in name
     axes: list[Any] = [None]
-    if not (reason := _why_not(input, count, size)) and len(size) == count and tuple(size) != input.shape[2:]:
+    # torch gives nearest upsampling in 3-D a contiguous gradient.
+    is_channels_last = (is_linear or count == 2) and _is_trained_channels_last(input)
+    if (
+        not (reason := _why_not(input, count, size, is_channels_last))
+        and len(size) == count
+        and tuple(size) != input.shape[2:]
+    ):
         make = functools.partial(_linear, options[0]) if is_linear else _repeating
         along = zip(input.shape[2:], size, (*options[is_linear:], *[None] * count), strict=False)
         axes = [make(n, outputs, scale) if n <= outputs <= LARGEST_WINDOW * n else None for n, outputs, scale in along]
     return _run(
         "upsampling",
         reason or (None if all(axes) else _UNUSUAL),
-        lambda: pooling.resample(as_plain_tensor(input), axes),
+        lambda: pooling.resample(as_plain_tensor(input), axes, False, is_channels_last),
         lambda twin: getattr(torch.ops.aten, name).default(twin, size, *options),
         input,
     )
