@@ -29,6 +29,16 @@ def planar_or_interleaved(batch: Tensor) -> Tensor:
     return planar(batch)
 
 
+def looks_channels_last(batch: Tensor) -> bool:
+    """Whether an op of torch's that keeps its input's layout gives a channels-last result, for several channels."""
+    extent = 1
+    for axis in (1, *range(batch.dim() - 1, 1, -1), 0):
+        if batch.stride(axis) < extent:
+            return False
+        extent = batch.stride(axis) * batch.shape[axis]
+    return batch.shape[1] > 1
+
+
 @functools.lru_cache(maxsize=1024)
 def _are_samples_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return _are_evenly_spaced(shape[1:], strides[1:], 1) and strides[0] >= math.prod(shape[1:])

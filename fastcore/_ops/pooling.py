@@ -18,7 +18,7 @@ from torch import Tensor
 from fastcore._compat.tracing import is_plain_eager
 from fastcore._ops.axes import Axis, three_compiled, windows
 from fastcore._ops.buffers import new_batch, new_empty
-from fastcore._ops.layouts import planar_or_interleaved
+from fastcore._ops.layouts import looks_channels_last, planar_or_interleaved
 from fastcore._ops.memory import dense
 from fastcore._ops.select import extension, implementation, select, threads
 from fastcore._tree import as_plain_tensor
@@ -82,14 +82,14 @@ def output_shape(input: Sequence[int], axes: Sequence[Axis]) -> tuple[int, ...]:
     return *input[:2], *(axis.outputs for axis in axes)
 
 
-def resample(input: Tensor, axes: Sequence[Axis], saves_input: bool = False, is_channels_last: bool = False) -> Tensor:
+def resample(input: Tensor, axes: Sequence[Axis], saves_input: bool = False, keeps_layout: bool = False) -> Tensor:
     """Apply a matrix along each spatial axis. A checkpoint expects an average pooling to save its input.
 
-    `is_channels_last` is for the output, and for the input's gradient.
+    With `keeps_layout`, the output is channels-last if the input is, and so is the input's gradient if the output's is.
     """
     if torch.is_grad_enabled() and input.requires_grad:
-        return _Resample.apply(input, axes, saves_input, is_channels_last)
-    return _kernels(input).resample(input, axes, is_channels_last)
+        return _Resample.apply(input, axes, saves_input, keeps_layout)
+    return _kernels(input).resample(input, axes, keeps_layout)
 
 
 def max_pool(input: Tensor, window: Window, returns_indices: bool) -> tuple[Tensor, Any]:
@@ -112,18 +112,18 @@ def _plain(upstream: Tensor) -> Tensor:
 
 class _Resample(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, axes: Sequence[Axis], saves_input: bool, is_channels_last: bool) -> Tensor:
-        ctx.axes, ctx.is_channels_last = axes, is_channels_last
+    def forward(ctx: Any, input: Tensor, axes: Sequence[Axis], saves_input: bool, keeps_layout: bool) -> Tensor:
+        ctx.axes, ctx.keeps_layout = axes, keeps_layout
         if saves_input:
             ctx.save_for_backward(input)
-        return _kernels(input).resample(input, axes, is_channels_last)
+        return _kernels(input).resample(input, axes, keeps_layout)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
         upstream = _plain(upstream)
         run = resample if is_plain_eager(upstream) else reference_resample
         return (
-            run(upstream, [axis.transposed for axis in ctx.axes], is_channels_last=ctx.is_channels_last),
+            run(upstream, [axis.transposed for axis in ctx.axes], keeps_layout=ctx.keeps_layout),
             None,
             None,
             None,
@@ -148,7 +148,8 @@ class _MaxPool(torch.autograd.Function):
         return scatter(upstream, input, *ctx.window, indices, grad_input=new_empty(upstream, input.shape)), None, None
 
 
-def reference_resample(input: Tensor, axes: Sequence[Axis], is_channels_last: bool = False) -> Tensor:
+def reference_resample(input: Tensor, axes: Sequence[Axis], keeps_layout: bool = False) -> Tensor:
+    is_channels_last = keeps_layout and looks_channels_last(input)
     for dim, axis in enumerate(axes, 2):
         outputs, inputs, factors = zip(*axis.links, strict=True)
         terms = input.index_select(dim, torch.tensor(inputs, device=input.device))
@@ -166,8 +167,8 @@ def reference_max_pool(input: Tensor, window: Window, indices: Tensor | None) ->
     return output
 
 
-def cpu_resample(input: Tensor, axes: Sequence[Axis], is_channels_last: bool) -> Tensor:
-    output = new_batch(input, output_shape(input.shape, axes), is_channels_last)
+def cpu_resample(input: Tensor, axes: Sequence[Axis], keeps_layout: bool) -> Tensor:
+    output = new_batch(input, output_shape(input.shape, axes), keeps_layout and looks_channels_last(input))
     extension().resample_axes(planar_or_interleaved(input), output, *three_compiled(axes), threads())
     return output
 

@@ -103,7 +103,7 @@ def test_torchvisions_resnet(calls):
     ours = accelerated_copy(stock)
     assert explain(ours).layers[1].reason == "fused with relu"
     assert_same(results(ours, input), results(stock, input))
-    ours._forward_impl = ours.conv1
+    ours._forward_impl = ours.conv1.forward
     assert_close(ours(input), stock.conv1(input))
 
 

@@ -185,6 +185,11 @@ def test_a_hook_on_the_shortcut_sees_the_input_itself(addends):
     assert (seen, addends) == ([True], [])
 
 
+def test_a_shortcut_may_work_in_place_where_no_backward_pass_follows():
+    stock, input = ResNetBottleneck(64, 16, 2, downsample=nn.ReLU(True)), torch.randn(3, 64, 5, 7, requires_grad=True)
+    assert_same(accelerated_copy(stock)(input * 1), stock(input * 1))
+
+
 def test_nan_passes_the_sum_as_in_torch():
     stock, input = ResNetBlock(4, 4, 2).eval(), torch.randn(SHAPE)
     input[1, 2, 0, 0] = torch.nan

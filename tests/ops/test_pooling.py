@@ -17,6 +17,7 @@ from fastcore._targets.torch.networks import pooling as target
 from fastcore.nn import accelerate, explain
 from tests.faults.case import FaultCase
 from tests.faults.memory import on_each_isa, on_the_best_isa
+from tests.ops.test_groups_and_layouts import channels_last
 from tests.support import using_threads
 
 HALVE = pooling.Window((2, 2), (2, 2), (0, 0), (1, 1), False)
@@ -171,6 +172,31 @@ def test_a_channels_last_upsampling_whose_gradient_is_some_channels_of_another(b
     assert_close(with_gradient(accelerated(function), input), with_gradient(function, input), check_stride=True)
     assert backend.ran() == ["resample"] * 2 * (is_linear or len(shape) == 4)
     assert strides[0] == strides[1]
+
+
+GRADIENTS = {
+    "contiguous": torch.Tensor.contiguous,
+    "channels-last": channels_last,
+    "some channels": lambda gradient: channels_last(torch.cat([gradient] * 2, 1))[:, : gradient.shape[1]],
+    "every other channel": lambda gradient: channels_last(torch.cat([gradient] * 2, 1))[:, ::2],
+    "one for all channels": lambda gradient: channels_last(gradient)[:, :1].expand_as(gradient),
+    "one for all samples": lambda gradient: channels_last(gradient)[:1].expand_as(gradient),
+    "turned": lambda gradient: channels_last(gradient).mT,
+}
+
+
+@pytest.mark.parametrize("gradient", GRADIENTS)
+@pytest.mark.parametrize("lay", [torch.clone, channels_last])
+@pytest.mark.parametrize("axes", [2, 3])
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "linear", "average"])
+def test_a_gradient_has_torchs_layout(calls, mode, axes, lay, gradient):
+    mode = {2: "bilinear", 3: "trilinear"}[axes] if mode == "linear" else mode
+    layer = getattr(nn, f"AvgPool{axes}d")(2) if mode == "average" else nn.Upsample(scale_factor=2, mode=mode)
+    input = lay(torch.randn(2, 5, *[4] * axes)).requires_grad_()
+    upstream = GRADIENTS[gradient](torch.randn(layer(input).shape))
+    found, expected = (torch.autograd.grad(each(input), input, upstream) for each in (accelerated(layer), layer))
+    assert_close(found, expected, check_stride=True)
+    assert calls or lay is channels_last
 
 
 @pytest.mark.parametrize(

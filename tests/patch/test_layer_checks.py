@@ -81,6 +81,34 @@ def test_a_check_of_other_convolutions_raises_no_alarm(calls, make):
     assert not report.beyond_rounding
 
 
+@pytest.mark.parametrize(("activation", "kink"), [(nn.Hardswish, 3), (nn.ReLU6, 6)])
+def test_a_check_raises_no_alarm_at_an_upper_kink(calls, activation, kink):
+    model = nn.Sequential(nn.BatchNorm2d(8), activation())
+    nn.init.constant_(model[0].weight, 1e-7), nn.init.constant_(model[0].bias, kink)
+    report = patched(lambda: model(torch.randn(2, 8, 64, 66).requires_grad_()).sum().backward(), check=True)[1]
+    assert len(report.differences) == 1
+    assert not report.beyond_rounding
+
+
+def test_a_check_raises_no_alarm_over_a_folded_norm_far_from_zero(calls):
+    model = nn.Sequential(nn.Conv2d(64, 64, 1), nn.BatchNorm2d(64, momentum=1.0), nn.ReLU())
+    model(input := torch.randn(4, 64, 64, 64) + 10_000)
+    report = patched(lambda: torch.no_grad()(model.eval())(input), check=True)[1]
+    assert len(report.differences) == 1
+    assert not report.beyond_rounding
+
+
+def test_a_check_keeps_autograds_error_for_an_edited_input(calls):
+    def program():
+        input = torch.randn(2, 64, 40, 42)
+        output = nn.Sequential(nn.BatchNorm2d(64), nn.ReLU(), nn.Conv2d(64, 64, 1))(input)
+        input.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            output.sum().backward()
+
+    assert len(patched(program, check=True)[1].differences) == 1
+
+
 def test_a_check_under_autocast_raises_no_alarm(calls):
     model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16), nn.GELU(), nn.Conv2d(16, 16, 3, groups=16))
     report = patched(lambda: torch.autocast("cpu")(model)(torch.randn(2, 8, 64, 66)), check=True)[1]

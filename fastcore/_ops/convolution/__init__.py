@@ -62,10 +62,6 @@ def may_pass_on(input: Tensor, geometry: Geometry, kernels: Sequence[Any]) -> bo
     return has_gradient and kernels[1] is products and products.takes_addend(geometry)
 
 
-def _plain(weight: Tensor) -> Tensor:
-    return weight if type(weight) is torch.nn.Parameter else as_plain_tensor(weight)
-
-
 class _Convolution(torch.autograd.Function):
     """It saves just what torch's node does, so that activation checkpointing may recompute either with the other."""
 
@@ -95,7 +91,7 @@ class _Convolution(torch.autograd.Function):
         elif prologue:
             input = ctx.stand_in.clone() if torch.is_grad_enabled() else ctx.stand_in.detach()  # a clone has the graph
             input.data = prologue.apply(prologue.read())
-        arguments = upstream, as_plain_tensor(input), _plain(weight), ctx.geometry
+        arguments = upstream, as_plain_tensor(input), as_plain_tensor(weight), ctx.geometry
         found = {
             kernel: kernel.backward(*arguments, [each is kernel for each in wanted], *extra.get(kernel, ()))
             for kernel in dict.fromkeys(filter(None, wanted))

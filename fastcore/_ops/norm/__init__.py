@@ -118,6 +118,13 @@ def recomputation(output: Tensor) -> Callable[[], Tensor] | None:
     return functools.partial(_recomputed, node) if isinstance(getattr(node, "spec", None), NormSpec) else None
 
 
+def unpack_again(output: Tensor) -> None:
+    """After a look at what `deferred_norm` saved, so that the backward pass still notices a later change to that."""
+    node: Any = output.grad_fn
+    if node:
+        node.unpacked = None
+
+
 def _recomputed(node: Any) -> Tensor:
     input, parameters, *_ = _saved(node)
     with torch.no_grad():
@@ -171,9 +178,10 @@ class _NormFunction(torch.autograd.Function):
             kernels = reference
         grad_output = _plain(upstream) if plain is None else _laid_out(plain, ctx.output_strides)
         backward = functools.partial(kernels.backward, input, ctx.statistics, spec, parameters)
+        of_sum = upstream
         if output is not None:
-            upstream = buffers.empty_like(grad_output)
-            gradients = backward(grad_output, needed, None, (_laid_out(_plain(output), ctx.output_strides), upstream))
+            of_sum = buffers.empty_like(grad_output)
+            gradients = backward(grad_output, needed, None, (_laid_out(_plain(output), ctx.output_strides), of_sum))
         elif edit is not None:
             scaled = grad_output * edit.nan_to_num(0, 0, 0).view(-1, *[1] * (input.dim() - 2))
             gradients = [backward(scaled, (True, False, False, False))[0], *backward(grad_output, needed)[1:]]
@@ -183,7 +191,7 @@ class _NormFunction(torch.autograd.Function):
             gradients = backward(grad_output, needed)
         if passed is not None:
             gradients[0] = gradients[0] + passed
-        return *gradients, upstream if ctx.needs_input_grad[4] else None, None
+        return *gradients, of_sum if ctx.needs_input_grad[4] else None, None
 
 
 def _plain(gradient: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastcore._compat import efficientnet
 from fastcore._ops.norm.spec import SILU
@@ -43,6 +43,12 @@ def _projected_residual(block: Any, chain: Chain, input: Tensor) -> Tensor:
 
 def _resnet_block(block: Any, chain: Chain, input: Tensor) -> Tensor:
     return chain(input, lambda: passed_on(input) if block.downsample is None else block.downsample(passed_on(input)))
+
+
+def _keeps_input(block: Any) -> bool:
+    """Whether its shortcut has no layer that works in place, which autograd forbids on an input that is passed on."""
+    layers = block.downsample.modules() if isinstance(block.downsample, nn.Module) else ()
+    return not any(getattr(layer, "inplace", False) for layer in layers)
 
 
 def _encoder_block(block: Any, chain: Chain, input: Tensor) -> Tensor:
@@ -126,7 +132,7 @@ for _path, _chain, _name in (
     ("torchvision.models.resnet:BasicBlock", _BASIC, "relu"),
     ("torchvision.models.resnet:Bottleneck", _BOTTLENECK, "relu"),
 ):
-    declare(_path, _chain.format(_name), _resnet_block, shares_input=True)
+    declare(_path, _chain.format(_name), _resnet_block, shares_input=True, is_usual=_keeps_input)
 declare("monai.networks.nets.resnet:ResNet", "conv1 bn1 act", _resnet)
 declare("torchvision.models.resnet:ResNet", "conv1 bn1 relu", _torchvision_resnet)
 declare(

@@ -18,6 +18,13 @@ from fastcore._targets.difference import Difference
 from fastcore._targets.target import Reporter
 from fastcore._targets.torch.networks.state import Call
 
+_KINKS = 0, 3, 6  # the outputs at which the slope of a ReLU, Hardswish or ReLU6 jumps
+
+
+def largest(tensor: Tensor) -> float:
+    """A value of the usual size, for `checked`."""
+    return tensor.detach().abs().max().nan_to_num(0, 0).item()
+
 
 def checked(
     call: Call,
@@ -71,7 +78,9 @@ def _gradients(checker: Reporter, output: Any, expected: Tensor, twins: list[Any
     with torch.no_grad():
         upstream = torch.empty_like(output).normal_(generator=torch.Generator(output.device))
         # Rounding decides on which side of an activation's kink a value next to it falls.
-        upstream *= (output.sign() == expected.sign()) & ((expected == 0) | (expected.abs() > 1e-4))
+        for kink in _KINKS:
+            ours, theirs = output - kink, expected - kink
+            upstream *= (ours.sign() == theirs.sign()) & ((theirs == 0) | (theirs.abs() > 1e-4))
         right = torch.autograd.grad(expected, [twins[index] for index in places], upstream.to(expected.dtype))
         found = checker.timed("ours", output.grad_fn.apply, upstream)
     return [(found[index], gradient) for index, gradient in zip(places, right, strict=True)]

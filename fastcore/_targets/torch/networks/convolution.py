@@ -13,9 +13,9 @@ from fastcore._compat.dispatch import call_taking_ops, why_ops_are_not_taken
 from fastcore._compat.saved_tensors import recomputing, version
 from fastcore._ops.convolution import convolve, convolve_and_pass_on, convolve_normalized, may_pass_on, reference, table
 from fastcore._ops.convolution.spec import Geometry
-from fastcore._ops.norm import recomputation
+from fastcore._ops.norm import recomputation, unpack_again
 from fastcore._ops.norm.spec import Prologue
-from fastcore._targets.torch.networks.check import checked
+from fastcore._targets.torch.networks.check import checked, largest
 from fastcore._targets.torch.networks.folding import NextNorm
 from fastcore._targets.torch.networks.state import current, is_dense, is_plain, takes
 from fastcore._tree import as_plain_tensor
@@ -61,16 +61,17 @@ def _run_normalized(input: Tensor, source: Tensor, prologue: Prologue, arguments
     if not current.call.checker:
         return convolve_normalized(*everything)
     normalized = prologue.apply(source.detach().clone()).requires_grad_(input.requires_grad)
-    return _checked(functools.partial(convolve_normalized, *everything), normalized, *arguments)
+    output = _checked(functools.partial(convolve_normalized, *everything), normalized, *arguments)
+    if input is not source:
+        unpack_again(input)
+    return output
 
 
 def _checked(run: Callable[[], Tensor], input: Tensor, weight: Tensor, bias: Any, geometry: Geometry) -> Tensor:
-    unit = (input.detach().abs().max() * weight.detach().abs().max()).nan_to_num(0, 0).item()
-
     def stock(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return reference.forward(input, weight, bias, geometry)
 
-    return checked(current.call, run, stock, (input, weight, bias), input.dtype, unit)
+    return checked(current.call, run, stock, (input, weight, bias), input.dtype, largest(input) * largest(weight))
 
 
 takes("convolution", "_convolution")(run_op)  # a traced module calls the second, which also has cuDNN's flags
@@ -102,7 +103,9 @@ def run_convolution(input: Any, layer: Any, weight: Tensor | None = None, next_n
     arguments = _bare_arguments(layer, source, weight)
     choice = arguments and _choose(source, *arguments)
     kernel = choice and choice.kernels and choice.kernels[0]
-    if prologue and not (kernel in table.WITH_PROLOGUE and kernel.takes_prologue(source, *arguments[::2], prologue)):
+    if prologue and not (
+        kernel in table.WITH_PROLOGUE and kernel.takes_prologue(source, arguments[0], arguments[2], prologue)
+    ):
         if input is source:
             input = prologue.apply(source)
         else:
@@ -125,7 +128,9 @@ def run_sharing_input(input: Any, layer: Any) -> Tensor:
     is_unseen = call.region and not call.checker
     if not (is_unseen and choice and choice.kernels and may_pass_on(input, arguments[2], choice.kernels)):
         return _run_layer(input, layer, None, arguments, choice)
-    output, alias = call_taking_ops(False, convolve_and_pass_on, input, *arguments, choice.kernels)
+    output, alias = call_taking_ops(
+        False, convolve_and_pass_on, input, *arguments[:2], choice.laid_out(arguments[2]), choice.kernels
+    )
     call.passed_input = input, alias
     return output
 

@@ -14,7 +14,7 @@ from fastcore._ops.convolution import reference, table
 from fastcore._ops.convolution.spec import Geometry
 from fastcore._ops.norm.reference import apply_folded
 from fastcore._ops.norm.spec import FoldedNorm, Parameters, Prologue, Running
-from fastcore._targets.torch.networks.check import checked
+from fastcore._targets.torch.networks.check import checked, largest
 from fastcore._targets.torch.networks.known import NORMS
 from fastcore._targets.torch.networks.norm import Neighbours, fusion_of, run_norm, state_of, why_not_state
 from fastcore._targets.torch.networks.state import current
@@ -41,11 +41,15 @@ class NextNorm(NamedTuple):
             return None
         call, norm = current.call, FoldedNorm(parameters, running, eps, *fusion)
         call.note("norm", True, "folded into the convolution")
-        run = functools.partial(kernel.forward, input, *arguments, *[prologue] * bool(prologue), norm=norm)
+        norms = {"prologue": prologue, "norm": norm} if prologue else {"norm": norm}
+        run = functools.partial(kernel.forward, input, *arguments, **norms)
         if not call.checker:
             return call_taking_ops(False, run)
         tensors = prologue.apply(input.clone()) if prologue else input, weight, bias, *parameters, *running[:2]
-        return checked(call, run, functools.partial(_stock, geometry, norm), tensors, torch.float64, 1.0)
+        # The norm scales up the convolution's rounding.
+        gain = largest((layer.running_var + eps).rsqrt() * (1 if layer.weight is None else layer.weight))
+        unit = max(largest(tensors[0]) * largest(weight) * gain, 1)
+        return checked(call, run, functools.partial(_stock, geometry, norm), tensors, torch.float64, unit)
 
 
 def _stock(geometry: Geometry, norm: FoldedNorm, input: Tensor, weight: Tensor, bias: Any, *state: Any) -> Tensor:

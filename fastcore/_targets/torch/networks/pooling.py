@@ -13,8 +13,9 @@ from torch import Tensor
 from fastcore._ops import pooling
 from fastcore._ops.axes import Axis, why_not_images
 from fastcore._ops.convolution.table import SMALL
+from fastcore._ops.layouts import looks_channels_last
 from fastcore._ops.select import cpu_implementation
-from fastcore._targets.torch.networks.check import checked
+from fastcore._targets.torch.networks.check import checked, largest
 from fastcore._targets.torch.networks.state import current, takes
 from fastcore._tree import as_plain_tensor
 
@@ -57,8 +58,7 @@ def _run(kind: str, reason: str | None, run: Callable[[], Any], stock: Callable[
     current.call.note(kind, not reason, reason or f"{kind} op")
     if reason or not current.call.checker:
         return None if reason else run()
-    unit = input.detach().abs().max().nan_to_num(0, 0).item()
-    return checked(current.call, run, stock, (input,), torch.float64, unit)
+    return checked(current.call, run, stock, (input,), torch.float64, largest(input))
 
 
 def _max_pool(
@@ -115,18 +115,13 @@ def _linear(align_corners: bool, inputs: int, outputs: int, scale: float | None)
     return pooling.linear_axis(inputs, outputs, align_corners, scale) if fits else None
 
 
-def _is_trained_channels_last(input: Tensor) -> bool:
-    """torch's upsampling is fast on that layout, but its gradient is not if the output is concatenated with another."""
-    if not (input.requires_grad and torch.is_grad_enabled()) or input.dim() < 4 or 1 in input.shape[1:]:
-        return False
-    return input.movedim(1, -1).is_contiguous() and input.stride(0) == input.shape[1:].numel()
-
-
 def _upsample(name: str, input: Tensor, size: Sequence[int], *options: Any) -> Any:
     count, is_linear = int(name[-2]), "linear" in name
     axes: list[Any] = [None]
-    # torch gives nearest upsampling in 3-D a contiguous gradient.
-    is_channels_last = (is_linear or count == 2) and _is_trained_channels_last(input)
+    keeps_layout = is_linear or count == 2  # torch gives nearest upsampling in 3-D a contiguous gradient
+    # torch is fast on channels-last input, but not on the gradient if the output is concatenated with another.
+    is_trained = input.requires_grad and torch.is_grad_enabled() and input.dim() == count + 2
+    is_channels_last = keeps_layout and is_trained and looks_channels_last(input) and 1 not in input.shape[1:]
     if (
         not (reason := _why_not(input, count, size, is_channels_last))
         and len(size) == count
@@ -138,7 +133,7 @@ def _upsample(name: str, input: Tensor, size: Sequence[int], *options: Any) -> A
     return _run(
         "upsampling",
         reason or (None if all(axes) else _UNUSUAL),
-        lambda: pooling.resample(as_plain_tensor(input), axes, False, is_channels_last),
+        lambda: pooling.resample(as_plain_tensor(input), axes, keeps_layout=keeps_layout),
         lambda twin: getattr(torch.ops.aten, name).default(twin, size, *options),
         input,
     )

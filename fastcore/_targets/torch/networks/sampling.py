@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fastcore._ops import grid_sample
 from fastcore._ops.convolution.table import SMALL
-from fastcore._targets.torch.networks.check import checked
+from fastcore._targets.torch.networks.check import checked, largest
 from fastcore._targets.torch.networks.state import current, takes
-from fastcore._targets.torch.networks.tokens import largest, why_not_compiled
+from fastcore._targets.torch.networks.tokens import why_not_compiled
 from fastcore._tree import as_plain_tensor
 
 MIN_OUTPUTS = 1 << 13

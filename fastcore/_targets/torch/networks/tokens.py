@@ -13,7 +13,7 @@ from torch import Tensor
 from fastcore._ops import layer_norm, product
 from fastcore._ops.convolution.table import SMALL
 from fastcore._ops.select import cpu_implementation, extension
-from fastcore._targets.torch.networks.check import checked
+from fastcore._targets.torch.networks.check import checked, largest
 from fastcore._targets.torch.networks.state import current, is_dense, is_plain, takes
 from fastcore._tree import as_plain_tensor
 
@@ -107,8 +107,3 @@ def _layer_norm(input: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps
 
 def _plain(tensors: Sequence[Any]) -> list[Any]:
     return [tensor if tensor is None or is_plain(tensor) else as_plain_tensor(tensor) for tensor in tensors]
-
-
-def largest(tensor: Tensor) -> float:
-    """A value of the usual size, for `checked`."""
-    return tensor.detach().abs().max().nan_to_num(0, 0).item()
