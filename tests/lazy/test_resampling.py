@@ -10,6 +10,7 @@ from monai.data import MetaTensor
 from scipy.spatial.transform import Rotation
 
 from fastcore._compat import releases
+from fastcore._compat.versions import release_of
 from fastcore._lazy.backends import Backends
 from fastcore._lazy.executor import materialize
 from fastcore._lazy.stages import Pass
@@ -195,10 +196,14 @@ def test_bicubic_pictures(name, dtype, align_corners):
 
 
 @pytest.mark.parametrize("name", ["RandZoomd", "RandRotated"])
-def test_a_bicubic_volume_is_refused(name):
+def test_a_bicubic_volume_goes_as_in_monai(name):
+    items = [scan((9, 11, 8))] * 5
+    if name == "RandRotated" and release_of(torch.__version__) >= (2, 15):  # whose `grid_sample` has that mode
+        assert_matches(*run_both([BICUBIC[name](mode="bicubic")], items)[1:])
+        return
     for kind in (T.Compose, Compose):
         with pytest.raises(RuntimeError, match="applying transform"):
-            kind([BICUBIC[name](mode="bicubic")]).set_random_state(0)([scan((9, 11, 8))] * 5)
+            kind([BICUBIC[name](mode="bicubic")]).set_random_state(0)(items)
 
 
 def test_a_size_that_monai_refuses_is_refused():
