@@ -56,11 +56,13 @@ FASTCORE_INLINE void for_each_strip(const NormChunk& chunk, F body) {
 }
 
 // A batch's rows lie too far apart for the CPU to fetch them by itself. So it fetches later rows of some tensors or, in
-// a small chunk, the next channel's.
+// a small chunk or a long row, what follows the strip.
 template <class Codec, class F, class... Rows>
 FASTCORE_INLINE void for_each_vector(const NormChunk& chunk, const Strip& strip, F body, Rows... fetched) {
   const int64_t end = strip.column + strip.columns;
-  const int64_t later = chunk.rows > 4 && chunk.rows * chunk.length > 8192 ? 4 : 0, further = later ? 0 : strip.columns;
+  const bool has_many_short_rows =
+      chunk.rows > 4 && chunk.rows * chunk.length > 8192 && (chunk.is_interleaved || chunk.length < 512);
+  const int64_t later = has_many_short_rows ? 4 : 0, further = later ? 0 : strip.columns;
   for (int64_t row = strip.row; row < strip.row + strip.rows; ++row) {
     int64_t column = strip.column;
     for (; column + 2 * kLanes <= end; column += 2 * kLanes) {
