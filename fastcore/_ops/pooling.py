@@ -122,12 +122,8 @@ class _Resample(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
         upstream = _plain(upstream)
         run = resample if is_plain_eager(upstream) else reference_resample
-        return (
-            run(upstream, [axis.transposed for axis in ctx.axes], keeps_layout=ctx.keeps_layout),
-            None,
-            None,
-            None,
-        )
+        gradient = run(upstream, [axis.transposed for axis in ctx.axes], keeps_layout=ctx.keeps_layout)
+        return gradient, None, None, None
 
 
 class _MaxPool(torch.autograd.Function):

@@ -131,7 +131,7 @@ def _recomputed(node: Any) -> Tensor:
         return node.kernels.normalize(input, node.statistics, node.spec, parameters)
 
 
-def _saved(node: Any) -> tuple[Tensor, Any, Any, Tensor | None]:
+def _saved(node: Any) -> tuple[Tensor, Parameters, Tensor | None, Tensor | None]:
     """The input and the parameters, laid out as in the forward pass; and any saved weight and output."""
     node.unpacked = node.unpacked or node.saved_tensors  # once in a pass, since an offloading hook may then free them
     input, _, _, current_weight, _, _, slope, output = node.unpacked
@@ -166,10 +166,10 @@ class _NormFunction(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, passed: Tensor | None = None) -> tuple[Tensor | None, ...]:
         (input, parameters, current, output), kernels, spec = _saved(ctx), ctx.kernels, ctx.spec
         ctx.unpacked = None
-        needed, weight = ctx.needs_input_grad[:4], parameters.weight
+        needed, weight, edit = ctx.needs_input_grad[:4], parameters.weight, None
         # After an edit through `.data`, torch's input gradient has the new weight. On a GPU, looking would be a sync.
-        is_comparable = needed[0] and input.is_cpu and current is not None
-        edit = current / weight if is_comparable and not current.equal(weight) else None
+        if needed[0] and current is not None and weight is not None and input.is_cpu and not current.equal(weight):
+            edit = current / weight
         plain = kernel_gradient(upstream)
         if output is not None and (edit is not None or plain is None):
             upstream, spec, output = _gated(upstream, output, spec), spec._replace(activation=NO_ACTIVATION), None

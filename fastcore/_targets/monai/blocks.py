@@ -58,19 +58,20 @@ def _encoder_block(block: Any, chain: Chain, input: Tensor) -> Tensor:
     return chain(input, lambda: shortcut)
 
 
-def _resnet(network: Any, stem: Chain, input: Tensor) -> Tensor:
-    features = stem(input)
-    for name in ("maxpool", "layer1", "layer2", "layer3", "layer4", "avgpool")[bool(network.no_max_pool) :]:
+def _resnet_stages(network: Any, features: Tensor, skips_pooling: bool = False) -> Tensor:
+    for name in ("maxpool", "layer1", "layer2", "layer3", "layer4", "avgpool")[skips_pooling:]:
         features = getattr(network, name)(features)
+    return features
+
+
+def _resnet(network: Any, stem: Chain, input: Tensor) -> Tensor:
+    features = _resnet_stages(network, stem(input), bool(network.no_max_pool))
     features = features.view(len(features), -1)
     return features if network.fc is None else network.fc(features)
 
 
 def _torchvision_resnet(network: Any, stem: Chain, input: Tensor) -> Tensor:
-    features = stem(input)
-    for name in ("maxpool", "layer1", "layer2", "layer3", "layer4", "avgpool"):
-        features = getattr(network, name)(features)
-    return network.fc(torch.flatten(features, 1))
+    return network.fc(torch.flatten(_resnet_stages(network, stem(input)), 1))
 
 
 def _diffusion_block(

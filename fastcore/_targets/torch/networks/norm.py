@@ -113,10 +113,7 @@ def why_not_state(channels: int, parameters: Parameters, running: Running, eps: 
         is_elsewhere = device is not None and tensor.device != device
         if not fits or is_elsewhere or not tensor.is_contiguous() or is_unreadable(tensor):
             return "its parameters or running statistics have an unusual shape, layout or device"
-    mean, var, _ = running
-    if (mean is not None or var is not None) and (
-        mean is None or var is None or mean.requires_grad or var.requires_grad
-    ):
+    if (running.mean is None) != (running.var is None) or any(t is not None and t.requires_grad for t in running[:2]):
         return "its running statistics are incomplete, or need gradients"
     return None if eps > 0 else "its eps is not positive"
 
